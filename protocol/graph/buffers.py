@@ -1,0 +1,126 @@
+"""Typed buffers: what a graph's nodes read and write."""
+
+import math
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Annotated, Literal, Self, TypeAlias
+
+from pydantic import Field, model_validator
+
+from lahar.protocol.values import Frozen, Name, Positive
+
+MAX_RANK = 8
+
+Axis: TypeAlias = Literal["tokens", "sampled", "slots"]
+"""A leading dimension that is sized at run time: a step's tokens, those of them that get an
+output row, or the token slots of the KV cache."""
+
+Shape: TypeAlias = tuple[int | Axis, ...]
+Extents: TypeAlias = Mapping[Axis, int]
+
+
+class TensorType(StrEnum):
+    """How a buffer's elements are stored. The quantised types are GGUF's, byte for byte."""
+
+    F32 = "f32"
+    F16 = "f16"
+    BF16 = "bf16"
+    I32 = "i32"
+    Q8_0 = "q8_0"
+    Q4_0 = "q4_0"
+    Q5_0 = "q5_0"
+    Q4_K = "q4_k"
+    Q6_K = "q6_k"
+
+    @property
+    def block_elements(self) -> int:
+        return _BLOCKS[self][0]
+
+    @property
+    def block_bytes(self) -> int:
+        return _BLOCKS[self][1]
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.block_elements > 1
+
+
+_BLOCKS = {
+    TensorType.F32: (1, 4),
+    TensorType.F16: (1, 2),
+    TensorType.BF16: (1, 2),
+    TensorType.I32: (1, 4),
+    TensorType.Q8_0: (32, 34),
+    TensorType.Q4_0: (32, 18),
+    TensorType.Q5_0: (32, 22),
+    TensorType.Q4_K: (256, 144),
+    TensorType.Q6_K: (256, 210),
+}
+
+NUMPY_TYPES = {TensorType.F32: "float32", TensorType.F16: "float16", TensorType.I32: "int32"}
+
+
+class BufferKind(StrEnum):
+    INPUT = "input"
+    OUTPUT = "output"
+    WEIGHT = "weight"
+    ACTIVATION = "activation"
+    STATE = "state"
+
+
+class Buffer(Frozen):
+    """A named tensor. Ops see it as rows of `width` elements."""
+
+    name: Name
+    kind: BufferKind
+    type: TensorType
+    shape: Annotated[tuple[Positive | Axis, ...], Field(min_length=1, max_length=MAX_RANK)]
+    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
+    """The digest of a weight's bytes."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if any(isinstance(size, str) for size in self.shape[1:]):
+            raise ValueError("only the first dimension can be symbolic")
+        if self.width % self.type.block_elements:
+            raise ValueError(f"{self.type} rows are multiples of {self.type.block_elements} long")
+        if (self.kind is BufferKind.WEIGHT) != (self.sha256 is not None):
+            raise ValueError("weights, and only weights, have a sha256")
+        if (self.kind is BufferKind.STATE) != (self.axis == "slots"):
+            raise ValueError("state, and only state, has 'slots' as its first dimension")
+        match self.kind:
+            case BufferKind.WEIGHT if self.axis:
+                raise ValueError("a weight has a fixed shape")
+            case BufferKind.STATE if self.type is not TensorType.F16 or len(self.shape) != 2:
+                raise ValueError("state is f16, shaped ('slots', width)")
+            case BufferKind.INPUT if self.axis == "sampled":
+                raise ValueError("an input has a fixed shape or one row per token")
+            case BufferKind.INPUT | BufferKind.OUTPUT | BufferKind.ACTIVATION:
+                if self.type not in (TensorType.F32, TensorType.I32):
+                    raise ValueError(f"an {self.kind} is f32 or i32")
+        return self
+
+    @property
+    def axis(self) -> Axis | None:
+        return self.shape[0] if isinstance(self.shape[0], str) else None
+
+    @property
+    def width(self) -> int:
+        """Elements in a row. A buffer shaped ('tokens',) has one."""
+        return self.shape[-1] if isinstance(self.shape[-1], int) else 1
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width // self.type.block_elements * self.type.block_bytes
+
+    def sized(self, extents: Extents) -> tuple[int, ...]:
+        return tuple(extents[size] if isinstance(size, str) else size for size in self.shape)
+
+    def rows(self, extents: Extents) -> int:
+        return math.prod(self.sized(extents)) // self.width
+
+    def nbytes(self, extents: Extents) -> int:
+        return self.rows(extents) * self.row_bytes
+
+    def __str__(self) -> str:
+        return f"{self.name!r} ({self.type} [{', '.join(map(str, self.shape))}])"

@@ -1,0 +1,88 @@
+"""A graph as plain data, for the wire and for files."""
+
+import base64
+import binascii
+import codecs
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+from lahar.protocol.errors import GraphError, explain
+from lahar.protocol.graph.buffers import Buffer
+from lahar.protocol.graph.nodes import HardwareInfo, Node
+from lahar.protocol.values import Count, Frozen, Name
+
+FORMAT = "lahar-graph"
+VERSION = 1
+MAX_NODES = 200_000
+MAX_FILE_BYTES = 2**30
+
+
+class GraphDocument(Frozen):
+    """Everything about a graph but the bytes of its weights."""
+
+    name: Name
+    assumed_decode_seq_len: Count = 0
+    hardware: HardwareInfo = HardwareInfo()
+    buffers: Annotated[tuple[Buffer, ...], Field(max_length=4 * MAX_NODES)] = ()
+    nodes: Annotated[tuple[Node, ...], Field(max_length=MAX_NODES)] = ()
+
+    @model_validator(mode="after")
+    def _references_resolve(self) -> Self:
+        names = {buffer.name for buffer in self.buffers}
+        if len(names) < len(self.buffers):
+            raise ValueError("two buffers have one name")
+        for index, node in enumerate(self.nodes):
+            if node.id != index:
+                raise ValueError(f"{node} is number {index} in the list, but has id {node.id}")
+            if unknown := {*node.inputs, *node.outputs} - names:
+                raise ValueError(f"{node} names the unknown buffer {min(unknown)!r}")
+            if max(node.depends_on, default=0) >= len(self.nodes):
+                raise ValueError(f"{node} depends on the unknown node {max(node.depends_on)}")
+        return self
+
+
+class _Header(BaseModel):
+    format: Literal["lahar-graph"]
+    version: int
+
+
+class _File(Frozen):
+    format: str
+    version: int
+    graph: GraphDocument
+    inline_weights: dict[str, str] = Field(default_factory=dict)
+
+
+def write_file(path: Path, graph: GraphDocument, inline_weights: Mapping[str, bytes]) -> None:
+    encoded = {name: base64.b64encode(data).decode() for name, data in inline_weights.items()}
+    file = _File(format=FORMAT, version=VERSION, graph=graph, inline_weights=encoded)
+    text = file.model_dump_json(indent=1, exclude_none=True).encode()
+    if len(text) > MAX_FILE_BYTES:
+        raise GraphError("a graph file holds at most 1 GiB; use stored_weight for large weights")
+    path.write_bytes(text)
+
+
+def read_file(path: Path) -> tuple[GraphDocument, dict[str, bytes]]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise GraphError(f"{path} is larger than the 1 GiB limit on graph files")
+        text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        if (version := _Header.model_validate_json(text).version) != VERSION:
+            raise GraphError(f"{path} has format version {version}; this Lahar reads {VERSION}")
+        file = _File.model_validate_json(text)
+        inline = {name: base64.b64decode(data) for name, data in file.inline_weights.items()}
+    except OSError as error:
+        raise GraphError(f"cannot read {path}: {error.strerror}") from None
+    except ValidationError as error:
+        raise GraphError(f"{path} is not a valid Lahar graph: {explain(error)}") from None
+    except (binascii.Error, ValueError):
+        raise GraphError(f"{path} has an inline weight that is not base64") from None
+    digests = {buffer.name: buffer.sha256 for buffer in file.graph.buffers}
+    for name, data in inline.items():
+        if hashlib.sha256(data).hexdigest() != digests.get(name):
+            raise GraphError(f"{path}: inline weight {name!r} does not match its sha256")
+    return file.graph, inline

@@ -1,0 +1,322 @@
+"""The compute graph: a table of typed buffers, and the nodes that read and write them."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import ValidationError
+
+from lahar.protocol.errors import GraphError, explain
+from lahar.protocol.graph import document, ordering
+from lahar.protocol.graph.buffers import Axis, Buffer, BufferKind, Extents, TensorType
+from lahar.protocol.graph.document import MAX_NODES, GraphDocument
+from lahar.protocol.graph.nodes import Edge, ExecDomain, HardwareInfo, Node, OpCost, OpType, Param
+from lahar.protocol.graph.signatures import SIGNATURES, infer_cost, infer_result
+from lahar.protocol.graph.validation import check_runnable
+from lahar.protocol.values import Frozen
+
+_Value = TypeVar("_Value", bound=Frozen)
+
+
+class Graph:
+    """A compute graph, to analyse, save or run.
+
+    `apply` is the short way to write one. It infers shapes, dependencies and costs:
+
+        graph = Graph("layer")
+        x = graph.input("x", ("tokens", 64))
+        y = graph.apply("matmul", x, graph.weight("w", matrix), name="y")
+        graph.output(y)
+
+    `add_node` and the `set_*` methods are the long way. They take the node ids that `add_node`
+    and `node_id` return.
+    """
+
+    def __init__(self, name: str = "graph") -> None:
+        self._header = _build(GraphDocument, "graph", name=name)
+        self._nodes: list[Node] = []
+        self._buffers: dict[str, Buffer] = {}
+        self._inline_weights: dict[str, bytes] = {}
+
+    @property
+    def name(self) -> str:
+        return self._header.name
+
+    @property
+    def assumed_decode_seq_len(self) -> int:
+        return self._header.assumed_decode_seq_len
+
+    @property
+    def hardware(self) -> HardwareInfo:
+        return self._header.hardware
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        return self._nodes
+
+    @property
+    def buffers(self) -> Mapping[str, Buffer]:
+        return MappingProxyType(self._buffers)
+
+    @property
+    def inline_weights(self) -> Mapping[str, bytes]:
+        return MappingProxyType(self._inline_weights)
+
+    def node_count(self) -> int:
+        return len(self._nodes)
+
+    def node_id(self, name: str) -> int:
+        """The id of the first node with this name."""
+        for node in self._nodes:
+            if node.name == name:
+                return node.id
+        raise GraphError(f"the graph has no node named {name!r}")
+
+    # Buffers
+
+    def add_buffer(
+        self,
+        name: str,
+        kind: BufferKind | str,
+        shape: Sequence[int | Axis],
+        type: TensorType | str = TensorType.F32,
+        sha256: str | None = None,
+    ) -> Buffer:
+        if name in self._buffers:
+            raise GraphError(f"the graph already has a buffer named {name!r}")
+        self._buffers[name] = _build(
+            Buffer, f"buffer {name!r}", name=name, kind=kind, shape=shape, type=type, sha256=sha256
+        )
+        return self._buffers[name]
+
+    def input(
+        self, name: str, shape: Sequence[int | Axis], type: TensorType | str = TensorType.F32
+    ) -> Buffer:
+        """A buffer that each step supplies. Its first dimension may be "tokens"."""
+        return self.add_buffer(name, BufferKind.INPUT, shape, type)
+
+    def weight(self, name: str, values: ArrayLike) -> Buffer:
+        """A constant that the graph holds and saves: as f16 if `values` is, otherwise as f32."""
+        array = np.asarray(values)
+        if array.dtype.kind not in "fiub":
+            raise GraphError(f"weight {name!r} must hold real numbers, not {array.dtype}")
+        is_half = array.dtype == np.float16
+        data = array.astype("<f2" if is_half else "<f4").tobytes()
+        type = TensorType.F16 if is_half else TensorType.F32
+        buffer = self.stored_weight(name, array.shape, type, hashlib.sha256(data).hexdigest())
+        self._inline_weights[name] = data
+        return buffer
+
+    def stored_weight(
+        self, name: str, shape: Sequence[int], type: TensorType | str, sha256: str
+    ) -> Buffer:
+        """A constant whose bytes are supplied when the graph is loaded."""
+        return self.add_buffer(name, BufferKind.WEIGHT, shape, type, sha256)
+
+    def state(self, name: str, width: int) -> Buffer:
+        """A KV cache: one f16 row for each token of a sequence, kept from step to step."""
+        return self.add_buffer(name, BufferKind.STATE, ("slots", width), TensorType.F16)
+
+    def output(self, buffer: Buffer | str) -> Buffer:
+        """Makes an op's result one of the graph's outputs."""
+        found = self._buffer(buffer)
+        if found.kind not in (BufferKind.ACTIVATION, BufferKind.OUTPUT):
+            raise GraphError(f"the {found.kind} {found} cannot be an output; copy it first")
+        self._buffers[found.name] = found.model_copy(update={"kind": BufferKind.OUTPUT})
+        return self._buffers[found.name]
+
+    # Nodes
+
+    def apply(
+        self,
+        op: OpType | str,
+        *operands: Buffer | str,
+        name: str | None = None,
+        layer: int | None = None,
+        domain: ExecDomain | str = ExecDomain.GPU_COMPUTE,
+        **params: Param,
+    ) -> Buffer:
+        """Adds a node and returns its result. Both are called `name`."""
+        inputs = [self._buffer(operand) for operand in operands]
+        node = self._new_node(
+            op=op,
+            name=name or f"{op}_{len(self._nodes)}",
+            inputs=[buffer.name for buffer in inputs],
+            params=params,
+            layer_index=layer,
+            domain=domain,
+        )
+        type, shape = infer_result(node, inputs)
+        updates = SIGNATURES[node.op].updates
+        if updates is None:
+            result = self.add_buffer(node.name, BufferKind.ACTIVATION, shape, type)
+        else:
+            result = inputs[updates]
+        self._nodes.append(node.model_copy(update={"outputs": (result.name,)}))
+        return result
+
+    def add_node(self, op: OpType | str, name: str, **params: Param) -> int:
+        """Adds a node with no buffers yet, and returns its id."""
+        self._nodes.append(self._new_node(op=op, name=name, params=params))
+        return self._nodes[-1].id
+
+    def set_inputs(self, node: int, buffers: Iterable[Buffer | str]) -> None:
+        self._update(node, inputs=[self._buffer(buffer).name for buffer in buffers])
+
+    def set_output(self, node: int, buffer: Buffer | str) -> None:
+        self._update(node, outputs=[self._buffer(buffer).name])
+
+    def set_workgroups(self, node: int, x: int, y: int = 1, z: int = 1) -> None:
+        self._update(node, workgroups=(x, y, z))
+
+    def set_layer_index(self, node: int, layer: int | None) -> None:
+        self._update(node, layer_index=layer)
+
+    def set_exec_domain(self, node: int, domain: ExecDomain | str) -> None:
+        self._update(node, domain=domain)
+
+    def set_threads_per_workgroup(self, node: int, threads: int) -> None:
+        self._update(node, threads_per_workgroup=threads)
+
+    def set_cost_estimate(
+        self,
+        node: int,
+        read_bytes: int = 0,
+        write_bytes: int = 0,
+        weight_bytes: int = 0,
+        flops: int = 0,
+    ) -> None:
+        """Replaces the cost that analysis would infer from the node's buffers."""
+        moved = {"read_bytes": read_bytes, "write_bytes": write_bytes, "weight_bytes": weight_bytes}
+        self._update(node, cost={**moved, "flops": flops})
+
+    def set_host_sync(self, node: int, required: bool = True) -> None:
+        """Makes the host wait for this node to finish before it submits any later one."""
+        self._update(node, requires_host_sync=required)
+
+    def set_note(self, node: int, note: str | None) -> None:
+        self._update(node, note=note)
+
+    def add_dependency(self, node: int, depends_on: int) -> None:
+        """Makes `node` run after `depends_on`, whether or not it reads its result."""
+        declared = (*self._node(node).depends_on, self._node(depends_on).id)
+        self._update(node, depends_on=tuple(dict.fromkeys(declared)))
+
+    def set_assumed_decode_seq_len(self, tokens: int) -> None:
+        """Sets the KV depth at which analysis prices attention."""
+        self._header = _changed(self._header, "graph", assumed_decode_seq_len=tokens)
+
+    def set_hardware_context(self, hardware: HardwareInfo) -> None:
+        self._header = _changed(self._header, "graph", hardware=hardware)
+
+    # Questions
+
+    def dependencies(self) -> list[list[int]]:
+        """For each node, the ids that it waits for: declared ones first, then inferred ones."""
+        return ordering.dependencies(self._nodes, self._buffers)
+
+    def edges(self) -> list[Edge]:
+        return [
+            Edge(from_id=dependency, to_id=node)
+            for node, waits in enumerate(self.dependencies())
+            for dependency in waits
+        ]
+
+    def topological_order(self) -> list[int]:
+        """Node ids in the order they run. Raises `GraphError` naming a cycle, if there is one."""
+        return ordering.topological_order(self._nodes, self.dependencies())
+
+    def cost(self, node: int) -> OpCost:
+        """The node's declared cost, or the inferred cost of decoding one token, or zero."""
+        found = self._node(node)
+        if found.cost is not None:
+            return found.cost
+        if not found.outputs:
+            return OpCost()
+        operands = [self._buffers[name] for name in found.inputs]
+        try:
+            infer_result(found, operands)
+        except GraphError:
+            return OpCost()
+        return infer_cost(found, operands, self._buffers[found.outputs[0]], self._one_token())
+
+    def workgroups(self, node: int) -> tuple[int, int, int]:
+        """The node's declared workgroups, or enough for one thread per element of a token."""
+        found = self._node(node)
+        if found.workgroups is not None or not (found.inputs and found.outputs):
+            return found.workgroups or (1, 1, 1)
+        in_place = found.outputs[0] in found.inputs
+        covered = self._buffers[found.inputs[0] if in_place else found.outputs[0]]
+        elements = math.prod(covered.sized(self._one_token()))
+        return (math.ceil(elements / found.threads_per_workgroup), 1, 1)
+
+    def validate(self) -> None:
+        """Raises `GraphError` unless workers can run this graph."""
+        self.topological_order()
+        check_runnable(self._nodes, self._buffers)
+
+    # Storage
+
+    def save(self, path: str | PathLike[str]) -> None:
+        document.write_file(Path(path), self._to_document(), self._inline_weights)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        return cls._from_document(*document.read_file(Path(path)))
+
+    def _to_document(self) -> GraphDocument:
+        parts = {"buffers": tuple(self._buffers.values()), "nodes": tuple(self._nodes)}
+        return self._header.model_copy(update=parts)
+
+    @classmethod
+    def _from_document(
+        cls, source: GraphDocument, inline_weights: Mapping[str, bytes] | None = None
+    ) -> Self:
+        graph = cls(source.name)
+        graph._header = source.model_copy(update={"buffers": (), "nodes": ()})
+        graph._nodes = list(source.nodes)
+        graph._buffers = {buffer.name: buffer for buffer in source.buffers}
+        graph._inline_weights = dict(inline_weights or {})
+        return graph
+
+    def _one_token(self) -> Extents:
+        return {"tokens": 1, "sampled": 1, "slots": max(1, self.assumed_decode_seq_len)}
+
+    def _new_node(self, **fields: Any) -> Node:
+        if len(self._nodes) >= MAX_NODES:
+            raise GraphError(f"a graph has at most {MAX_NODES:,} nodes")
+        return _build(Node, f"node {fields['name']!r}", id=len(self._nodes), **fields)
+
+    def _node(self, node: int) -> Node:
+        if not (isinstance(node, int | np.integer) and 0 <= node < len(self._nodes)):
+            raise GraphError(f"the graph has no node with id {node}; see add_node and node_id")
+        return self._nodes[node]
+
+    def _buffer(self, buffer: Buffer | str) -> Buffer:
+        name = buffer.name if isinstance(buffer, Buffer) else buffer
+        if not isinstance(name, str):
+            raise GraphError(f"expected a buffer or its name, not {type(name).__name__}")
+        if name not in self._buffers:
+            raise GraphError(f"the graph has no buffer named {name!r}")
+        return self._buffers[name]
+
+    def _update(self, node: int, **fields: Any) -> None:
+        found = self._node(node)
+        self._nodes[node] = _changed(found, str(found), **fields)
+
+
+def _build(kind: type[_Value], subject: str, /, **fields: Any) -> _Value:
+    try:
+        return kind(**fields)
+    except ValidationError as error:
+        raise GraphError(f"{subject}: {explain(error)}") from None
+
+
+def _changed(value: _Value, subject: str, /, **fields: Any) -> _Value:
+    return _build(type(value), subject, **(vars(value) | fields))

@@ -1,0 +1,97 @@
+"""Nodes, and the vocabulary that describes them."""
+
+from enum import StrEnum
+from typing import Annotated, TypeAlias
+
+from pydantic import Field
+
+from lahar.protocol.values import Count, Frozen, Name, Positive
+
+Param: TypeAlias = int | float | Name
+
+
+class ExecDomain(StrEnum):
+    """Where a node runs: as a dispatch, as a copy on the GPU, or in NumPy."""
+
+    GPU_COMPUTE = "gpu_compute"
+    GPU_TRANSFER = "gpu_transfer"
+    CPU_HOST = "cpu_host"
+
+
+class OpType(StrEnum):
+    MATMUL = "matmul"
+    DMMV = "dmmv"
+    RMS_NORM_MUL = "rms_norm_mul"
+    SWIGLU = "swiglu"
+    GEGLU = "geglu"
+    SIGMOID_MUL = "sigmoid_mul"
+    ROPE = "rope"
+    SOFTMAX = "softmax"
+    SOFTMAX_TOPK = "softmax_topk"
+    FLASH_ATTN = "flash_attn"
+    KV_CACHE_WRITE = "kv_cache_write"
+    KV_CACHE_READ = "kv_cache_read"
+    TQ_COMPRESS_KEYS = "tq_compress_keys"
+    TQ_COMPRESS_VALUES = "tq_compress_values"
+    TQ_ATTENTION = "tq_attention"
+    TQ_DECOMPRESS_VALUES = "tq_decompress_values"
+    MOE_GATE = "moe_gate"
+    MOE_GATHER = "moe_gather"
+    ADD = "add"
+    COPY = "copy"
+    EMBED = "embed"
+    SELECT_ROWS = "select_rows"
+    SAMPLE = "sample"
+
+
+class OpCost(Frozen):
+    """What one run of a node moves and computes."""
+
+    read_bytes: Count = 0
+    write_bytes: Count = 0
+    weight_bytes: Count = 0
+    flops: Count = 0
+
+    @property
+    def total_bytes(self) -> int:
+        return self.read_bytes + self.write_bytes + self.weight_bytes
+
+
+class HardwareInfo(Frozen):
+    """The device that static analysis assumes. Zero means unknown."""
+
+    bandwidth_gbps: Annotated[float, Field(ge=0)] = 0
+    compute_units: Count = 0
+    wave_size: Count = 0
+    preferred_workgroup_size: Count = 0
+
+
+class Node(Frozen):
+    """One op. `inputs` and `outputs` name buffers."""
+
+    id: Count
+    name: Name
+    op: OpType
+    inputs: tuple[Name, ...] = ()
+    outputs: tuple[Name, ...] = ()
+    params: dict[Name, Param] = Field(default_factory=dict)
+    domain: ExecDomain = ExecDomain.GPU_COMPUTE
+    layer_index: Count | None = None
+    depends_on: tuple[Count, ...] = ()
+    """Declared dependencies. Those that the buffers imply need no entry."""
+    requires_host_sync: bool = False
+    workgroups: tuple[Count, Count, Count] | None = None
+    """For analysis only, like `cost`: workers size their own dispatches. None means inferred."""
+    threads_per_workgroup: Positive = 64
+    cost: OpCost | None = None
+    note: Annotated[str, Field(max_length=4096)] | None = None
+
+    def __str__(self) -> str:
+        return f"node {self.name!r} ({self.op})"
+
+
+class Edge(Frozen):
+    """`to_id` runs after `from_id`."""
+
+    from_id: Count
+    to_id: Count

@@ -1,0 +1,1 @@
+"""The service that places graphs on workers and drives their steps."""
