@@ -1,0 +1,100 @@
+"""The tokenizer of a Hugging Face folder."""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lahar.protocol.errors import ModelError
+from lahar.scheduler.models import spelling
+from lahar.scheduler.models.chat import ChatTemplate
+from lahar.scheduler.models.files import read_text
+from lahar.scheduler.models.settings import Settings
+from lahar.scheduler.models.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import tokenizers
+
+_TOKENIZER = "tokenizer.json"
+_CONFIG = "tokenizer_config.json"
+_SPECIAL_TOKENS = "special_tokens_map.json"
+_TEMPLATE = "chat_template.jinja"
+_GENERATION = "generation_config.json"
+TOKENIZER_FILES = (_TOKENIZER, _CONFIG, _SPECIAL_TOKENS, _TEMPLATE, _GENERATION)
+
+
+def folder_tokenizer(folder: Path) -> Tokenizer:
+    backend = _read_backend(folder / _TOKENIZER)
+    config = Settings.from_json(folder / _CONFIG, optional=True)
+    special = _special_tokens(Settings.from_json(folder / _SPECIAL_TOKENS, optional=True))
+    special |= _special_tokens(config)
+    stops = [backend.token_to_id(special.get("eos_token", "")), *_declared_ends(folder)]
+    spell, adds_space = _decoding(backend, folder / _TOKENIZER)
+    template = _template_source(folder, config)
+    return Tokenizer(
+        backend,
+        spelling=spell,
+        adds_space=adds_space,
+        declared_stops=[id for id in stops if isinstance(id, int) and id >= 0],
+        template=ChatTemplate(template, special) if template else None,
+    )
+
+
+def _read_backend(path: Path) -> "tokenizers.Tokenizer":
+    import tokenizers
+
+    if not path.exists():
+        raise ModelError(
+            f"{path.parent} has no {path.name}; transformers' save_pretrained writes it"
+        )
+    text = read_text(path)
+    try:
+        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing more specific.
+        raise ModelError(f"{path} is not a valid tokenizer: {error}") from None
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _decoding(backend: "tokenizers.Tokenizer", path: Path) -> tuple[Callable[[str], bytes], bool]:
+    """How tokens are spelt, and whether encoding puts a space before the text."""
+    decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {"type": None}
+    steps = decoder.get("decoders", [decoder])
+    match [step["type"] for step in steps]:
+        case ["ByteLevel"]:
+            return spelling.byte_level, False
+        case ["Metaspace"]:
+            return spelling.sentencepiece, steps[0]["prepend_scheme"] != "never"
+        case ["Replace", "ByteFallback", "Fuse"]:
+            return spelling.sentencepiece, False
+        case ["Replace", "ByteFallback", "Fuse", "Strip"]:
+            return spelling.sentencepiece, steps[-1]["start"] > 0
+        case types:
+            raise ModelError(f"{path}: the decoder {types} is not supported")
+
+
+def _special_tokens(settings: Settings) -> dict[str, str]:
+    found = {}
+    for key, value in settings.values.items():
+        match value:
+            case str(text) | {"content": str(text)} if key.endswith("_token"):
+                found[key] = text
+    return found
+
+
+def _declared_ends(folder: Path) -> Iterator[Any]:
+    for name in ("config.json", _GENERATION):
+        ids = Settings.from_json(folder / name, optional=True).values.get("eos_token_id")
+        yield from ids if isinstance(ids, list) else [ids]
+
+
+def _template_source(folder: Path, config: Settings) -> str | None:
+    if (folder / _TEMPLATE).exists():
+        return read_text(folder / _TEMPLATE)
+    stored = config.values.get("chat_template")
+    for template in stored if isinstance(stored, list) else [stored]:
+        match template:
+            case str(source) | {"name": "default", "template": str(source)}:
+                return source
+    return None

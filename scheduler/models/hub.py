@@ -1,0 +1,102 @@
+"""Downloads from Hugging Face. A file in its cache is used without asking the network."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+
+from lahar.protocol.errors import LaharError, ModelError
+from lahar.scheduler.models.folder_checkpoint import (
+    CONFIG,
+    SHARD_INDEX,
+    WEIGHTS,
+    read_config,
+    shard_names,
+)
+from lahar.scheduler.models.folder_tokenizer import TOKENIZER_FILES
+from lahar.scheduler.models.settings import Settings
+
+_MAX_FILES_SHOWN = 30
+
+
+def fetch_folder(repo: str) -> Path:
+    with _explained(repo):
+        config = _fetch(repo, CONFIG)
+        if config is None:
+            raise ModelError(f"{repo} has no {CONFIG}; if it holds GGUF files, use {repo}:Q4_K_M")
+        read_config(Settings.from_json(config))  # Refuses before any weights are downloaded.
+        # The folder is named after its commit, and every other file must come from that one.
+        commit = config.parent.name
+        for name in TOKENIZER_FILES:
+            # Offline, a file that was never asked for may just as well not exist.
+            with contextlib.suppress(errors.LocalEntryNotFoundError):
+                _fetch(repo, name, commit)
+        is_sharded = (config.parent / SHARD_INDEX).exists() or not _fetch(repo, WEIGHTS, commit)
+        if is_sharded and (index := _fetch(repo, SHARD_INDEX, commit)):
+            for name in shard_names(index):
+                _fetch(repo, name, commit)
+        return config.parent
+
+
+def fetch_gguf(repo: str, quant: str) -> Path:
+    with _explained(repo):
+        snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+        if cached := _matching(map(str, snapshots.rglob("*.gguf")), quant):
+            return Path(cached[0])
+        files = [name for name in huggingface_hub.list_repo_files(repo) if name.endswith(".gguf")]
+        if not (names := _matching(files, quant)):
+            listed = ", ".join(files[:_MAX_FILES_SHOWN]) or "none"
+            raise ModelError(
+                f"{repo} has no single GGUF file for {quant}; its GGUF files: {listed}"
+            )
+        return Path(huggingface_hub.hf_hub_download(repo, names[0]))
+
+
+def _matching(names: Iterable[str], quant: str) -> list[str]:
+    """The files whose name ends in `quant`, plainest first. An mmproj file is not the model."""
+    pattern = re.compile(rf"(?!.*mmproj)(.*[-._])?{re.escape(quant)}\.gguf", re.IGNORECASE)
+    return sorted((name for name in names if pattern.fullmatch(Path(name).name)), key=len)
+
+
+def _fetch(repo: str, name: str, commit: str | None = None) -> Path | None:
+    """The file in the cache, or None if the repository has no such file."""
+    cached = huggingface_hub.try_to_load_from_cache(repo, name, revision=commit)
+    if cached is not None:
+        # Anything but a path is the cache's record that the file does not exist.
+        return Path(cached) if isinstance(cached, str) else None
+    try:
+        return Path(huggingface_hub.hf_hub_download(repo, name, revision=commit))
+    except errors.LocalEntryNotFoundError:
+        raise
+    except errors.EntryNotFoundError:
+        return None
+
+
+@contextlib.contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    not_local = f"{repo} is not a local file or folder"
+    try:
+        yield
+    except LaharError:
+        raise
+    except errors.GatedRepoError:
+        raise ModelError(
+            f"{repo} is gated: ask for access at https://huggingface.co/{repo}, "
+            "then run `hf auth login` or set HF_TOKEN"
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise ModelError(
+            f"{not_local}, and Hugging Face has no such model; check the spelling, "
+            "and set HF_TOKEN if it is private"
+        ) from None
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
+        raise ModelError(
+            f"{not_local}, is not wholly in the cache, and Hugging Face cannot be reached; "
+            "check the spelling, the network and HF_HUB_OFFLINE"
+        ) from None
+    except Exception as error:  # The HTTP library, and so its errors, vary with the hub's version.
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ModelError(f"{not_local}, and downloading it failed: {reason}") from error

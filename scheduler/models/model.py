@@ -1,0 +1,70 @@
+"""A language model: its graph, its weights and its tokenizer."""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from types import MappingProxyType
+
+from lahar.protocol.errors import GraphError, ModelError
+from lahar.protocol.graph import Graph
+from lahar.scheduler.models import digests
+from lahar.scheduler.models.builder import Builder
+from lahar.scheduler.models.checkpoint import Tensor
+from lahar.scheduler.models.families import FAMILIES
+from lahar.scheduler.models.folder_checkpoint import open_folder
+from lahar.scheduler.models.gguf_checkpoint import open_gguf
+from lahar.scheduler.models.sources import locate
+from lahar.scheduler.models.tokenizer import Tokenizer
+
+
+class Model:
+    """Opens a GGUF file, a checkpoint folder, a Hugging Face id, or `id:QUANT` for a GGUF
+    repository. Opening downloads what is missing and reads only headers.
+
+    A checkpoint that is damaged or unsupported raises `ModelError`, here or on the first use of
+    the part that is affected.
+    """
+
+    def __init__(self, source: str | os.PathLike[str]) -> None:
+        name, path = locate(source)
+        self._checkpoint = open_folder(path) if path.is_dir() else open_gguf(path)
+        self.name: str = name
+        self.context_length: int = self._checkpoint.config.context_length
+        self.vocabulary_size: int = self._checkpoint.config.vocabulary_size
+        self.layers: int = self._checkpoint.config.layers
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name!r}>"
+
+    @property
+    def graph(self) -> Graph:
+        """Takes `tokens`, gives `logits` and `next_token`. The first use hashes the weights."""
+        return self._built.graph
+
+    @property
+    def weights(self) -> Mapping[str, memoryview]:
+        """The bytes of each stored weight of the graph, by sha256."""
+        return MappingProxyType(self._built.weights)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self._checkpoint.load_tokenizer()
+
+    @cached_property
+    def _built(self) -> Builder:
+        tensors = self._checkpoint.tensors.values()
+        known = digests.recall(tensors)
+        if missing := [tensor for tensor in tensors if tensor not in known]:
+            # A dry run refuses an unsupported checkpoint before gigabytes of it are read.
+            self._build(lambda _: "0" * 64)
+            known |= digests.compute(missing)
+            digests.remember(known)
+        return self._build(known.__getitem__)
+
+    def _build(self, digest: Callable[[Tensor], str]) -> Builder:
+        try:
+            builder = Builder(self.name, self._checkpoint, digest)
+            FAMILIES[builder.config.family](builder)
+        except GraphError as error:
+            raise ModelError(f"{self._checkpoint.path} cannot be run: {error}") from None
+        return builder

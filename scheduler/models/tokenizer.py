@@ -1,0 +1,100 @@
+"""Text to token ids and back."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from lahar.protocol.errors import ModelError
+from lahar.scheduler.models.chat import ChatTemplate
+
+if TYPE_CHECKING:
+    import tokenizers
+
+# Checkpoints often declare only one of their end tokens, so these count wherever they are special.
+_END_TOKENS = {
+    "</s>",
+    "<end_of_turn>",
+    "<|end|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|im_end|>",
+}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class TextStream:
+    """Decodes one token at a time, holding back a character until all its bytes have come."""
+
+    def __init__(self, bytes_of: Callable[[int], bytes], strip_space: bool) -> None:
+        self._bytes_of = bytes_of
+        self._strip_space = strip_space
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, token: int) -> str:
+        """The text that this token completes, which may be none."""
+        data = self._bytes_of(token)
+        if data and self._strip_space:
+            data, self._strip_space = data.removeprefix(b" "), False
+        return self._utf8.decode(data)
+
+    def flush(self) -> str:
+        """Ends the text. An unfinished character becomes U+FFFD."""
+        return self._utf8.decode(b"", final=True)
+
+
+class Tokenizer:
+    """A model's tokenizer, as `Model.tokenizer` gives it."""
+
+    def __init__(
+        self,
+        backend: "tokenizers.Tokenizer",
+        *,
+        spelling: Callable[[str], bytes],
+        adds_space: bool,
+        declared_stops: Iterable[int],
+        template: ChatTemplate | None,
+    ) -> None:
+        self._backend = backend
+        self._spelling = spelling
+        self._adds_space = adds_space
+        self._template = template
+        added = backend.get_added_tokens_decoder()
+        self._added_bytes = {
+            id: b"" if token.special else token.content.encode() for id, token in added.items()
+        }
+        named = (id for id, t in added.items() if t.special and t.content in _END_TOKENS)
+        self.stop_tokens: frozenset[int] = frozenset([*declared_stops, *named])
+        """Every id that ends a text or a turn."""
+
+    def encode(self, text: str, *, add_special: bool = True) -> list[int]:
+        """`add_special` adds what the model expects around a text, such as a BOS token."""
+        # Only the batch calls release the GIL.
+        batch = [_SURROGATE.sub("\ufffd", text)]
+        return list(self._backend.encode_batch_fast(batch, add_special_tokens=add_special)[0].ids)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The prompt for the assistant's next turn, given messages with `role` and `content`."""
+        if self._template is None:
+            raise ModelError(
+                "this model has no chat template; use --raw (in Python, encode) to continue a text"
+            )
+        # The template writes its own BOS.
+        return self.encode(self._template.render(messages), add_special=False)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text, without special tokens."""
+        stream = self.stream()
+        return "".join(map(stream.push, ids)) + stream.flush()
+
+    def stream(self) -> TextStream:
+        """A decoder whose joined output equals `decode`."""
+        return TextStream(self._bytes_of, self._adds_space)
+
+    def _bytes_of(self, token: int) -> bytes:
+        if token in self._added_bytes:
+            return self._added_bytes[token]
+        # A model's output may be padded beyond its vocabulary.
+        return self._spelling(self._backend.id_to_token(token) or "")
