@@ -1,7 +1,6 @@
 """A graph as plain data, for the wire and for files."""
 
 import base64
-import binascii
 import codecs
 import hashlib
 from collections.abc import Mapping
@@ -19,6 +18,7 @@ FORMAT = "lahar-graph"
 VERSION = 1
 MAX_NODES = 200_000
 MAX_FILE_BYTES = 2**30
+_CHUNK_BYTES = 2**20
 
 
 class GraphDocument(Frozen):
@@ -54,7 +54,7 @@ class _File(Frozen):
     format: str
     version: int
     graph: GraphDocument
-    inline_weights: dict[str, str] = Field(default_factory=dict)
+    inline_weights: dict[Name, str] = Field(default_factory=dict)
 
 
 def write_file(path: Path, graph: GraphDocument, inline_weights: Mapping[str, bytes]) -> None:
@@ -66,23 +66,41 @@ def write_file(path: Path, graph: GraphDocument, inline_weights: Mapping[str, by
     path.write_bytes(text)
 
 
-def read_file(path: Path) -> tuple[GraphDocument, dict[str, bytes]]:
+def read_bounded(path: Path) -> bytes:
+    """The file's bytes. A pipe or a device has no size to check beforehand."""
+    content = bytearray()
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise GraphError(f"{path} is larger than the 1 GiB limit on graph files")
-        text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            while size <= MAX_FILE_BYTES and (chunk := file.read(_CHUNK_BYTES)):
+                content += chunk
+                size = len(content)
+    except OSError as error:
+        raise GraphError(f"cannot read {path}: {error.strerror}") from None
+    if size > MAX_FILE_BYTES:
+        raise GraphError(f"{path} is larger than the 1 GiB limit on graph files")
+    return bytes(content).removeprefix(codecs.BOM_UTF8)
+
+
+def read_file(path: Path) -> tuple[GraphDocument, dict[str, bytes]]:
+    return parse_file(path, read_bounded(path))
+
+
+def parse_file(path: Path, text: bytes) -> tuple[GraphDocument, dict[str, bytes]]:
+    """The graph and the inline weights in `text`, which was read from `path`."""
+    try:
         if (version := _Header.model_validate_json(text).version) != VERSION:
             raise GraphError(f"{path} has format version {version}; this Lahar reads {VERSION}")
         file = _File.model_validate_json(text)
         inline = {name: base64.b64decode(data) for name, data in file.inline_weights.items()}
-    except OSError as error:
-        raise GraphError(f"cannot read {path}: {error.strerror}") from None
     except ValidationError as error:
         raise GraphError(f"{path} is not a valid Lahar graph: {explain(error)}") from None
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise GraphError(f"{path} has an inline weight that is not base64") from None
-    digests = {buffer.name: buffer.sha256 for buffer in file.graph.buffers}
+    weights = {buffer.name: buffer for buffer in file.graph.buffers if buffer.sha256}
     for name, data in inline.items():
-        if hashlib.sha256(data).hexdigest() != digests.get(name):
+        if name not in weights or hashlib.sha256(data).hexdigest() != weights[name].sha256:
             raise GraphError(f"{path}: inline weight {name!r} does not match its sha256")
+        if len(data) != weights[name].nbytes({}):
+            raise GraphError(f"{path}: {len(data)} bytes do not fit the weight {weights[name]}")
     return file.graph, inline

@@ -13,9 +13,11 @@ from numpy.typing import ArrayLike
 from pydantic import ValidationError
 
 from lahar.protocol.errors import GraphError, explain
-from lahar.protocol.graph import document, ordering
+from lahar.protocol.graph import analysis, document, ordering
 from lahar.protocol.graph.buffers import Axis, Buffer, BufferKind, Extents, TensorType
 from lahar.protocol.graph.document import MAX_NODES, GraphDocument
+from lahar.protocol.graph.dot import dot_text
+from lahar.protocol.graph.findings import GraphAnalysis
 from lahar.protocol.graph.nodes import Edge, ExecDomain, HardwareInfo, Node, OpCost, OpType, Param
 from lahar.protocol.graph.signatures import SIGNATURES, infer_cost, infer_result
 from lahar.protocol.graph.validation import check_runnable
@@ -103,7 +105,10 @@ class Graph:
 
     def weight(self, name: str, values: ArrayLike) -> Buffer:
         """A constant that the graph holds and saves: as f16 if `values` is, otherwise as f32."""
-        array = np.asarray(values)
+        try:
+            array = np.asarray(values)
+        except ValueError:
+            raise GraphError(f"the rows of weight {name!r} must be equally long") from None
         if array.dtype.kind not in "fiub":
             raise GraphError(f"weight {name!r} must hold real numbers, not {array.dtype}")
         is_half = array.dtype == np.float16
@@ -222,18 +227,17 @@ class Graph:
         return ordering.dependencies(self._nodes, self._buffers)
 
     def edges(self) -> list[Edge]:
-        return [
-            Edge(from_id=dependency, to_id=node)
-            for node, waits in enumerate(self.dependencies())
-            for dependency in waits
-        ]
+        return ordering.edges(self.dependencies())
 
     def topological_order(self) -> list[int]:
         """Node ids in the order they run. Raises `GraphError` naming a cycle, if there is one."""
         return ordering.topological_order(self._nodes, self.dependencies())
 
-    def cost(self, node: int) -> OpCost:
-        """The node's declared cost, or the inferred cost of decoding one token, or zero."""
+    def cost(self, node: int, extents: Extents | None = None) -> OpCost:
+        """The node's declared cost, or its inferred cost, or zero.
+
+        `extents` sizes the symbolic dimensions. The default is a step that decodes one token.
+        """
         found = self._node(node)
         if found.cost is not None:
             return found.cost
@@ -244,7 +248,8 @@ class Graph:
             infer_result(found, operands)
         except GraphError:
             return OpCost()
-        return infer_cost(found, operands, self._buffers[found.outputs[0]], self._one_token())
+        result = self._buffers[found.outputs[0]]
+        return infer_cost(found, operands, result, extents or self._one_token())
 
     def workgroups(self, node: int) -> tuple[int, int, int]:
         """The node's declared workgroups, or enough for one thread per element of a token."""
@@ -261,7 +266,24 @@ class Graph:
         self.topological_order()
         check_runnable(self._nodes, self._buffers)
 
+    # Static analysis
+
+    def analyze(self) -> GraphAnalysis:
+        """Finds the critical path, the hotspots and each node's likely bottleneck."""
+        return analysis.analyze(self)
+
+    def write_json_report(self, path: str | PathLike[str]) -> None:
+        Path(path).write_text(self.analyze().to_json(), encoding="utf-8")
+
+    def write_dot(self, path: str | PathLike[str]) -> None:
+        """Writes the graph for Graphviz, with its layers and its critical path marked."""
+        Path(path).write_text(dot_text(self.analyze()), encoding="utf-8")
+
     # Storage
+
+    def copy(self) -> Self:
+        """A graph that can be changed without changing this one."""
+        return self._from_document(self._to_document(), self._inline_weights)
 
     def save(self, path: str | PathLike[str]) -> None:
         document.write_file(Path(path), self._to_document(), self._inline_weights)

@@ -3,11 +3,18 @@
 from enum import StrEnum
 from typing import Annotated, TypeAlias
 
-from pydantic import Field
+import numpy as np
+from pydantic import BeforeValidator, Field
 
 from lahar.protocol.values import Count, Frozen, Name, Positive
 
-Param: TypeAlias = int | float | Name
+
+def _as_builtin(value: object) -> object:
+    """Pydantic would take a NumPy integer for a float."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
+Param: TypeAlias = Annotated[int | float | Name, BeforeValidator(_as_builtin)]
 
 
 class ExecDomain(StrEnum):

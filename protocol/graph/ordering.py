@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph.buffers import Buffer, BufferKind
-from lahar.protocol.graph.nodes import Node
+from lahar.protocol.graph.nodes import Edge, Node
 
 _MAX_CYCLE_SHOWN = 20
 
@@ -30,6 +30,14 @@ def dependencies(nodes: Sequence[Node], buffers: Mapping[str, Buffer]) -> list[l
                 readers[name].append(node.id)
         found.append(list(dict.fromkeys(waits)))
     return found
+
+
+def edges(waits_for: Sequence[Sequence[int]]) -> list[Edge]:
+    return [
+        Edge(from_id=dependency, to_id=node_id)
+        for node_id, waits in enumerate(waits_for)
+        for dependency in waits
+    ]
 
 
 def topological_order(nodes: Sequence[Node], waits_for: Sequence[Sequence[int]]) -> list[int]:

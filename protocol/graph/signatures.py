@@ -10,6 +10,7 @@ from lahar.protocol.graph.buffers import Buffer, BufferKind, Extents, Shape, Ten
 from lahar.protocol.graph.nodes import Node, OpCost, OpType, Param
 
 MAX_HEAD_DIM = 256
+_MAX_F32 = 3.4e38
 
 Params: TypeAlias = Mapping[str, Param]
 
@@ -70,7 +71,9 @@ def _embed(_: Params, ids: Buffer, table: Buffer) -> Shape:
 
 def _norm(params: Params, x: Buffer, gain: Buffer) -> Shape:
     _require(gain.shape == (x.width,), f"{gain} must be as long as a row of {x}")
-    _require(float(params["eps"]) >= 0, "eps cannot be negative")
+    eps = params["eps"]
+    fits = not isinstance(eps, str) and 0 <= eps <= _MAX_F32
+    _require(fits, "eps cannot be negative, or too large for f32")
     return _rowwise(params, x)
 
 
