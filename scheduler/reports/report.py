@@ -1,0 +1,150 @@
+"""A run's report: the static analysis of the graph as it ran, and what was measured."""
+
+import math
+from collections import Counter
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from lahar.protocol.errors import GraphError, LaharError
+from lahar.protocol.graph import ExecDomain, Graph, GraphAnalysis, dot_text
+from lahar.protocol.graph.analysis import analyze
+from lahar.protocol.graph.text import json_text
+from lahar.protocol.timing import DispatchInfo, StagePlacement
+from lahar.scheduler.reports.dispatches import DispatchTables
+from lahar.scheduler.reports.measured import Measured, PhaseTime, PlacedStage, WorkerTime
+from lahar.scheduler.reports.measurements import Measurements, PhaseTotals, Recording
+
+_PHASES = ("prefill", "decode", "graph")
+_NS_PER_S = 1e9
+
+
+def build_report(graph: Graph, measurements: Measurements) -> dict[str, Any]:
+    """The content of `report.json`."""
+    return _report(analyze_as_run(graph, measurements), measure(graph, measurements))
+
+
+def write_reports(folder: str | PathLike[str], graph: Graph, measurements: Measurements) -> None:
+    """Writes `report.json` and `graph.dot`, making the folder if need be."""
+    analysis = analyze_as_run(graph, measurements)
+    files = {
+        "report.json": json_text(_report(analysis, measure(graph, measurements))),
+        "graph.dot": dot_text(analysis),
+    }
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            Path(folder, name).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise LaharError(f"cannot write reports to {folder}: {error.strerror}") from None
+
+
+def analyze_as_run(graph: Graph, measurements: Measurements) -> GraphAnalysis:
+    """Static analysis on the devices that ran the graph, with the launches that they made."""
+    _check_nodes_exist(graph, measurements)
+    as_run = graph.copy()
+    for node, launch in _launches(measurements).items():
+        as_run.set_workgroups(node, *launch.workgroups)
+        as_run.set_threads_per_workgroup(node, max(1, launch.threads_per_workgroup))
+    stages = _stages(measurements)
+    if stages:
+        as_run.set_hardware_context(stages[0].hardware)
+    return analyze(as_run, {node: stage.hardware for stage in stages for node in _nodes(stage)})
+
+
+def measure(graph: Graph, measurements: Measurements) -> Measured:
+    _check_nodes_exist(graph, measurements)
+    phases = measurements.phases
+    return Measured(
+        load_ns=measurements.placed.load_ns if measurements.placed else None,
+        stages=tuple(_placed_stage(stage) for stage in _stages(measurements)),
+        phases={name: _phase(graph, phases[name]) for name in _PHASES if name in phases},
+    )
+
+
+def _report(analysis: GraphAnalysis, measured: Measured) -> dict[str, Any]:
+    return analysis.to_dict() | {"measured": measured.model_dump(mode="json")}
+
+
+def _stages(measurements: Measurements) -> tuple[StagePlacement, ...]:
+    return measurements.placed.stages if measurements.placed else ()
+
+
+def _nodes(stage: StagePlacement) -> list[int]:
+    return [node for batch in stage.batches for node in batch]
+
+
+def _check_nodes_exist(graph: Graph, measurements: Measurements) -> None:
+    placed = (node for stage in _stages(measurements) for node in _nodes(stage))
+    run = (node for each in measurements.recordings for x in each.dispatches for node in x.nodes)
+    if (highest := max((*placed, *run), default=-1)) >= graph.node_count():
+        raise GraphError(f"the timings are of another graph: {graph.name!r} has no node {highest}")
+
+
+def _launches(measurements: Measurements) -> dict[int, DispatchInfo]:
+    """Each node's widest launch in the recording that best stands for its stage."""
+    samples: Counter[Recording] = Counter()
+    prefill_samples: Counter[Recording] = Counter()
+    for name, phase in measurements.phases.items():
+        for recording, totals in phase.recordings.items():
+            (prefill_samples if name == "prefill" else samples)[recording] += totals.samples
+    # Sorted from worst to best, so that the best is written last.
+    recordings = sorted(measurements.recordings, key=lambda x: (samples[x], prefill_samples[x]))
+    return {
+        node: dispatch
+        for recording in recordings
+        for dispatch in sorted(recording.dispatches, key=lambda x: math.prod(x.workgroups))
+        if dispatch.domain is ExecDomain.GPU_COMPUTE
+        for node in dispatch.nodes
+    }
+
+
+def _placed_stage(stage: StagePlacement) -> PlacedStage:
+    return PlacedStage(
+        stage=stage.stage,
+        worker=stage.worker,
+        device=stage.device,
+        hardware=stage.hardware,
+        layers=stage.layers,
+        node_count=len(_nodes(stage)),
+        weight_bytes=stage.weight_bytes,
+    )
+
+
+def _phase(graph: Graph, totals: PhaseTotals) -> PhaseTime:
+    steps = totals.steps
+    workers = tuple(
+        WorkerTime(
+            worker=name,
+            gpu_ns_per_step=None if worker.gpu_ns is None else worker.gpu_ns / steps,
+            host_ns_per_step=worker.host_ns / steps,
+            untimed_ns_per_step=worker.untimed_ns / steps,
+            setup_ns=worker.setup_ns,
+            sent_bytes=worker.sent_bytes,
+        )
+        for name, worker in totals.workers.items()
+    )
+    running_ns = totals.wall_ns - totals.setup_ns
+    remainder_ns = running_ns / steps - sum(worker.ns_per_step for worker in workers)
+    tables = DispatchTables(graph, totals.recordings)
+    return PhaseTime(
+        steps=steps,
+        tokens=totals.tokens,
+        sampled_steps=totals.sampled_steps,
+        wall_ns=totals.wall_ns,
+        setup_ns=totals.setup_ns,
+        tokens_per_s=_per_second(totals.tokens, running_ns),
+        tokens_per_s_with_setup=_per_second(totals.tokens, totals.wall_ns),
+        ns_per_step=running_ns / steps,
+        other_ns_per_step=max(0.0, remainder_ns),
+        overlap_ns_per_step=max(0.0, -remainder_ns),
+        workers=workers,
+        domains=tables.domains(),
+        layers=tables.layers(),
+        kernels=tables.kernels(),
+        dispatches=tables.dispatches(),
+    )
+
+
+def _per_second(count: int, duration_ns: int) -> float | None:
+    return count * _NS_PER_S / duration_ns if duration_ns else None

@@ -1,0 +1,32 @@
+"""Quantities as people read them."""
+
+from collections.abc import Sequence
+
+
+def figure(value: float) -> str:
+    """Three significant digits, or the whole part if that is longer."""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def duration(ns: float) -> str:
+    return _scaled(ns, ("ns", "µs", "ms", "s"))
+
+
+def size(count: float) -> str:
+    return _scaled(count, ("B", "kB", "MB", "GB", "TB"))
+
+
+def flops(count: float) -> str:
+    return _scaled(count, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _scaled(value: float, units: Sequence[str]) -> str:
+    for unit in units[:-1]:
+        if round(value) < 1000:
+            return f"{figure(value)} {unit}"
+        value /= 1000
+    return f"{figure(value)} {units[-1]}"
