@@ -1,29 +1,34 @@
 """What static analysis finds. The fields are the keys of a JSON report."""
 
+from dataclasses import dataclass
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from lahar.protocol.graph.bottlenecks import BottleneckKind
 from lahar.protocol.graph.nodes import Edge, ExecDomain, HardwareInfo, OpType
 from lahar.protocol.graph.text import json_text
-from lahar.protocol.values import Frozen
 
 REPORT_FORMAT = "lahar-report"
 REPORT_VERSION = 1
 
 
-class OpCount(Frozen):
+@dataclass(frozen=True, slots=True)
+class OpCount:
     op: OpType
     count: int
 
 
-class CriticalPathNode(Frozen):
+@dataclass(frozen=True, slots=True)
+class CriticalPathNode:
     id: int
     name: str
     op: OpType
     depth: int
 
 
-class NodeAnalysis(Frozen):
+@dataclass(frozen=True, slots=True)
+class NodeAnalysis:
     """A node's place in the graph, its cost, and what probably limits it."""
 
     id: int
@@ -54,7 +59,8 @@ class NodeAnalysis(Frozen):
     note: str | None
 
 
-class Hotspot(Frozen):
+@dataclass(frozen=True, slots=True)
+class Hotspot:
     """One of the nodes that move the most bytes."""
 
     id: int
@@ -69,7 +75,8 @@ class Hotspot(Frozen):
     bottleneck_reason: str
 
 
-class GraphAnalysis(Frozen):
+@dataclass(frozen=True, slots=True)
+class GraphAnalysis:
     """What can be told about a graph without running it."""
 
     name: str
@@ -97,7 +104,8 @@ class GraphAnalysis(Frozen):
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON report, as plain data."""
-        return {"format": REPORT_FORMAT, "version": REPORT_VERSION, **self.model_dump(mode="json")}
+        fields = TypeAdapter(GraphAnalysis).dump_python(self, mode="json")
+        return {"format": REPORT_FORMAT, "version": REPORT_VERSION, **fields}
 
     def to_json(self) -> str:
         return json_text(self.to_dict())

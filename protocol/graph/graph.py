@@ -210,8 +210,10 @@ class Graph:
 
     def add_dependency(self, node: int, depends_on: int) -> None:
         """Makes `node` run after `depends_on`, whether or not it reads its result."""
-        declared = (*self._node(node).depends_on, self._node(depends_on).id)
-        self._update(node, depends_on=tuple(dict.fromkeys(declared)))
+        found, dependency = self._node(node), self._node(depends_on).id
+        if dependency not in found.depends_on:
+            declared = (*found.depends_on, dependency)
+            self._nodes[node] = found.model_copy(update={"depends_on": declared})
 
     def set_assumed_decode_seq_len(self, tokens: int) -> None:
         """Sets the KV depth at which analysis prices attention."""
