@@ -1,0 +1,109 @@
+import gguf
+import numpy as np
+import pytest
+
+from lahar.protocol.errors import GraphError
+from lahar.protocol.graph import Graph, OpCost, TensorType
+from lahar.protocol.graph.signatures import SIGNATURES
+
+ROWS = ("tokens", 32)
+
+# op, operands, parameters, result, then bytes read, written and of weights, and flops for a token.
+CASES = [
+    ("matmul", "x w", {}, ("f32", ("tokens", 10)), (128, 40, 640, 640)),
+    ("matmul", "cube w", {}, ("f32", (2, 3, 10)), (768, 240, 640, 3840)),
+    ("matmul", "x fixed", {}, ("f32", ("tokens", 2)), (384, 8, 0, 128)),
+    ("dmmv", "x q8", {}, ("f32", ("tokens", 10)), (128, 40, 340, 640)),
+    ("embed", "ids q8", {}, ("f32", ROWS), (4, 128, 34, 0)),
+    ("rms_norm_mul", "x gain", {"eps": 0}, ("f32", ROWS), (128, 128, 128, 160)),
+    ("swiglu", "x x", {}, ("f32", ROWS), (256, 128, 0, 192)),
+    ("geglu", "x x", {}, ("f32", ROWS), (256, 128, 0, 320)),
+    ("sigmoid_mul", "x x", {}, ("f32", ROWS), (256, 128, 0, 160)),
+    ("add", "x gain", {}, ("f32", ROWS), (128, 128, 128, 32)),
+    ("copy", "ids", {}, ("i32", ("tokens",)), (4, 4, 0, 0)),
+    ("softmax", "x", {}, ("f32", ROWS), (128, 128, 0, 160)),
+    ("rope", "x frequencies", {"style": "pairs"}, ("f32", ROWS), (128, 128, 16, 96)),
+    ("kv_cache_write", "narrow k", {}, ("f16", ("slots", 16)), (64, 32, 0, 0)),
+    ("flash_attn", "x k v", {"head_dim": 8}, ("f32", ROWS), (6528, 128, 0, 12800)),
+    ("select_rows", "x", {}, ("f32", ("sampled", 32)), (128, 128, 0, 0)),
+    ("sample", "logits", {}, ("i32", ("sampled",)), (40, 4, 0, 10)),
+]
+
+
+@pytest.fixture
+def graph():
+    graph = Graph()
+    graph.set_assumed_decode_seq_len(100)
+    graph.input("x", ROWS)
+    graph.input("narrow", ("tokens", 16))
+    graph.input("scalars", ("tokens",))
+    graph.input("fixed", (2, 32))
+    graph.input("cube", (2, 3, 32))
+    graph.input("ids", ("tokens",), "i32")
+    graph.weight("w", np.ones((10, 32), np.float16))
+    graph.stored_weight("q8", (10, 32), "q8_0", "0" * 64)
+    graph.weight("gain", np.ones(32))
+    graph.weight("frequencies", np.ones(4))
+    graph.state("k", 16)
+    graph.state("v", 16)
+    graph.state("wide", 64)
+    graph.add_buffer("logits", "activation", ("sampled", 10))
+    return graph
+
+
+@pytest.mark.parametrize(("op", "operands", "params", "result", "cost"), CASES)
+def test_shapes_and_costs(graph, op, operands, params, result, cost):
+    found = graph.apply(op, *operands.split(), **params)
+    assert (found.type, found.shape) == result
+    assert graph.cost(0) == OpCost(**dict(zip(OpCost.model_fields, cost, strict=True)))
+
+
+def test_every_runnable_op_has_a_case():
+    assert {op for op, *_ in CASES} == set(SIGNATURES)
+
+
+def test_more_tokens_read_the_same_weights(graph):
+    graph.apply("matmul", "x", "w")
+    cost = graph.cost(0, {"tokens": 5, "sampled": 1, "slots": 5})
+    assert cost == OpCost(read_bytes=640, write_bytes=200, weight_bytes=640, flops=3200)
+
+
+@pytest.mark.parametrize(
+    ("op", "operands", "params", "complaint"),
+    [
+        ("matmul", "narrow w", {}, "equally long"),
+        ("matmul", "x x", {}, "fixed-size matrix"),
+        ("matmul", "ids w", {}, "x must be f32"),
+        ("matmul", "x w", {"bias": 1}, "unknown parameter 'bias'"),
+        ("embed", "x w", {}, "ids must be i32"),
+        ("add", "x narrow", {}, "must have the shape of"),
+        ("add", "gain x", {}, "must have the shape of"),
+        ("softmax", "scalars", {}, "fixed last dimension"),
+        ("rms_norm_mul", "narrow gain", {}, "as long as a row"),
+        ("rms_norm_mul", "x gain", {"eps": -1.0}, "negative"),
+        ("rms_norm_mul", "x gain", {"eps": 10**400}, "too large"),
+        ("rms_norm_mul", "x gain", {"eps": float("nan")}, "finite"),
+        ("rms_norm_mul", "x gain", {"eps": "small"}, "of type float"),
+        ("rope", "x gain", {}, "one entry for each pair"),
+        ("rope", "fixed frequencies", {}, "must be shaped"),
+        ("rope", "x frequencies", {"style": "neox"}, "'halves' or 'pairs'"),
+        ("kv_cache_write", "x k", {}, "equally long"),
+        ("kv_cache_write", "x w", {}, "must be state"),
+        ("flash_attn", "x k v", {}, "head_dim must be a multiple of 8"),
+        ("flash_attn", "x k v", {"head_dim": 264}, "at most 256"),
+        ("flash_attn", "x k v", {"head_dim": 32}, "whole heads"),
+        ("flash_attn", "x k wide", {"head_dim": 8}, "one shape"),
+        ("flash_attn", "x wide wide", {"head_dim": 8}, "whole groups"),
+        ("sample", "x", {}, "see select_rows"),
+        ("moe_gate", "x", {}, "no worker runs it"),
+    ],
+)
+def test_misfits_are_named(graph, op, operands, params, complaint):
+    with pytest.raises(GraphError, match=f"node 'culprit'.*{complaint}"):
+        graph.apply(op, *operands.split(), name="culprit", **params)
+
+
+@pytest.mark.parametrize("type_", TensorType)
+def test_block_sizes_are_ggufs(type_):
+    expected = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_.name]]
+    assert (type_.block_elements, type_.block_bytes) == expected
