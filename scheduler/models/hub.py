@@ -1,6 +1,7 @@
 """Downloads from Hugging Face. A file in its cache is used without asking the network."""
 
 import contextlib
+import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from lahar.protocol.errors import LaharError, ModelError
+from lahar.protocol.paths import read_cached, write_cached
 from lahar.scheduler.models.folder_checkpoint import (
     CONFIG,
     SHARD_INDEX,
@@ -24,21 +26,21 @@ _MAX_FILES_SHOWN = 30
 
 def fetch_folder(repo: str) -> Path:
     with _explained(repo):
-        config = _fetch(repo, CONFIG)
-        if config is None:
+        if not _cached(repo, CONFIG) and CONFIG not in huggingface_hub.list_repo_files(repo):
             raise ModelError(f"{repo} has no {CONFIG}; if it holds GGUF files, use {repo}:Q4_K_M")
-        read_config(Settings.from_json(config))  # Refuses before any weights are downloaded.
+        folder = _fetch(repo, CONFIG).parent
+        read_config(Settings.from_json(folder / CONFIG))  # Refuses before weights are downloaded.
         # The folder is named after its commit, and every other file must come from that one.
-        commit = config.parent.name
-        for name in TOKENIZER_FILES:
-            # Offline, a file that was never asked for may just as well not exist.
-            with contextlib.suppress(errors.LocalEntryNotFoundError):
-                _fetch(repo, name, commit)
-        is_sharded = (config.parent / SHARD_INDEX).exists() or not _fetch(repo, WEIGHTS, commit)
-        if is_sharded and (index := _fetch(repo, SHARD_INDEX, commit)):
-            for name in shard_names(index):
-                _fetch(repo, name, commit)
-        return config.parent
+        commit = folder.name
+        offered = _files_of(repo, folder)
+        wanted = [name for name in TOKENIZER_FILES if name in offered]
+        if WEIGHTS in offered:
+            wanted.append(WEIGHTS)
+        elif SHARD_INDEX in offered:
+            wanted += shard_names(_fetch(repo, SHARD_INDEX, commit))
+        for name in wanted:
+            _fetch(repo, name, commit)
+        return folder
 
 
 def fetch_gguf(repo: str, quant: str) -> Path:
@@ -61,18 +63,30 @@ def _matching(names: Iterable[str], quant: str) -> list[str]:
     return sorted((name for name in names if pattern.fullmatch(Path(name).name)), key=len)
 
 
-def _fetch(repo: str, name: str, commit: str | None = None) -> Path | None:
-    """The file in the cache, or None if the repository has no such file."""
-    cached = huggingface_hub.try_to_load_from_cache(repo, name, revision=commit)
-    if cached is not None:
-        # Anything but a path is the cache's record that the file does not exist.
-        return Path(cached) if isinstance(cached, str) else None
+def _files_of(repo: str, snapshot: Path) -> list[str]:
+    """The files in the snapshot's commit. They never change, so the hub is asked only once."""
+    entry = f"hub/{repo}/{snapshot.name}.json"
+    with contextlib.suppress(ValueError, TypeError):
+        return list(json.loads(read_cached(entry)))
     try:
-        return Path(huggingface_hub.hf_hub_download(repo, name, revision=commit))
-    except errors.LocalEntryNotFoundError:
+        names = huggingface_hub.list_repo_files(repo, revision=snapshot.name)
+    except Exception:
+        # Without the hub, weights that another program downloaded are still good.
+        if any(snapshot.glob("*.safetensors")):
+            return [path.name for path in snapshot.iterdir()]
         raise
-    except errors.EntryNotFoundError:
-        return None
+    write_cached(entry, json.dumps(names).encode())
+    return names
+
+
+def _cached(repo: str, name: str, commit: str | None = None) -> str | None:
+    found = huggingface_hub.try_to_load_from_cache(repo, name, revision=commit)
+    return found if isinstance(found, str) else None
+
+
+def _fetch(repo: str, name: str, commit: str | None = None) -> Path:
+    cached = _cached(repo, name, commit)
+    return Path(cached or huggingface_hub.hf_hub_download(repo, name, revision=commit))
 
 
 @contextlib.contextmanager
