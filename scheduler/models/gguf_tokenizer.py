@@ -13,6 +13,9 @@ from lahar.scheduler.models.tokenizer import Tokenizer
 if TYPE_CHECKING:
     import tokenizers
 
+# Finding a piece's merges takes time quadratic in its length.
+_MAX_PIECE_LENGTH = 1024
+
 
 class _Kind(IntEnum):
     NORMAL = 1
@@ -96,8 +99,12 @@ def _special_ids(metadata: Settings, tokens: list[str], defaults: dict[str, int]
 def _per_token(metadata: Settings, key: str, tokens: list[str], default: float) -> list[float]:
     values = metadata.get(key, NumberArray).decode() if key in metadata else [default] * len(tokens)
     if len(values) != len(tokens):
-        raise ModelError(f"{metadata.origin} is damaged: {key} must have one entry for each token")
+        raise _damaged(metadata, f"{key} must have one entry for each token")
     return values
+
+
+def _damaged(metadata: Settings, problem: str) -> ModelError:
+    return ModelError(f"{metadata.origin} has a damaged vocabulary: {problem}")
 
 
 def _byte_level(metadata: Settings, tokens: list[str], scheme: _Scheme) -> "tokenizers.Tokenizer":
@@ -106,10 +113,11 @@ def _byte_level(metadata: Settings, tokens: list[str], scheme: _Scheme) -> "toke
     merges = metadata.get("tokenizer.ggml.merges", StringArray).decode()
     pairs = [merge.partition(" ")[::2] for merge in merges]
     vocabulary = {token: id for id, token in enumerate(tokens)}
-    try:
-        backend = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=scheme.prefers_whole_words))
-    except Exception as error:  # The library raises nothing more specific.
-        raise ModelError(f"{metadata.origin} has a damaged vocabulary: {error}") from None
+    # The library panics on some such merges.
+    for left, right in pairs:
+        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
+            raise _damaged(metadata, f"it cannot merge {left[:80]!r} and {right[:80]!r}")
+    backend = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=scheme.prefers_whole_words))
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
             *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in scheme.patterns),
@@ -126,6 +134,8 @@ def _sentencepiece(
     merge for every way to cut a token into two others."""
     from tokenizers import Tokenizer, models, normalizers
 
+    if max(map(len, tokens)) > _MAX_PIECE_LENGTH:
+        raise _damaged(metadata, f"a token is longer than {_MAX_PIECE_LENGTH} characters")
     scores = _per_token(metadata, "tokenizer.ggml.scores", tokens, 0)
     vocabulary = {token: id for id, token in enumerate(tokens)}
     # Runs of spaces share one score. With the longest first, they grow from the left as they do
