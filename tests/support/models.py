@@ -94,7 +94,8 @@ def folder_to_gguf(folder, path, *, pre="gpt-2", add_bos=True, metadata=None, te
     out.add_layer_norm_rms_eps(config["rms_norm_eps"])
     _add_vocabulary(out, folder, pre, add_bos)
     for key, value in (metadata or {}).items():
-        out.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        types = gguf.GGUFValueType
+        out.add_key_value(key, value, types.UINT32 if type(value) is int else types.get_type(value))
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     converted = {}
@@ -180,7 +181,7 @@ def _write_tokenizer(folder):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.TemplateProcessing(
-        single="<|bos|> $A", pair="<|bos|> $A <|bos|> $B", special_tokens=[("<|bos|>", 0)]
+        single="<|bos|> $A", pair="<|bos|> $A $B", special_tokens=[("<|bos|>", 0)]
     )
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {
@@ -207,6 +208,12 @@ def _add_vocabulary(out, folder, pre, add_bos):
     out.add_tokenizer_pre(pre)
     out.add_token_list(tokens)
     out.add_token_types([3 if token in special else 1 for token in tokens])
-    special_vocabulary = gguf.SpecialVocab(folder, load_merges=True)
-    special_vocabulary.add_special_token = {"bos": add_bos}
-    special_vocabulary.add_to_gguf(out, quiet=True)
+    out.add_token_merges(
+        [m if isinstance(m, str) else " ".join(m) for m in spec["model"]["merges"]]
+    )
+    config = json.loads((folder / "tokenizer_config.json").read_bytes())
+    out.add_bos_token_id(vocabulary[config["bos_token"]])
+    out.add_eos_token_id(vocabulary[config["eos_token"]])
+    out.add_add_bos_token(add_bos)
+    if template := config.get("chat_template"):
+        out.add_chat_template(template)
