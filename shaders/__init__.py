@@ -1,0 +1,31 @@
+"""The compute kernels, compiled. `make shaders` rebuilds `spv/` from the GLSL beside it."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+SPV = Path(__file__).parent / "spv"
+MANIFEST = SPV / "manifest.json"
+
+
+@dataclass(frozen=True, eq=False)
+class Shader:
+    """A kernel and its interface, by the names that its source uses."""
+
+    name: str
+    digest: str
+    """Of the source and its includes."""
+    bindings: dict[str, int]
+    writes: list[str]
+    constants: dict[str, int]
+    push: dict[str, str]
+    """Each push constant's `struct` format code, in order."""
+
+    def code(self) -> bytes:
+        return (SPV / f"{self.name}.spv").read_bytes()
+
+
+@cache
+def shaders() -> dict[str, Shader]:
+    return {name: Shader(name, **entry) for name, entry in json.loads(MANIFEST.read_text()).items()}

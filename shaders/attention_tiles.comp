@@ -1,0 +1,183 @@
+#version 460
+// Paged attention for runs of consecutive tokens, on cooperative matrices. A workgroup takes one
+// head of one run, KEYS keys at a time, and each subgroup takes TILE of its tokens.
+//
+// Which element of a tile a thread holds is opaque, so a row's maximum costs a trip through shared
+// memory. Softmax needs only a reference near the maximum: it moves when a score exceeds it by
+// HEADROOM, which is rare after the first keys.
+#include "common.glsl"
+#include "tiles.glsl"
+
+layout(constant_id = 3) const uint HEAD_DIM = 64;
+layout(constant_id = 4) const uint QUERY_HEADS = 1;
+layout(constant_id = 5) const uint KV_HEADS = 1;
+layout(constant_id = 6) const uint KEYS = 64;  // Divides PAGE_TOKENS.
+
+// `count` is 0 in padding.
+struct Run { uint token; uint count; uint position; uint pages; };
+
+layout(binding = 0) readonly buffer Work { Run work[]; };
+layout(binding = 1) readonly buffer Pages { uint pages[]; };
+layout(binding = 2) readonly buffer Queries { vec4 queries[]; };
+layout(binding = 3) readonly buffer Keys { uvec4 keys[]; };
+layout(binding = 4) readonly buffer Values { uvec4 values[]; };
+layout(binding = 5) writeonly buffer Result { uvec4 result[]; };
+
+const float HEADROOM = 8.0;  // In powers of two.
+const float MASKED = -1.0e30;
+const uint OCTETS = HEAD_DIM / 8, PITCH = OCTETS + 1, OCTETS_EACH = CEIL_DIV(KEYS * OCTETS, THREADS);
+const uint DIM_TILES = HEAD_DIM / TILE, KEY_TILES = KEYS / TILE, TILE_QUADS = TILE / 4;
+const uint DESK_PITCH = (KEYS / 8 > TILE_QUADS ? KEYS / 8 : TILE_QUADS) + 1;
+
+shared uvec4 key_tile[KEYS * PITCH];
+shared uvec4 value_tile[KEYS * PITCH];
+shared uvec4 desks[THREADS / LANES * TILE * DESK_PITCH];  // TILE rows for each subgroup.
+
+#define DESK (gl_SubgroupID * TILE * DESK_PITCH)
+#define EACH_LANE(item, count) for (uint item = gl_SubgroupInvocationID; item < (count); item += LANES)
+#define EACH_ELEMENT(i, tile) [[unroll]] for (int i = 0; i < tile.length(); i++)
+
+Sums load_desk() {
+    Sums tile;
+    subgroupBarrier();
+    coopMatLoad(tile, desks, DESK, DESK_PITCH, BY_ROW);
+    subgroupBarrier();
+    return tile;
+}
+
+// Column minus row, for each element.
+Sums diagonals() {
+    EACH_LANE(item, TILE * TILE_QUADS) {
+        const uint row = item / TILE_QUADS, quad = item % TILE_QUADS;
+        desks[DESK + row * DESK_PITCH + quad] = floatBitsToUint(vec4(0, 1, 2, 3) + 4.0 * quad - float(row));
+    }
+    return load_desk();
+}
+
+// Each row's maximum, in every element of the row.
+Sums row_maxima(Sums tile) {
+    coopMatStore(tile, desks, DESK, DESK_PITCH, BY_ROW);
+    subgroupBarrier();
+    EACH_LANE(row, TILE) {
+        vec4 tops = vec4(MASKED);
+        UNROLLED(quad, TILE_QUADS) tops = max(tops, uintBitsToFloat(desks[DESK + row * DESK_PITCH + quad]));
+        const float top = max(max(tops.x, tops.y), max(tops.z, tops.w));
+        UNROLLED(quad, TILE_QUADS) desks[DESK + row * DESK_PITCH + quad] = uvec4(floatBitsToUint(top));
+    }
+    return load_desk();
+}
+
+Left load_queries(Run run, uint first_row, uint dim_tile) {
+    EACH_LANE(item, TILE * TILE_OCTETS) {
+        const uint row = item / TILE_OCTETS, octet = item % TILE_OCTETS;
+        const uint head = (run.token + min(first_row + row, run.count - 1)) * QUERY_HEADS + gl_WorkGroupID.x;
+        uvec4 halves;
+        UNROLLED(i, 2) {
+            vec4 q = queries[2 * (head * OCTETS + dim_tile * TILE_OCTETS + octet) + i];
+            q = clamp(q * (inversesqrt(float(HEAD_DIM)) / log(2.0)), -F16_MAX, F16_MAX);
+            halves[2 * i] = packHalf2x16(q.xy);
+            halves[2 * i + 1] = packHalf2x16(q.zw);
+        }
+        desks[DESK + row * DESK_PITCH + octet] = halves;
+    }
+    Left tile;
+    subgroupBarrier();
+    coopMatLoad(tile, desks, DESK, DESK_PITCH, BY_ROW);
+    subgroupBarrier();
+    return tile;
+}
+
+// Slots past the last key are replaced by it: a stale value there could be NaN.
+void stage_keys(Run run, uint start) {
+    const uint kv_head = gl_WorkGroupID.x / (QUERY_HEADS / KV_HEADS);
+    const uint first_slot = pages[run.pages + start / PAGE_TOKENS] * PAGE_TOKENS + start % PAGE_TOKENS;
+    const uint last = run.position + run.count - 1 - start;
+    uvec4 k[OCTETS_EACH], v[OCTETS_EACH];
+    UNROLLED(i, OCTETS_EACH) {
+        const uint item = i * THREADS + THREAD, key = min(item / OCTETS, min(last, KEYS - 1));
+        const uint at = ((first_slot + key) * KV_HEADS + kv_head) * OCTETS + item % OCTETS;
+        k[i] = keys[at];
+        v[i] = values[at];
+    }
+    barrier();
+    UNROLLED(i, OCTETS_EACH) {
+        const uint item = i * THREADS + THREAD;
+        if (KEYS * OCTETS % THREADS != 0 && item >= KEYS * OCTETS) continue;
+        key_tile[item / OCTETS * PITCH + item % OCTETS] = k[i];
+        value_tile[item / OCTETS * PITCH + item % OCTETS] = v[i];
+    }
+    barrier();
+}
+
+void store_results(Run run, uint first_row, uint dim_tile, Sums tile) {
+    coopMatStore(tile, desks, DESK, DESK_PITCH, BY_ROW);
+    subgroupBarrier();
+    EACH_LANE(item, TILE * TILE_QUADS) {
+        const uint row = item / TILE_QUADS, quad = item % TILE_QUADS;
+        const uint head = (run.token + first_row + row) * QUERY_HEADS + gl_WorkGroupID.x;
+        const uint at = head * (HEAD_DIM / 4) + dim_tile * TILE_QUADS + quad;
+        if (first_row + row < run.count) result[at] = desks[DESK + row * DESK_PITCH + quad];
+    }
+    subgroupBarrier();
+}
+
+void main() {
+    const Run run = work[gl_WorkGroupID.y];
+    if (run.count == 0) return;
+    const uint first_row = gl_SubgroupID * TILE, first_position = run.position + first_row;
+    const Sums diagonal = diagonals();
+    Left q[DIM_TILES];
+    Sums sums[DIM_TILES], totals = Sums(0.0), shift = Sums(0.0);  // `shift` is minus the reference.
+    UNROLLED(d, DIM_TILES) {
+        q[d] = load_queries(run, first_row, d);
+        sums[d] = Sums(0.0);
+    }
+
+    [[dont_unroll]] for (uint start = 0; start < run.position + run.count; start += KEYS) {
+        stage_keys(run, start);
+        Sums scores[KEY_TILES], tops = Sums(MASKED);
+        UNROLLED(k, KEY_TILES) {
+            scores[k] = shift;
+            UNROLLED(d, DIM_TILES) {
+                Right key;
+                coopMatLoad(key, key_tile, k * TILE * PITCH + d * TILE_OCTETS, PITCH, BY_COLUMN);
+                scores[k] = coopMatMulAdd(q[d], key, scores[k]);
+            }
+            const float reach = float(int(first_position) - int(start + k * TILE));
+            EACH_ELEMENT(i, tops) {
+                if (diagonal[i] > reach) scores[k][i] = MASKED;
+                tops[i] = max(tops[i], scores[k][i]);
+            }
+        }
+        float top = MASKED;
+        EACH_ELEMENT(i, tops) top = max(top, tops[i]);
+        if (start == 0 || team_max(top, LANES) > HEADROOM) {
+            tops = row_maxima(tops);
+            EACH_ELEMENT(i, tops) {
+                const float rise = start == 0 ? tops[i] : max(tops[i], 0.0), fade = exp2(-max(rise, 0.0));
+                shift[i] -= rise;
+                totals[i] *= fade;
+                UNROLLED(k, KEY_TILES) scores[k][i] -= rise;
+                UNROLLED(d, DIM_TILES) sums[d][i] *= fade;
+            }
+        }
+        UNROLLED(k, KEY_TILES) {
+            EACH_ELEMENT(i, tops) scores[k][i] = exp2(scores[k][i]);
+            coopMatStore(HalfSums(scores[k]), desks, DESK + k * TILE_OCTETS, DESK_PITCH, BY_ROW);
+        }
+        subgroupBarrier();
+        UNROLLED(k, KEY_TILES) {
+            Left weights;
+            coopMatLoad(weights, desks, DESK + k * TILE_OCTETS, DESK_PITCH, BY_ROW);
+            totals = coopMatMulAdd(weights, Right(1.0), totals);
+            UNROLLED(d, DIM_TILES) {
+                Right value;
+                coopMatLoad(value, value_tile, k * TILE * PITCH + d * TILE_OCTETS, PITCH, BY_ROW);
+                sums[d] = coopMatMulAdd(weights, value, sums[d]);
+            }
+        }
+        subgroupBarrier();
+    }
+
+    UNROLLED(d, DIM_TILES) store_results(run, first_row, d, sums[d] / totals);
+}

@@ -1,0 +1,55 @@
+"""Compiles the kernels: `python -m lahar.shaders.build GLSLC`."""
+
+import hashlib
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from lahar.shaders import MANIFEST, SPV
+
+SOURCES = Path(__file__).parent
+INCLUDES = SOURCES / "include"
+
+_INCLUDE = re.compile(r'#include "(.+)"')
+_BINDING = re.compile(r"binding = (\d+)\) (readonly|writeonly)? ?buffer \w+ \{ \w+ (\w+)\[")
+_CONSTANT = re.compile(r"constant_id = (\d+)\) const \w+ (\w+)")
+_PUSH = re.compile(r"push_constant\) uniform \w+ \{([^}]*)\}")
+
+
+def source_digest(source: Path) -> str:
+    text = source.read_text()
+    included = [source_digest(INCLUDES / name) for name in _INCLUDE.findall(text)]
+    return hashlib.sha256("".join([text, *included]).encode()).hexdigest()
+
+
+def _interface(preprocessed: str) -> dict[str, Any]:
+    text = " ".join(preprocessed.split())
+    # Later declarations of a binding are other views of the first.
+    first = {int(slot): (name, access) for slot, access, name in _BINDING.findall(text)[::-1]}
+    fields = re.findall(r"(\w+) (\w+);", "".join(_PUSH.findall(text)))
+    return {
+        "bindings": {first[slot][0]: slot for slot in sorted(first)},
+        "writes": sorted(name for name, access in first.values() if access != "readonly"),
+        "constants": {name: int(number) for number, name in _CONSTANT.findall(text)},
+        "push": {name: "f" if kind == "float" else "I" for kind, name in fields},
+    }
+
+
+def build(glslc: str) -> None:
+    # SPIR-V 1.5: from 1.6 on, the subgroup size may vary unless the pipeline pins it.
+    compiler = [glslc, "--target-env=vulkan1.2", "-Werror", "-I", str(INCLUDES)]
+    for stale in SPV.glob("*.spv"):
+        stale.unlink()
+    manifest = {}
+    for source in sorted(SOURCES.glob("*.comp")):
+        subprocess.run([*compiler, "-O", source, "-o", SPV / f"{source.stem}.spv"], check=True)
+        preprocessed = subprocess.check_output([*compiler, "-E", source], text=True)
+        manifest[source.stem] = {"digest": source_digest(source), **_interface(preprocessed)}
+    MANIFEST.write_text(json.dumps(manifest, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    build(sys.argv[1])

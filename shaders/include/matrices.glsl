@@ -1,0 +1,96 @@
+// Reads up to three matrices ("parts") with equally long rows, each of its own type.
+// `part` is a constant at every call, so the choices below fold away.
+#include "layout.glsl"
+
+layout(constant_id = 4) const uint TYPE0 = 0;
+layout(constant_id = 5) const uint TYPE1 = 0;
+layout(constant_id = 6) const uint TYPE2 = 0;
+
+#define MATRIX(slot, name) \
+    layout(binding = slot) readonly buffer name##By16 { uvec4 name[]; }; \
+    layout(binding = slot) readonly buffer name##By8 { uvec2 name##_by8[]; }; \
+    layout(binding = slot) readonly buffer name##By4 { uint name##_by4[]; }; \
+    layout(binding = slot) readonly buffer name##By2 { uint16_t name##_by2[]; };
+MATRIX(0, matrix0)
+MATRIX(1, matrix1)
+MATRIX(2, matrix2)
+
+#define BY_PART(part, a, b, c) ((part) == 0 ? (a) : (part) == 1 ? (b) : (c))
+uint type_of(uint part) { return BY_PART(part, TYPE0, TYPE1, TYPE2); }
+uvec4 load16(uint part, uint i) { return BY_PART(part, matrix0[i], matrix1[i], matrix2[i]); }
+uvec2 load8(uint part, uint i) { return BY_PART(part, matrix0_by8[i], matrix1_by8[i], matrix2_by8[i]); }
+uint load4(uint part, uint i) { return BY_PART(part, matrix0_by4[i], matrix1_by4[i], matrix2_by4[i]); }
+uint load2(uint part, uint i) {
+    return BY_PART(part, uint(matrix0_by2[i]), uint(matrix1_by2[i]), uint(matrix2_by2[i]));
+}
+
+// A block as it is stored. Fetching is apart from decoding so that many loads can be in flight.
+struct Block { uvec4 low; uvec4 extra; uint scales; uint supers; };
+
+Block fetch_block(uint part, uint row, uint index) {
+    const uint type = type_of(part);
+    const uint start = row * (row_bytes(type) / 16);
+    Block block = Block(load16(part, start + index), uvec4(0), 0, 0);
+    if (type == Q8_0) block.extra = load16(part, start + EXTRA_AT / 16 + index);
+    if (type == Q6_K) block.extra.xy = load8(part, 2 * start + EXTRA_AT / 8 + index);
+    if (type == Q5_0) block.extra.x = load4(part, 4 * start + EXTRA_AT / 4 + index);
+    block.scales = load2(part, 8 * start + scales_at(type) / 2 + index);
+    if (has_supers(type)) block.supers = load4(part, 4 * start + supers_at(type) / 4 + index / 8);
+    return block;
+}
+
+// A weight is block_scales()[quad / 4] * (its signed byte of block_quad()) - block_minimum().
+uint block_quad(uint type, Block block, uint quad) {
+    if (type == Q8_0) return quad < 4 ? block.low[quad % 4] : block.extra[quad % 4];
+    const uint word = block.low[quad / 2];
+    if (type == Q4_K) return (quad % 2 == 0 ? word : word >> 4) & 0x0F0F0F0Fu;
+    const uint top = (quad % 2 == 0 ? word << 4 : word) & 0xF0F0F0F0u;
+    if (type == Q5_0) return top | (block.extra.x >> quad << 3) & 0x08080808u;
+    if (type == Q6_K) return top | (block.extra[quad / 4] >> 2 * (quad % 4) << 2) & 0x0C0C0C0Cu;
+    return top;
+}
+
+vec2 block_scales(uint type, Block block) {
+    if (type == Q4_K) return vec2(unpackHalf2x16(block.supers).x * float(block.scales & 0xFF));
+    if (type == Q6_K) {
+        const int both = int(block.scales);
+        const vec2 scales = vec2(bitfieldExtract(both, 0, 8), bitfieldExtract(both, 8, 8));
+        return unpackHalf2x16(block.supers).x / 4 * scales;
+    }
+    return vec2(unpackHalf2x16(block.scales).x / (type == Q4_0 ? 16 : type == Q5_0 ? 8 : 1));
+}
+
+float block_minimum(uint type, Block block) {
+    return type == Q4_K ? unpackHalf2x16(block.supers).y * float(block.scales >> 8) : 0.0;
+}
+
+vec4 quad_values(uint type, Block block, uint quad) {
+    const ivec4 bytes = ivec4(block_quad(type, block, quad)) << ivec4(24, 8, 16, 0) >> 24;
+    return block_scales(type, block)[quad / 4] * vec4(bytes) - block_minimum(type, block);
+}
+
+vec2 unpack_bf16(uint pair) { return uintBitsToFloat(uvec2(pair << 16, pair & 0xFFFF0000u)); }
+
+// Eight weights of an unquantised row that is a multiple of eight long.
+void fetch_octet(uint part, uint row, uint index, out vec4 low, out vec4 high) {
+    const uint at = row * (COLUMNS / 8) + index;
+    if (type_of(part) == F32) {
+        low = uintBitsToFloat(load16(part, 2 * at));
+        high = uintBitsToFloat(load16(part, 2 * at + 1));
+    } else if (type_of(part) == F16) {
+        unpack_halves(load16(part, at), low, high);
+    } else {
+        const uvec4 pairs = load16(part, at);
+        low = vec4(unpack_bf16(pairs.x), unpack_bf16(pairs.y));
+        high = vec4(unpack_bf16(pairs.z), unpack_bf16(pairs.w));
+    }
+}
+
+// Any one weight, slowly.
+float fetch_weight(uint part, uint row, uint column) {
+    const uint type = type_of(part), at = row * COLUMNS + column;
+    if (type == F32) return uintBitsToFloat(load4(part, at));
+    if (type == F16) return unpackHalf2x16(load2(part, at)).x;
+    if (type == BF16) return unpack_bf16(load2(part, at)).x;
+    return quad_values(type, fetch_block(part, row, column / 32), column % 32 / 4)[column % 4];
+}

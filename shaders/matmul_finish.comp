@@ -1,0 +1,35 @@
+#version 460
+// Sums the partial products of matmul_tiles, undoes round_f16's scaling and applies the epilogue.
+#include "common.glsl"
+#include "epilogue.glsl"
+
+layout(constant_id = 13) const uint SPLITS = 1;
+layout(constant_id = 14) const uint PAIRS_EACH = 1;
+
+layout(binding = 0) readonly buffer Partials { float partials[]; };
+layout(binding = 1) readonly buffer Factors { float factors[]; };
+
+uint part_at(uint part) { return part == 0 ? 0 : part == 1 ? ROWS0 : ROWS0 + ROWS1; }
+
+void main() {
+    const uint token = min(long_y(), token_count - 1);
+    Tail tails[PAIRS_EACH];
+    vec2 sums[PAIRS_EACH];
+    uint parts[PAIRS_EACH];
+    UNROLLED(i, PAIRS_EACH) {
+        uint pair = (gl_WorkGroupID.x * PAIRS_EACH + i) * THREADS + THREAD, part = 0;
+        if (EPILOGUE == QKV) UNROLLED(before, 2) if (part == before && pair >= pairs_of(before)) {
+            pair -= pairs_of(before);
+            part++;
+        }
+        const uvec2 rows = pair_rows(part, pair) + uvec2(part_at(part), part_at(partner_of(part)));
+        parts[i] = part;
+        tails[i] = fetch_tail(part, pair, long_y());
+        sums[i] = vec2(0);
+        UNROLLED(split, SPLITS) {
+            const uint at = (split * padded_tokens + token) * (ROWS0 + ROWS1 + ROWS2);
+            sums[i] += vec2(partials[at + rows.x], partials[at + rows.y]);
+        }
+    }
+    UNROLLED(i, PAIRS_EACH) finish(parts[i], tails[i], sums[i] * factors[token]);
+}

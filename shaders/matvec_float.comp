@@ -1,0 +1,84 @@
+#version 460
+// Matrices of any type and size times a few tokens, in f32.
+#include "common.glsl"
+#include "matvec.glsl"
+
+layout(binding = 8) readonly buffer XByOne { float x_by1[]; };
+layout(binding = 9) readonly buffer GainByOne { float gain_by1[]; };
+
+float squares[TOKENS];
+
+vec4 read_x(uint t, uint quad) {
+    const vec4 values = x[token_at(t) * (COLUMNS / 4) + quad];
+    if (NORM) squares[t] += dot(values, values);
+    return NORM ? values * gain[quad] : values;
+}
+
+void add_blocks(uint part, uint first_pair) {
+    for (uint index = MEMBER; index < BLOCKS; index += TEAM) {
+        Block blocks[PAIRS][2];
+        UNROLLED(p, PAIRS) {
+            const uvec2 rows = pair_rows(part, first_pair + p);
+            blocks[p][0] = fetch_block(part, rows.x, index);
+            blocks[p][1] = fetch_block(partner_of(part), rows.y, index);
+        }
+        UNROLLED(quad, 8) UNROLLED(t, TOKENS) {
+            const vec4 values = read_x(t, 8 * index + quad);
+            UNROLLED(p, PAIRS) sums[p][t] += vec2(
+                dot(values, quad_values(type_of(part), blocks[p][0], quad)),
+                dot(values, quad_values(type_of(partner_of(part)), blocks[p][1], quad)));
+        }
+    }
+}
+
+void add_octets(uint part, uint first_pair) {
+    const uint OCTETS = COLUMNS / 8, SPAN = TEAM * UNROLL;
+    for (uint start = MEMBER; start < OCTETS; start += SPAN) {
+        vec4 weights[UNROLL][PAIRS][4];
+        UNROLLED(u, UNROLL) UNROLLED(p, PAIRS) {
+            const uint index = OCTETS % SPAN == 0 ? start + u * TEAM : min(start + u * TEAM, OCTETS - 1);
+            const uvec2 rows = pair_rows(part, first_pair + p);
+            fetch_octet(part, rows.x, index, weights[u][p][0], weights[u][p][1]);
+            fetch_octet(partner_of(part), rows.y, index, weights[u][p][2], weights[u][p][3]);
+        }
+        UNROLLED(u, UNROLL) {
+            const uint index = start + u * TEAM;
+            if (OCTETS % SPAN != 0 && index >= OCTETS) continue;
+            UNROLLED(t, TOKENS) UNROLLED(i, 2) {
+                const vec4 values = read_x(t, 2 * index + i);
+                UNROLLED(p, PAIRS) {
+                    sums[p][t] += vec2(dot(values, weights[u][p][i]), dot(values, weights[u][p][2 + i]));
+                }
+            }
+        }
+    }
+}
+
+void add_singly(uint part, uint first_pair) {
+    for (uint column = MEMBER; column < COLUMNS; column += TEAM) UNROLLED(t, TOKENS) {
+        float value = x_by1[token_at(t) * COLUMNS + column];
+        if (NORM) squares[t] += value * value;
+        if (NORM) value *= gain_by1[column];
+        UNROLLED(p, PAIRS) {
+            const uvec2 rows = pair_rows(part, first_pair + p);
+            sums[p][t] += value * vec2(
+                fetch_weight(part, rows.x, column), fetch_weight(partner_of(part), rows.y, column));
+        }
+    }
+}
+
+void multiply(const uint part, uint first_pair) {
+    for (uint round = 0; round < ROUNDS; round++, first_pair += PAIRS_PER_ROUND) {
+        const Tail tail = begin_round(part, first_pair);
+        UNROLLED(t, TOKENS) squares[t] = 0.0;
+        if (type_of(part) >= Q8_0) add_blocks(part, first_pair);
+        else if (COLUMNS % 8 == 0) add_octets(part, first_pair);
+        else add_singly(part, first_pair);
+        float factor = 1.0;
+        if (NORM) UNROLLED(t, TOKENS) {
+            const float of_token = inverse_rms(team_sum(squares[t], TEAM));
+            if (MEMBER / PAIRS == t) factor = of_token;
+        }
+        end_round(part, tail, factor);
+    }
+}

@@ -1,0 +1,109 @@
+#version 460
+// Quantised matrices times a few tokens, through the integer dot product.
+#extension GL_EXT_integer_dot_product : require
+#include "common.glsl"
+#include "matvec.glsl"
+#include "int8.glsl"
+
+// Whether each workgroup rounds its one token for itself. Otherwise round_int8 has done it.
+layout(constant_id = 19) const bool ROUNDS_X = false;
+
+layout(binding = 10) readonly buffer Rounded { ivec4 rounded[]; };
+layout(binding = 11) readonly buffer Factors { vec2 factors[]; };
+
+const uint OWN_BLOCKS = ROUNDS_X ? BLOCKS : 1;
+shared ivec4 own_rounded[2 * OWN_BLOCKS];
+shared vec2 own_factors[OWN_BLOCKS];
+shared float squares[THREADS / LANES];
+
+// Returns the norm's factor, which can wait until the sums are done.
+float round_x() {
+    const uint PASSES = CEIL_DIV(BLOCKS, THREADS / BLOCK_TEAM);
+    const uint first_quad = THREAD % BLOCK_TEAM * QUADS_EACH;
+    float square = 0.0;
+    UNROLLED(pass, PASSES) {
+        const uint wanted = pass * (THREADS / BLOCK_TEAM) + THREAD / BLOCK_TEAM;
+        const uint block = min(wanted, BLOCKS - 1);
+        vec4 shares[QUADS_EACH];
+        UNROLLED(i, QUADS_EACH) {
+            const uint at = 8 * block + first_quad + i;
+            shares[i] = x[token_at(0) * (COLUMNS / 4) + at];
+            if (NORM && wanted < BLOCKS) square += dot(shares[i], shares[i]);
+            if (NORM) shares[i] *= gain[at];
+        }
+        uint quads[QUADS_EACH];
+        const vec2 factor = round_block(shares, quads);
+        if (wanted < BLOCKS) {
+            UNROLLED(i, QUADS_EACH) {
+                const uint quad = first_quad + i;
+                own_rounded[half_block_at(block, quad)][quad % 4] = int(quads[i]);
+            }
+            if (first_quad == 0) own_factors[block] = factor;
+        }
+    }
+    if (NORM) square = team_sum(square, LANES);
+    if (NORM && THREAD % LANES == 0) squares[THREAD / LANES] = square;
+    barrier();
+    if (!NORM) return 1.0;
+    square = 0.0;
+    for (uint i = THREAD % LANES; i < THREADS / LANES; i += LANES) square += squares[i];
+    return inverse_rms(team_sum(square, LANES));
+}
+
+float block_dot(uint type, Block block, ivec4 low, ivec4 high, vec2 factor) {
+    int first = 0, second = 0;
+    UNROLLED(i, 4) {
+        first += dotPacked4x8EXT(int(block_quad(type, block, i)), low[i]);
+        second += dotPacked4x8EXT(int(block_quad(type, block, 4 + i)), high[i]);
+    }
+    const vec2 scales = block_scales(type, block);
+    if (type == Q6_K) return factor.x * dot(scales, vec2(first, second));
+    const float scaled = factor.x * scales.x * float(first + second);
+    return type == Q4_K ? scaled - factor.y * block_minimum(type, block) : scaled;
+}
+
+const uint SPAN = TEAM * UNROLL;
+Block blocks[UNROLL][PAIRS][2];
+
+void fetch_span(uint part, uint first_pair, uint start) {
+    UNROLLED(u, UNROLL) UNROLLED(p, PAIRS) {
+        const uint wanted = start + u * TEAM + MEMBER;
+        const uint index = BLOCKS % SPAN == 0 ? wanted : min(wanted, BLOCKS - 1);
+        const uvec2 rows = pair_rows(part, first_pair + p);
+        blocks[u][p][0] = fetch_block(part, rows.x, index);
+        blocks[u][p][1] = fetch_block(partner_of(part), rows.y, index);
+    }
+}
+
+void add_span(uint part, uint start) {
+    UNROLLED(u, UNROLL) {
+        const uint index = start + u * TEAM + MEMBER;
+        if (BLOCKS % SPAN != 0 && index >= BLOCKS) continue;
+        UNROLLED(t, TOKENS) {
+            const uint row = token_at(t) * BLOCKS;
+            const ivec4 low = ROUNDS_X ? own_rounded[index] : rounded[2 * row + index];
+            const ivec4 high = ROUNDS_X ? own_rounded[BLOCKS + index] : rounded[2 * row + BLOCKS + index];
+            const vec2 factor = ROUNDS_X ? own_factors[index] : factors[row + index];
+            UNROLLED(p, PAIRS) sums[p][t] += vec2(
+                block_dot(type_of(part), blocks[u][p][0], low, high, factor),
+                block_dot(type_of(partner_of(part)), blocks[u][p][1], low, high, factor));
+        }
+    }
+}
+
+void multiply(const uint part, uint first_pair) {
+    // The first weights are on their way while x is rounded.
+    fetch_span(part, first_pair, 0);
+    const float factor = ROUNDS_X ? round_x() : 1.0;
+    [[dont_unroll]] for (uint round = 1; round <= ROUNDS; round++) {
+        const Tail tail = begin_round(part, first_pair);
+        add_span(part, 0);
+        for (uint start = SPAN; start < BLOCKS; start += SPAN) {
+            fetch_span(part, first_pair, start);
+            add_span(part, start);
+        }
+        first_pair += PAIRS_PER_ROUND;
+        if (round < ROUNDS) fetch_span(part, first_pair, 0);
+        end_round(part, tail, factor);
+    }
+}

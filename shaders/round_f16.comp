@@ -1,0 +1,39 @@
+#version 460
+// Rounds rows of x for matmul_tiles, after an optional RMS norm. Each row is scaled to fit f16,
+// and matmul_finish multiplies its results by `factors`.
+#include "common.glsl"
+#include "reduce.glsl"
+
+layout(constant_id = 3) const uint COLUMNS = 32;
+layout(constant_id = 4) const bool NORM = false;
+
+layout(binding = 0) readonly buffer X { vec4 x[]; };
+layout(binding = 1) readonly buffer Gain { vec4 gain[]; };
+layout(binding = 2) writeonly buffer Rounded { uvec2 rounded[]; };
+layout(binding = 3) writeonly buffer Factors { float factors[]; };
+layout(push_constant) uniform Push { uint token_count; float eps; };
+
+const uint QUADS = COLUMNS / 4, PASSES = CEIL_DIV(QUADS, THREADS);
+const float PEAK = 1024.0;
+
+void main() {
+    const uint token = long_x();
+    if (token >= token_count) return;
+    vec4 values[PASSES], sizes = vec4(1e-30);
+    float square = 0.0;
+    UNROLLED(pass, PASSES) {
+        const uint at = pass * THREADS + THREAD;
+        values[pass] = at < QUADS ? x[token * QUADS + at] : vec4(0);
+        square += dot(values[pass], values[pass]);
+        if (NORM) values[pass] *= gain[min(at, QUADS - 1)];
+        sizes = max(sizes, abs(values[pass]));
+    }
+    const float peak = workgroup_max(max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
+    UNROLLED(pass, PASSES) {
+        const uint at = pass * THREADS + THREAD;
+        const vec4 scaled = values[pass] * (PEAK / peak);
+        if (at < QUADS) rounded[token * QUADS + at] = uvec2(packHalf2x16(scaled.xy), packHalf2x16(scaled.zw));
+    }
+    const float norm = NORM ? inversesqrt(workgroup_sum(square) / COLUMNS + eps) : 1.0;
+    if (THREAD == 0) factors[token] = norm * peak / PEAK;
+}
