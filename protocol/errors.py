@@ -1,5 +1,8 @@
 """Errors whose message is meant for the user: it names the cause and, where there is one, a fix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from pydantic import ValidationError
 
 _MAX_PROBLEMS_SHOWN = 3
@@ -15,6 +18,22 @@ class GraphError(LaharError):
 
 class ModelError(LaharError):
     """A checkpoint is missing, damaged or of a kind that Lahar cannot run."""
+
+
+class DeviceError(LaharError):
+    """A device is lost or computes wrongly, so its worker cannot go on."""
+
+
+@contextmanager
+def sole_error() -> Iterator[None]:
+    """Raises the one exception inside a nursery's exception group, rather than the group."""
+    try:
+        yield
+    except BaseExceptionGroup as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        raise error from error.__cause__
 
 
 def explain(error: ValidationError) -> str:

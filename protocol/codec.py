@@ -1,0 +1,72 @@
+"""Messages as ZeroMQ frames: a msgpack header, then a frame for each large array."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import msgpack
+import numpy as np
+from pydantic import ValidationError
+
+from lahar.protocol.errors import LaharError, explain
+from lahar.protocol.messages import MESSAGE_TYPES, Message
+
+VERSION = 1
+MAX_FRAME_BYTES = 256 * 2**20
+
+Frame: TypeAlias = bytes | memoryview
+
+_INLINE_BYTES = 32 * 2**10
+_ARRAY = 1
+_DTYPES = ("<f4", "<i4", "|u1")
+_BY_NAME = {kind.__name__: kind for kind in MESSAGE_TYPES}
+
+
+class MalformedMessage(LaharError):
+    def __init__(self, reason: str, request: object = None) -> None:
+        super().__init__(reason)
+        self.request = request if isinstance(request, int) and 0 <= request < 2**63 else None
+
+
+def encode(message: Message) -> list[Frame]:
+    attached: list[Frame] = []
+
+    def pack_array(array: object) -> msgpack.ExtType:
+        assert isinstance(array, np.ndarray), type(array)
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        body: Frame | int = data
+        if data.nbytes > _INLINE_BYTES:
+            body = len(attached)
+            attached.append(data)
+        return msgpack.ExtType(_ARRAY, msgpack.packb((array.dtype.str, array.shape, body)))
+
+    envelope = (VERSION, type(message).__name__, message.model_dump())
+    frames = [msgpack.packb(envelope, default=pack_array, unicode_errors="replace"), *attached]
+    if (largest := max(map(len, frames))) > MAX_FRAME_BYTES:
+        raise LaharError(f"cannot send {largest:,} bytes in one array; the limit is 256 MiB")
+    return frames
+
+
+def decode(frames: Sequence[Frame]) -> Message:
+    def unpack_array(code: int, packed: bytes) -> object:
+        dtype, shape, body = msgpack.unpackb(packed)
+        if code != _ARRAY or dtype not in _DTYPES:
+            raise ValueError("unknown array type")
+        data = frames[1:][body] if isinstance(body, int) else body
+        return np.frombuffer(data, dtype).reshape(shape)
+
+    try:
+        version, name, fields = msgpack.unpackb(frames[0], ext_hook=unpack_array, use_list=False)
+        request = fields.get("request")
+        if version != VERSION:
+            raise MalformedMessage(
+                f"protocol version {int(version)} was sent to a peer that speaks {VERSION}; "
+                "install the same Lahar on both",
+                request,
+            )
+        if name not in _BY_NAME:
+            raise MalformedMessage(f"unknown message type {str(name)[:60]!r}", request)
+        return _BY_NAME[name].model_validate(fields)
+    except ValidationError as error:
+        raise MalformedMessage(f"invalid {name} message: {explain(error)}", request) from None
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError):
+        raise MalformedMessage("malformed message: not a Lahar msgpack envelope") from None

@@ -1,0 +1,258 @@
+"""Every message on the wire.
+
+Clients speak of a `program`, a loaded graph. Workers speak of an `epoch`, one placement of a
+program, and drop messages of epochs that they do not hold.
+"""
+
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import Field, InstanceOf
+
+from lahar.protocol.addresses import Address
+from lahar.protocol.graph import Buffer, HardwareInfo, Node
+from lahar.protocol.graph.document import GraphDocument
+from lahar.protocol.steps import Limits, Run, Sampling
+from lahar.protocol.timing import Placed, Recorded, StageSpan, TimingEvent
+from lahar.protocol.values import Array, Count, Frozen, Name, Positive
+
+Arrays: TypeAlias = dict[str, InstanceOf[Array]]
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+
+class Message(Frozen):
+    """The base of everything that `codec` carries."""
+
+
+# From a client
+
+
+class Request(Message):
+    request: Count
+
+
+class Load(Request):
+    graph: GraphDocument
+    context: Positive
+    sequences: Annotated[int, Field(gt=0, le=1024)]
+    step_tokens: Positive | None
+    wants_timing: bool
+
+
+class RunStep(Request):
+    program: Count
+    inputs: Arrays
+    outputs: tuple[Name, ...] | None
+    sampled: Count
+
+
+class Reset(Request):
+    program: Count
+
+
+class Generate(Request):
+    program: Count
+    prompt: tuple[int, ...]
+    max_tokens: Positive
+    stop_tokens: tuple[int, ...]
+    sampling: Sampling
+
+
+class Cancel(Request):
+    """Ends the earlier request with this number. It has no reply."""
+
+
+class Unload(Request):
+    program: Count
+
+
+class GetStatus(Request):
+    pass
+
+
+# To a client
+
+
+class Reply(Message):
+    request: Count
+
+
+class Loading(Reply):
+    done_bytes: Count
+    total_bytes: Count
+
+
+class Loaded(Reply):
+    placed: Placed
+    limits: Limits
+
+
+class StepResult(Reply):
+    outputs: Arrays
+
+
+class Token(Reply):
+    token: int
+    finish: FinishReason | None = None
+
+
+class Done(Reply):
+    pass
+
+
+class WorkerStatus(Frozen):
+    name: str
+    pid: int
+    device: str
+    memory_bytes: Count
+    used_bytes: Count
+    layers: tuple[Count, Count] | None
+    """Of the graph loaded last."""
+
+
+class Status(Reply):
+    workers: tuple[WorkerStatus, ...]
+    graphs: tuple[str, ...]
+
+
+class Failed(Message):
+    request: Count | None
+    """None if the message was too damaged to tell, or came from a worker."""
+    reason: str
+    blames_graph: bool = False
+
+
+class Timed(Message):
+    event: TimingEvent
+
+
+# Between a worker and the scheduler
+
+
+class DeviceReport(Frozen):
+    name: Name
+    uuid: Name
+    """Workers with one uuid share one memory."""
+    is_host: bool
+    free_bytes: Count
+    max_buffer_bytes: Count
+    """The limit on any one buffer but a matrix, which can be sliced."""
+    hardware: HardwareInfo
+
+
+class Register(Message):
+    name: Name
+    pid: int
+    address: Address
+    """Where other workers send it activations."""
+    device: DeviceReport
+    max_memory: Count | None
+
+
+class Heartbeat(Message):
+    """Travels on a connection of its own, so it never queues behind data."""
+
+    name: Name
+    pid: int
+    steps_done: Count
+
+
+class Ping(Message):
+    """A send fails once a peer's connection is gone, which is how the scheduler finds out."""
+
+
+class Route(Frozen):
+    """Buffers for a later stage. A declared dependency makes a route with none."""
+
+    stage: Count
+    address: Address
+    buffers: tuple[Name, ...]
+
+
+class StageMessage(Message):
+    epoch: Count
+    stage: Count
+
+
+class BeginStage(StageMessage):
+    batch_count: Count
+    limits: Limits
+    sources: tuple[Count, ...]
+    """The stages whose activations each step waits for."""
+    routes: tuple[Route, ...]
+    feed: Route | None
+    """On the stage that samples: the stage that embeds the tokens."""
+    unverified: tuple[str, ...]
+    """Digests of weights that come from a client, and that the worker must check."""
+
+
+class WantBatches(StageMessage):
+    first: Count
+    count: Annotated[int, Field(gt=0, le=64)]
+
+
+class Batch(StageMessage):
+    nodes: tuple[Node, ...]
+    buffers: tuple[Buffer, ...]
+
+
+class WantWeight(StageMessage):
+    """Credit for one piece of a weight. The scheduler answers it, or passes it to the client."""
+
+    sha256: str
+    offset: Count
+    size: Count
+
+
+class WeightData(StageMessage):
+    data: InstanceOf[Array]
+
+
+class StageReady(StageMessage):
+    pass
+
+
+class StageFailed(StageMessage):
+    reason: str
+
+
+class DropStage(StageMessage):
+    pass
+
+
+class Step(StageMessage):
+    step: Count
+    runs: tuple[Run, ...]
+    inputs: Arrays
+    outputs: tuple[Name, ...]
+    """Those of the stage's outputs that the scheduler wants."""
+    fed_input: Name | None = None
+    """The input in which a negative id names a token that an earlier step samples."""
+
+
+class StageDone(StageMessage):
+    step: Count
+    outputs: Arrays
+    span: StageSpan
+    recorded: Recorded | None = None
+
+
+# Between workers
+
+
+class Activations(StageMessage):
+    step: Count
+    source: Count
+    arrays: Arrays
+
+
+class Sampled(StageMessage):
+    step: Count
+    tokens: tuple[int, ...]
+
+
+MESSAGE_TYPES: tuple[type[Message], ...] = (
+    *(Load, RunStep, Reset, Generate, Cancel, Unload, GetStatus),
+    *(Loading, Loaded, StepResult, Token, Done, Status, Failed, Timed),
+    *(Register, Heartbeat, Ping, BeginStage, WantBatches, Batch, WantWeight, WeightData),
+    *(StageReady, StageFailed, DropStage, Step, StageDone, Activations, Sampled),
+)
