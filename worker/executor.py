@@ -1,0 +1,92 @@
+"""Runs a stage's nodes on this worker's device. It knows nothing of sockets."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Self
+
+from lahar.protocol.graph import Buffer, BufferKind, ExecDomain, Node, OpType
+from lahar.protocol.steps import Limits
+from lahar.protocol.values import Array
+from lahar.worker.host.segment import HostSegment, HostStore
+from lahar.worker.jobs import PIECE_BYTES, Finish, Job, Section, Segment
+
+if TYPE_CHECKING:
+    from lahar.worker.gpu.backend import Gpu
+
+
+def sections_of(nodes: Sequence[Node], has_gpu: bool) -> list[Section]:
+    """Cuts where the work moves between GPU and host, and after each host sync."""
+    groups: list[tuple[bool, list[Node]]] = []
+    for node in nodes:
+        on_host = not has_gpu or node.domain is ExecDomain.CPU_HOST
+        if not groups or groups[-1][0] != on_host or groups[-1][1][-1].requires_host_sync:
+            groups.append((on_host, []))
+        groups[-1][1].append(node)
+    sections = []
+    read_later: set[str] = set()
+    for on_host, members in reversed(groups):
+        made = {node.outputs[0] for node in members if node.outputs[0] not in node.inputs}
+        sections.append(Section(members, on_host, frozenset(made & read_later)))
+        read_later.update(name for node in members for name in node.inputs)
+    return sections[::-1]
+
+
+class Executor:
+    """Write every piece of every weight, call `finish_loading`, and then launch jobs."""
+
+    def __init__(
+        self, gpu: "Gpu | None", nodes: Sequence[Node], buffers: Mapping[str, Buffer], limits: Limits
+    ) -> None:
+        sections = sections_of(nodes, gpu is not None)
+        on_gpu = [section for section in sections if not section.on_host]
+        host_nodes = [node for section in sections if section.on_host for node in section.nodes]
+        on_host = {name for node in host_nodes for name in node.inputs}
+        self.weights = [buffer for buffer in buffers.values() if buffer.kind is BufferKind.WEIGHT]
+        gpu_ops = {node.op for section in on_gpu for node in section.nodes}
+        self.feeds_itself = {OpType.EMBED, OpType.SAMPLE} <= gpu_ops and all(
+            node.op is not OpType.EMBED for node in host_nodes
+        )
+        """Whether sampled tokens reach the next step without leaving the device."""
+        self._host = HostStore((buffers[name] for name in on_host), limits)
+        self._writers = [self._host.write]
+        with ExitStack() as stack:
+            gpu_segments: Iterator[Segment] = iter(())
+            self._loading = ExitStack()
+            if gpu and on_gpu:
+                prepared, uploader = gpu.prepare(on_gpu, buffers, limits, stack)
+                gpu_segments = iter(prepared)
+                self._writers.append(self._loading.enter_context(uploader).write)
+            stack.enter_context(self._loading)
+            self._segments = [
+                HostSegment(section, self._host) if section.on_host else next(gpu_segments)
+                for section in sections
+            ]
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def pieces(self) -> Iterator[tuple[Buffer, int, int]]:
+        """Each weight's byte ranges, as an offset and a size."""
+        for weight in self.weights:
+            unit = weight.row_bytes if weight.type.is_quantised else 4
+            step, total = max(unit, PIECE_BYTES // unit * unit), weight.nbytes({})
+            for offset in range(0, total, step):
+                yield weight, offset, min(step, total - offset)
+
+    def write(self, weight: Buffer, offset: int, data: Array) -> None:
+        for write in self._writers:
+            write(weight, offset, data)
+
+    def finish_loading(self) -> None:
+        self._loading.close()
+
+    async def launch(self, job: Job) -> Finish:
+        """Runs every section but the last, and starts that one."""
+        for segment in self._segments[:-1]:
+            finish = await segment.launch(job)
+            await finish()
+        return await self._segments[-1].launch(job)

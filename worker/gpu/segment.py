@@ -1,0 +1,184 @@
+"""Runs a section on the GPU: records it once for each shape of step, then replays it."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Self, TypeAlias
+
+import numpy as np
+import trio
+
+from lahar.protocol.graph import Buffer, OpType
+from lahar.protocol.graph.buffers import NUMPY_TYPES
+from lahar.protocol.steps import Limits
+from lahar.worker.gpu.store import GpuStore
+from lahar.worker.jobs import Finish, Job, Section
+from lahar.worker.kernels.attention import tile_keys
+from lahar.worker.kernels.dispatch import Chooser, Target
+from lahar.worker.kernels.plan import Plan
+from lahar.worker.kernels.tables import StepShape, fill_tables, shape_of
+from lahar.worker.kernels.tuning import Timer
+from lahar.worker.vulkan.memory import Home, Pool, Region
+from lahar.worker.vulkan.recording import Recording
+
+if TYPE_CHECKING:
+    from lahar.worker.gpu.backend import Gpu
+
+_SLOTS = 3
+_MAX_PLANS = 128
+_MAX_REPLAYS_PER_SLOT = 128
+# A software device shares the cores with Python, so it is polled rarely.
+_WAIT_SLICE_NS, _SOFTWARE_WAIT_SLICE_NS = 200_000, 5_000_000
+
+_Key: TypeAlias = tuple[StepShape, frozenset[str]]
+
+
+@dataclass(frozen=True)
+class _Replay:
+    plan: Plan
+    recording: Recording
+    upload: Region
+    download: Region
+
+
+@dataclass
+class _Slot:
+    """What one step in flight owns. The arena is shared, since steps run in order."""
+
+    uploads: Pool
+    downloads: Pool
+    replays: dict[tuple[_Key, bool], _Replay] = field(default_factory=dict)
+
+    def forget(self, keep: int = 0) -> None:
+        while len(self.replays) > keep:
+            self.replays.pop(next(iter(self.replays))).recording.close()
+
+
+class GpuSegment:
+    def __init__(
+        self, gpu: "Gpu", section: Section, buffers: Mapping[str, Buffer], store: GpuStore, limits: Limits
+    ) -> None:
+        self._gpu = gpu
+        self._section = section
+        self._buffers = buffers
+        self._store = store
+        self._limits = limits
+        self._made = frozenset(node.outputs[0] for node in section.nodes)
+        self._plans: dict[_Key, Plan] = {}
+        device = gpu.device
+        self._wait_slice_ns = _SOFTWARE_WAIT_SLICE_NS if device.info.kind == "software" else _WAIT_SLICE_NS
+        self._can_tile = all(
+            tile_keys(device.info, int(node.params["head_dim"]))
+            for node in section.nodes
+            if node.op is OpType.FLASH_ATTN
+        )
+        self._stack = ExitStack()
+        self._arena = self._stack.enter_context(Pool(device.memory, Home.DEVICE))
+        self._release, self._idle = trio.open_memory_channel[_Slot](_SLOTS)
+        for _ in range(_SLOTS):
+            slot = _Slot(*(self._stack.enter_context(Pool(device.memory, Home.HOST)) for _ in "ud"))
+            self._stack.callback(slot.forget)
+            self._release.send_nowait(slot)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    async def launch(self, job: Job) -> Finish:
+        try:
+            slot = self._idle.receive_nowait()
+        except trio.WouldBlock:
+            slot = await self._idle.receive()
+        shape = shape_of(job.runs, self._limits, self._can_tile)
+        key = shape, self._made & (job.wanted | self._section.passes_on)
+        replay = slot.replays.get((key, job.timed))
+        if replay is None:
+            started_ns = time.monotonic_ns()
+            replay = await trio.to_thread.run_sync(self._record, key, slot, job)
+            job.setup_ns += time.monotonic_ns() - started_ns
+        self._fill(replay.plan, replay.upload, shape, job)
+        replay.recording.submit()
+        return partial(self._finish, job, key, slot, replay)
+
+    async def _finish(self, job: Job, key: _Key, slot: _Slot, replay: _Replay) -> None:
+        while not replay.recording.wait(self._wait_slice_ns):
+            await trio.lowlevel.checkpoint()
+        extents, download = job.extents, replay.download.view()
+        for name in key[1]:
+            buffer = self._buffers[name]
+            data = download[replay.plan.exports.get(name, slice(0))][: buffer.nbytes(extents)]
+            job.values[name] = data.view(NUMPY_TYPES[buffer.type]).reshape(buffer.sized(extents)).copy()
+        if intervals_ns := replay.recording.intervals_ns():
+            job.gpu_ns = (job.gpu_ns or 0) + sum(intervals_ns)
+            if job.timed:
+                job.dispatch_ns += intervals_ns[1:-1]
+                job.dispatches += replay.plan.infos
+                job.shapes.append(key)
+        self._release.send_nowait(slot)
+
+    def _fill(self, plan: Plan, upload: Region, shape: StepShape, job: Job) -> None:
+        view = upload.view().data
+        if plan.tables:
+            tables = fill_tables(job.step, job.runs, shape, self._limits)
+            for name, place in plan.tables.items():
+                view[place] = tables[name]
+        for name, place in plan.imports.items():
+            data = np.ascontiguousarray(job.values[name]).reshape(-1).view(np.uint8).data
+            view[place][: len(data)] = data
+
+    def _record(self, key: _Key, slot: _Slot, job: Job) -> _Replay:
+        if key not in self._plans:
+            if len(self._plans) >= _MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            timers = partial(self._timers, key[0], job)
+            self._plans[key] = self._gpu.tuner.plan(partial(self._lower, key), timers)
+        plan = self._plans[key]
+        upload = slot.uploads.at_least(plan.upload_bytes)
+        download = slot.downloads.at_least(plan.download_bytes)
+        arena = self._arena.at_least(plan.arena_bytes)
+        recording = self._recording(plan, arena, upload, download, job.timed)
+        slot.forget(keep=_MAX_REPLAYS_PER_SLOT - 1)
+        slot.replays[key, job.timed] = replay = _Replay(plan, recording, upload, download)
+        return replay
+
+    def _lower(self, key: _Key, choose: Chooser) -> Plan:
+        shape, exported = key
+        store = self._store
+        target = Target(self._gpu.device.info, shape, self._buffers, store.resident, store.feed, choose)
+        return Plan(self._section.nodes, exported, target)
+
+    def _recording(
+        self, plan: Plan, arena: Region, upload: Region, download: Region, timed: bool
+    ) -> Recording:
+        return Recording(
+            self._gpu.device,
+            plan.commands(arena, upload, download),
+            stamps=range(plan.dispatch_range.stop if timed else 0),
+            cuts=plan.cuts(self._gpu.bandwidth_gbps),
+        )
+
+    @contextmanager
+    def _timers(self, shape: StepShape, job: Job, plans: Sequence[Plan]) -> Iterator[list[Timer]]:
+        """Trials run the job itself. That is harmless: a step run twice writes the same state."""
+        device = self._gpu.device
+        device.pipelines.compile(d.kernel for plan in plans for d in plan.dispatches if d.kernel)
+        with ExitStack() as stack:
+            scratch = stack.enter_context(Pool(device.memory, Home.DEVICE))
+            arena = scratch.at_least(max(plan.arena_bytes for plan in plans))
+            upload, download = stack.enter_context(Pool(device.memory, Home.HOST)).regions(
+                [max(plan.upload_bytes for plan in plans) + 4, plans[0].download_bytes + 4]
+            )
+
+            def run(plan: Plan, recording: Recording) -> list[int]:
+                self._fill(plan, upload, shape, job)
+                recording.run()
+                return recording.intervals_ns()[1:-1]
+
+            yield [
+                partial(run, plan, stack.enter_context(self._recording(plan, arena, upload, download, True)))
+                for plan in plans
+            ]

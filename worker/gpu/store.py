@@ -1,0 +1,118 @@
+"""A stage's weights and state in device memory, and the staged uploads that fill it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import cycle
+from typing import Self
+
+from lahar.protocol.errors import LaharError
+from lahar.protocol.graph import Buffer, BufferKind
+from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, PAGE_TOKENS, Limits
+from lahar.protocol.values import Array
+from lahar.worker.jobs import PIECE_BYTES
+from lahar.worker.kernels.dispatch import ceil_div, kernel, long_x
+from lahar.worker.kernels.matrices import TYPE_CODES, Slice, device_row_bytes, slice_rows
+from lahar.worker.vulkan.commands import Command, Copy, Launch
+from lahar.worker.vulkan.device import Device
+from lahar.worker.vulkan.memory import Home, Pool, Region, round_up
+from lahar.worker.vulkan.recording import Recording
+
+_UPLOADS_IN_FLIGHT = 3
+_REPACK_THREADS = 128
+
+
+class GpuStore:
+    def __init__(self, device: Device, buffers: Iterable[Buffer], limits: Limits) -> None:
+        self._pool = Pool(device.memory, Home.DEVICE)
+        extents = {"slots": limits.kv_pages * PAGE_TOKENS}
+        parts = [
+            (buffer, rows)
+            for buffer in buffers
+            if buffer.kind in (BufferKind.WEIGHT, BufferKind.STATE)
+            for rows in slice_rows(buffer, buffer.rows(extents), device.info.max_binding_bytes)
+        ]
+        sizes = [len(rows) * device_row_bytes(buffer) for buffer, rows in parts]
+        with ExitStack() as on_failure:
+            on_failure.enter_context(self._pool)
+            self.feed, *regions = self._pool.regions([4 * MAX_STEPS_IN_FLIGHT * limits.step_rows, *sizes])
+            self.resident: dict[str, list[Slice]] = {}
+            for (buffer, rows), region in zip(parts, regions, strict=True):
+                if buffer.kind is BufferKind.STATE and rows.start:
+                    raise LaharError(f"{buffer} is too large for one binding; lower the context")
+                self.resident.setdefault(buffer.name, []).append(Slice(region, rows.start, len(rows)))
+            on_failure.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.__exit__()
+
+
+class _Lane:
+    """Staging memory, and the upload that is using it."""
+
+    def __init__(self, device: Device, stack: ExitStack) -> None:
+        self.staging = stack.enter_context(Pool(device.memory, Home.HOST))
+        self.upload: Recording | None = None
+        stack.callback(self.finish)
+
+    def finish(self) -> None:
+        if upload := self.upload:
+            self.upload = None
+            with upload:
+                upload.wait()
+
+
+class Uploader:
+    """Copies pieces of weights into a store, repacking quantised ones on the way."""
+
+    def __init__(self, device: Device, store: GpuStore) -> None:
+        self._device = device
+        self._store = store
+        self._stack = ExitStack()
+        self._scratch = self._stack.enter_context(Pool(device.memory, Home.DEVICE))
+        self._lanes = cycle([_Lane(device, self._stack) for _ in range(_UPLOADS_IN_FLIGHT)])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def write(self, weight: Buffer, offset: int, data: Array) -> None:
+        """Starts the upload of `data`, which holds whole rows if the weight is quantised."""
+        if weight.name not in self._store.resident:
+            return
+        lane = next(self._lanes)
+        lane.finish()
+        staged = lane.staging.at_least(max(len(data), PIECE_BYTES)).part(0, len(data))
+        staged.view()[:] = data
+        lane.upload = Recording(self._device, list(self._commands(weight, offset, staged)))
+        lane.upload.submit()
+
+    def _commands(self, weight: Buffer, offset: int, staged: Region) -> Iterator[Command]:
+        for part in self._store.resident[weight.name]:
+            part_offset = part.first_row * weight.row_bytes
+            start = max(offset, part_offset)
+            size = min(offset + staged.size, part_offset + part.rows * weight.row_bytes) - start
+            if size <= 0:
+                continue
+            source = staged.part(start - offset, size)
+            if weight.type.is_quantised:
+                yield from self._repack(weight, source, part, (start - part_offset) // weight.row_bytes)
+            else:
+                yield Copy(source, part.region.part(start - part_offset, size))
+
+    def _repack(self, weight: Buffer, source: Region, part: Slice, row: int) -> Iterator[Command]:
+        # Repacking gathers single bytes, which would be slow across the bus.
+        scratch = self._scratch.at_least(max(source.size, PIECE_BYTES))
+        yield Copy(source, scratch.part(0, source.size))
+        row_words = device_row_bytes(weight) // 4
+        words = source.size // weight.row_bytes * row_words
+        yield Launch(
+            kernel("repack", _REPACK_THREADS, COLUMNS=weight.width, TYPE=TYPE_CODES[weight.type]),
+            {"source": scratch.part(0, round_up(source.size, 4)), "result": part.region},
+            {"count": words, "first_word": row * row_words},
+            long_x(ceil_div(words, _REPACK_THREADS)),
+        )

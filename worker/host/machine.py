@@ -1,0 +1,37 @@
+"""The host as a device."""
+
+import contextlib
+import os
+import platform
+import time
+from pathlib import Path
+
+import numpy as np
+
+from lahar.protocol.graph import HardwareInfo
+from lahar.protocol.messages import DeviceReport
+
+_PROBE_BYTES = 32 * 2**20
+
+
+def free_host_bytes() -> int:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/meminfo").read_text().splitlines():
+            if line.startswith("MemAvailable:"):
+                return int(line.split()[1]) * 1024
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def host_report() -> DeviceReport:
+    source, target = np.ones((2, _PROBE_BYTES), np.uint8)
+    started_ns = time.perf_counter_ns()
+    target[:] = source
+    bandwidth_gbps = round(2 * _PROBE_BYTES / (time.perf_counter_ns() - started_ns), 2)
+    return DeviceReport(
+        name="cpu",
+        uuid=f"cpu of {platform.node()}",
+        is_host=True,
+        free_bytes=(free_bytes := free_host_bytes()),
+        max_buffer_bytes=free_bytes,
+        hardware=HardwareInfo(bandwidth_gbps=bandwidth_gbps),
+    )

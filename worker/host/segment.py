@@ -1,0 +1,87 @@
+"""Holds weights and state in host memory, and runs sections of NumPy ops."""
+
+import time
+from collections.abc import Iterable
+
+import numpy as np
+import trio
+
+from lahar.protocol.graph import Buffer, BufferKind, ExecDomain, TensorType
+from lahar.protocol.graph.signatures import params_of
+from lahar.protocol.steps import PAGE_TOKENS, Limits
+from lahar.protocol.timing import DispatchInfo
+from lahar.protocol.values import Array
+from lahar.worker.host.ops import HOST_OPS
+from lahar.worker.jobs import Finish, Job, Section
+
+# Below this many bytes of operands, a hop to a thread costs more than the ops.
+_INLINE_BYTES = 2**18
+
+
+def to_f32(type: TensorType, data: Array) -> Array:
+    """The values in whole rows or elements of stored bytes."""
+    if type.is_quantised:
+        import gguf  # Slow to import, and most workers never need it.
+
+        return gguf.dequantize(data, gguf.GGMLQuantizationType[type.name])
+    if type is TensorType.BF16:
+        return (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
+    return data.view("<f2" if type is TensorType.F16 else "<f4").astype(np.float32)
+
+
+class HostStore:
+    """Weights are widened to f32 as they arrive."""
+
+    def __init__(self, buffers: Iterable[Buffer], limits: Limits) -> None:
+        self.arrays = {
+            buffer.name: np.zeros(
+                buffer.sized({"slots": limits.kv_pages * PAGE_TOKENS}),
+                np.float16 if buffer.kind is BufferKind.STATE else np.float32,
+            )
+            for buffer in buffers
+            if buffer.kind in (BufferKind.WEIGHT, BufferKind.STATE)
+        }
+
+    def write(self, weight: Buffer, offset: int, data: Array) -> None:
+        if weight.name in self.arrays:
+            values = to_f32(weight.type, data)
+            start = offset // weight.type.block_bytes * weight.type.block_elements
+            self.arrays[weight.name].reshape(-1)[start : start + len(values)] = values
+
+
+class HostSegment:
+    def __init__(self, section: Section, store: HostStore) -> None:
+        self._section = section
+        self._store = store
+        self._operands = {name for node in section.nodes for name in node.inputs}
+        self._dispatches = [
+            DispatchInfo(kernel=f"numpy.{node.op}", domain=ExecDomain.CPU_HOST, nodes=(node.id,))
+            for node in section.nodes
+        ]
+
+    async def launch(self, job: Job) -> Finish:
+        known = self._store.arrays | job.values
+        if sum(known[name].nbytes for name in self._operands & known.keys()) < _INLINE_BYTES:
+            self._run(job, known)
+        else:
+            await trio.to_thread.run_sync(self._run, job, known)
+        return trio.lowlevel.checkpoint
+
+    def _run(self, job: Job, known: dict[str, Array]) -> None:
+        last_reader = {name: node.id for node in self._section.nodes for name in node.inputs}
+        for node in self._section.nodes:
+            started_ns = time.monotonic_ns()
+            with np.errstate(all="ignore"):
+                operands = [known[name] for name in node.inputs]
+                result = HOST_OPS[node.op](job.runs, *operands, **params_of(node))
+            known[name := node.outputs[0]] = result
+            if name in job.wanted or name in self._section.passes_on:
+                job.values[name] = result
+            for spent in {name for name in node.inputs if last_reader[name] == node.id}:
+                del known[spent]
+            elapsed_ns = time.monotonic_ns() - started_ns
+            job.host_ns += elapsed_ns
+            if job.timed:
+                job.dispatch_ns.append(elapsed_ns)
+        if job.timed:
+            job.dispatches += self._dispatches

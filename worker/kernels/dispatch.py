@@ -1,0 +1,145 @@
+"""What lowering works with and what it produces."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias, TypeVar
+
+from lahar.protocol.errors import LaharError
+from lahar.protocol.graph import Buffer, ExecDomain, Node
+from lahar.protocol.timing import DispatchInfo
+from lahar.worker.kernels.matrices import Slice
+from lahar.worker.kernels.tables import StepShape
+from lahar.worker.vulkan.commands import Command, Copy, Launch
+from lahar.worker.vulkan.info import MAX_GROUPS_PER_AXIS, DeviceInfo
+from lahar.worker.vulkan.memory import Region, round_up
+from lahar.worker.vulkan.pipelines import Kernel
+
+Variant = TypeVar("Variant")
+Groups: TypeAlias = tuple[int, int, int]
+
+_ASSUMED_COMPUTE_UNITS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Temp:
+    """Memory that lasts for part of a step. The arena gives it a place."""
+
+    size: int
+
+
+Operand: TypeAlias = Region | Temp
+
+
+class Chooser(Protocol):
+    def __call__(self, problem: str, variants: Sequence[Variant]) -> Variant:
+        """Picks one way to solve `problem`. The first is the default."""
+
+
+@dataclass(eq=False)
+class Dispatch:
+    kernel: Kernel | None
+    """None is a copy from the binding `source` to the binding `result`."""
+    bindings: Mapping[str, Operand]
+    groups: Groups = (1, 1, 1)
+    push: Mapping[str, float] = field(default_factory=dict)
+    label: str | None = None
+    problem: str | None = None
+    """The choice of variant that its time counts toward."""
+    nodes: Sequence[Node] = ()
+    waits: bool = False
+
+    def command(self, place: Callable[[Operand], Region]) -> Command:
+        regions = {name: place(operand) for name, operand in self.bindings.items()}
+        if self.kernel is None:
+            return Copy(regions["source"], regions["result"], self.waits)
+        return Launch(self.kernel, regions, self.push, self.groups, self.waits)
+
+    def info(self) -> DispatchInfo:
+        name = self.kernel.name if self.kernel else "copy"
+        return DispatchInfo(
+            kernel=f"{name}.{self.label}" if self.label else name,
+            domain=ExecDomain.GPU_COMPUTE if self.kernel else ExecDomain.GPU_TRANSFER,
+            nodes=tuple(node.id for node in self.nodes),
+            workgroups=self.groups,
+            threads_per_workgroup=self.kernel.threads if self.kernel else 1,
+        )
+
+
+@dataclass
+class Target:
+    """A device and a step shape to lower nodes for, and where their buffers are."""
+
+    device: DeviceInfo
+    shape: StepShape
+    buffers: Mapping[str, Buffer]
+    resident: Mapping[str, Sequence[Slice]]
+    feed: Region
+    choose: Chooser
+    temps: dict[str, Temp] = field(default_factory=dict)
+    tables: dict[str, Temp] = field(default_factory=dict)
+
+    @property
+    def compute_units(self) -> int:
+        return self.device.compute_units or _ASSUMED_COMPUTE_UNITS
+
+    def rows(self, name: str) -> int:
+        return self.buffers[name].rows(self.shape.extents)
+
+    def elements(self, name: str) -> int:
+        return self.rows(name) * self.buffers[name].width
+
+    def operand(self, name: str) -> Operand:
+        if name in self.resident:
+            if len(self.resident[name]) > 1:
+                raise self._too_large(name, self.buffers[name].nbytes(self.shape.extents))
+            return self.resident[name][0].region
+        if name not in self.temps:
+            size = self.buffers[name].nbytes(self.shape.extents)
+            if size > self.device.max_binding_bytes:
+                raise self._too_large(name, size)
+            self.temps[name] = Temp(size)
+        return self.temps[name]
+
+    def slices(self, name: str) -> list[tuple[Operand, int, int]]:
+        """Each part of a matrix, with its first row and its number of rows."""
+        if name not in self.resident:
+            return [(self.operand(name), 0, self.rows(name))]
+        return [(part.region, part.first_row, part.rows) for part in self.resident[name]]
+
+    def table(self, name: str) -> Temp:
+        return self.tables.setdefault(name, Temp(self.shape.table_bytes()[name]))
+
+    def threads(self, wanted: int) -> int:
+        """The nearest workgroup size that the device runs well."""
+        most = 64 if self.device.kind == "software" else self.device.max_threads
+        return round_up(min(wanted, most), self.device.subgroup_size)
+
+    def _too_large(self, name: str, size: int) -> LaharError:
+        return LaharError(
+            f"buffer {name!r} takes {size:,} bytes, but {self.device.name} binds at most "
+            f"{self.device.max_binding_bytes:,}"
+        )
+
+
+def kernel(name: str, threads: int, **constants: int) -> Kernel:
+    return Kernel(name, threads, tuple(constants.items()))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def floor_power_of_two(value: int) -> int:
+    return 1 << max(value, 1).bit_length() - 1
+
+
+def long_x(groups: int) -> Groups:
+    """Workgroups for a kernel that numbers them with long_x()."""
+    folds = math.ceil(groups / MAX_GROUPS_PER_AXIS)
+    return ceil_div(groups, folds), 1, folds
+
+
+def long_y(x: int, groups: int) -> Groups:
+    y, _, folds = long_x(groups)
+    return x, y, folds

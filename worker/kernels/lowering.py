@@ -1,0 +1,53 @@
+"""Nodes to dispatches."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from lahar.protocol.graph import Node, OpType
+from lahar.worker.kernels.attention import lower_attention
+from lahar.worker.kernels.dispatch import Dispatch, Target
+from lahar.worker.kernels.fusion import Projection, fuse
+from lahar.worker.kernels.matmul import Matmul, matmul_variants
+from lahar.worker.kernels.matvec import Matvec, matvec_variants
+from lahar.worker.kernels.products import Product, products_of
+from lahar.worker.kernels.simple import SIMPLE_OPS
+
+# Between these token counts, only a measurement tells which kind of kernel is faster.
+_FEWEST_FOR_TILES = 4
+_MOST_FOR_MATVEC = 8
+
+_LOWERINGS = {**SIMPLE_OPS, OpType.FLASH_ATTN: lower_attention}
+
+
+def lower(nodes: Sequence[Node], exported: Collection[str], target: Target) -> list[Dispatch]:
+    """Nodes with no rows in this shape of step are left out."""
+    active = [node for node in nodes if target.rows(node.outputs[0])]
+    variants: dict[str, list[Matvec | Matmul]] = {}
+    dispatches = []
+    for group in fuse(active, target.buffers, exported, lambda name: len(target.slices(name)) > 1):
+        if isinstance(group, Projection):
+            covered, lowered = group.nodes, list(_lower_projection(group, target, variants))
+        else:
+            covered, lowered = [group], list(_LOWERINGS[group.op](group, target))
+        for dispatch in lowered:
+            dispatch.nodes = covered
+        lowered[0].waits = any(node.depends_on for node in covered)
+        dispatches += lowered
+    return dispatches
+
+
+def _lower_projection(
+    projection: Projection, target: Target, variants: dict[str, list[Matvec | Matmul]]
+) -> Iterator[Dispatch]:
+    for product in products_of(projection, target):
+        problem = product.problem
+        if problem not in variants:
+            variants[problem] = _variants(product, target)
+        for dispatch in target.choose(problem, variants[problem]).dispatches(product, target):
+            dispatch.problem = problem
+            yield dispatch
+
+
+def _variants(product: Product, target: Target) -> list[Matvec | Matmul]:
+    tiled = matmul_variants(product, target) if product.tokens >= _FEWEST_FOR_TILES else []
+    needs_matvec = not tiled or product.tokens <= _MOST_FOR_MATVEC
+    return list(dict.fromkeys([*(matvec_variants(product, target) if needs_matvec else ()), *tiled]))

@@ -1,0 +1,131 @@
+"""Matrices times many tokens, on cooperative matrices."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lahar.protocol.graph import TensorType
+from lahar.worker.kernels.dispatch import Dispatch, Target, Temp, ceil_div, kernel, long_x, long_y
+from lahar.worker.kernels.products import Product
+from lahar.worker.vulkan.info import MAX_GROUPS_PER_AXIS
+from lahar.worker.vulkan.memory import round_up
+
+_MAX_SPLITS = 16
+_MAX_COLUMNS = 2**16
+_FINISH_PAIRS_EACH = 4
+
+# By the most tokens that they suit. A workgroup's rows, tokens and stride; a subgroup's rows and
+# tokens; and the workgroups per compute unit that splitting the columns aims for.
+TILINGS = {
+    16: ((64, 16, 128, 16, 16, 4), (128, 16, 64, 32, 16, 4)),
+    32: ((64, 32, 128, 16, 32, 4), (128, 32, 64, 32, 32, 4)),
+    64: ((128, 64, 64, 32, 64, 2), (64, 64, 64, 32, 32, 4)),
+    2**31: ((128, 128, 64, 64, 64, 2), (128, 128, 64, 32, 64, 1), (128, 256, 32, 64, 64, 1)),
+}
+_SMALLEST = (32, 16, 32, 16, 16, 2)
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """See shaders/matmul_tiles.comp."""
+
+    group_rows: int
+    group_tokens: int
+    stride: int
+    subgroup_rows: int
+    subgroup_tokens: int
+    splits: int
+
+    @property
+    def subgroups(self) -> int:
+        return self.group_rows * self.group_tokens // (self.subgroup_rows * self.subgroup_tokens)
+
+    def padded_tokens(self, product: Product) -> int:
+        return round_up(product.tokens, self.group_tokens)
+
+    def partial_bytes(self, product: Product) -> int:
+        return self.splits * self.padded_tokens(product) * sum(product.rows) * 4
+
+    def groups(self, product: Product) -> tuple[int, int, int]:
+        row_groups = sum(ceil_div(rows, self.group_rows) for rows in product.rows)
+        return ceil_div(product.tokens, self.group_tokens), row_groups, self.splits
+
+    def fits(self, product: Product, target: Target) -> bool:
+        device = target.device
+        shared_bytes = (self.group_rows + self.group_tokens) * (self.stride + 8) * 2
+        rounded_bytes = self.padded_tokens(product) * product.columns * 2
+        return (
+            product.columns % self.stride == 0
+            and shared_bytes <= device.max_shared_bytes
+            and self.subgroups * device.subgroup_size <= device.max_threads
+            and max(self.partial_bytes(product), rounded_bytes) <= device.max_binding_bytes
+            and max(self.groups(product)) <= MAX_GROUPS_PER_AXIS
+        )
+
+    def dispatches(self, product: Product, target: Target) -> Iterator[Dispatch]:
+        padded = self.padded_tokens(product)
+        push = product.push | {"padded_tokens": padded}
+        rounded, factors = Temp(padded * product.columns * 2), Temp(product.tokens * 4)
+        partials = Temp(self.partial_bytes(product))
+        yield Dispatch(
+            kernel(
+                "round_f16",
+                target.threads(1024 if product.tokens < target.compute_units else 256),
+                COLUMNS=product.columns,
+                NORM=product.has_norm,
+            ),
+            product.source | {"rounded": rounded, "factors": factors},
+            long_x(product.tokens),
+            push,
+        )
+        tile = target.device.tile
+        skips_padding = product.per_token and padded > self.group_tokens
+        tokens = {"tokens": target.table("tokens")} if skips_padding else {}
+        yield Dispatch(
+            kernel(
+                "matmul_tiles",
+                self.subgroups * target.device.subgroup_size,
+                **product.matrix_constants,
+                TILE=tile,
+                GROUP_ROWS=self.group_rows,
+                GROUP_TOKENS=self.group_tokens,
+                STRIDE=self.stride,
+                SPLITS=self.splits,
+                ROW_TILES=self.subgroup_rows // tile,
+                TOKEN_TILES=self.subgroup_tokens // tile,
+                PER_TOKEN=skips_padding,
+            ),
+            product.matrices | tokens | {"rounded": rounded, "partials": partials},
+            self.groups(product),
+            push,
+            product.label,
+        )
+        threads = target.threads(256)
+        each = _FINISH_PAIRS_EACH if product.tokens >= target.compute_units else 1
+        constants = product.epilogue_constants
+        yield Dispatch(
+            kernel("matmul_finish", threads, **constants, SPLITS=self.splits, PAIRS_EACH=each),
+            product.ending | {"partials": partials, "factors": factors},
+            long_y(ceil_div(sum(product.pairs), threads * each), product.tokens),
+            push,
+        )
+
+
+def matmul_variants(product: Product, target: Target) -> list[Matmul]:
+    """None for f32 matrices, whose users expect f32 arithmetic."""
+    tile = target.device.tile
+    if not tile or TensorType.F32 in product.types or product.columns > _MAX_COLUMNS:
+        return []
+    if any(rows % tile for rows in product.rows):
+        return []
+    suited = next(tilings for most, tilings in TILINGS.items() if product.tokens <= most)
+    found = [_split(tiling, product, target) for tiling in (*suited, _SMALLEST)]
+    fitting = [variant for variant in found if variant.fits(product, target)]
+    return [variant for variant in fitting if variant is not found[-1]] or fitting
+
+
+def _split(tiling: tuple[int, int, int, int, int, int], product: Product, target: Target) -> Matmul:
+    whole = Matmul(*tiling[:5], splits=1)
+    across, down, _ = whole.groups(product)
+    wanted = tiling[5] * target.compute_units // (across * down)
+    splits = min(wanted, _MAX_SPLITS, product.columns // (4 * whole.stride))
+    return Matmul(*tiling[:5], splits=max(1, splits))

@@ -1,0 +1,103 @@
+"""A section lowered for one shape of step, from the upload of its inputs to its results."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from itertools import groupby
+
+from lahar.protocol.graph import Node
+from lahar.protocol.graph.signatures import infer_cost
+from lahar.protocol.timing import DispatchInfo
+from lahar.worker.kernels.arena import lay_out
+from lahar.worker.kernels.dispatch import Operand, Target, Temp
+from lahar.worker.kernels.lowering import lower
+from lahar.worker.vulkan.commands import Command, Copy
+from lahar.worker.vulkan.memory import Region, round_up
+
+# Windows and amdgpu reset a GPU after about two seconds in one submission.
+SUBMISSION_SECONDS = 0.25
+# No GPU does fewer operations than this for each byte of its memory bandwidth.
+_FLOPS_PER_BYTE = 8
+
+
+class Plan:
+    """`tables`, `imports` and `exports` are byte ranges of the upload and download regions."""
+
+    def __init__(self, nodes: Sequence[Node], exported: Collection[str], target: Target) -> None:
+        self.dispatches = lower(nodes, exported, target)
+        self._target = target
+        made = {node.outputs[0] for node in nodes}
+        imports = {name: temp for name, temp in target.temps.items() if name not in made}
+        self._exports = {
+            name: temp for name, temp in target.temps.items() if name in made and name in exported
+        }
+        uses = [
+            [operand for operand in dispatch.bindings.values() if isinstance(operand, Temp)]
+            for dispatch in self.dispatches
+        ]
+        uploaded = [*target.tables.values(), *imports.values()]
+        self._offsets = lay_out(uses, uploaded, self._exports.values(), target.device.alignment)
+        self.tables, self.imports = self._ranges(target.tables), self._ranges(imports)
+        self.arena_bytes = self._end(self._offsets)
+        self.upload_bytes = self._end(uploaded)
+        self.exports: dict[str, slice] = {}
+        self.download_bytes = 0
+        for name, temp in self._exports.items():
+            self.exports[name] = slice(self.download_bytes, self.download_bytes + temp.size)
+            self.download_bytes = round_up(self.download_bytes + temp.size, 16)
+
+    @cached_property
+    def infos(self) -> list[DispatchInfo]:
+        return [dispatch.info() for dispatch in self.dispatches]
+
+    @property
+    def dispatch_range(self) -> range:
+        """Where the dispatches are among `commands`."""
+        return range(1, 1 + len(self.dispatches))
+
+    def commands(self, arena: Region, upload: Region, download: Region) -> list[Command]:
+        def place(operand: Operand) -> Region:
+            if isinstance(operand, Region):
+                return operand
+            return arena.part(self._offsets[operand], operand.size)
+
+        uploaded = max(self.upload_bytes, 4)
+        return [
+            Copy(upload.part(0, uploaded), arena.part(0, uploaded)),
+            *(dispatch.command(place) for dispatch in self.dispatches),
+            *(
+                Copy(place(temp), download.part(self.exports[name].start, temp.size))
+                for name, temp in self._exports.items()
+            ),
+        ]
+
+    def cuts(self, bandwidth_gbps: float) -> list[int]:
+        """The commands that start a new submission."""
+        budget = SUBMISSION_SECONDS * bandwidth_gbps * 1e9
+        cuts, spent = [], 0.0
+        for index, cost in zip(self.dispatch_range, self._costs, strict=True):
+            if spent and spent + cost > budget:
+                cuts.append(index)
+                spent = 0
+            spent += cost
+        return cuts
+
+    @cached_property
+    def _costs(self) -> list[float]:
+        """Pessimistic, in bytes of traffic. The dispatches of fused nodes share their cost."""
+        buffers, extents = self._target.buffers, self._target.shape.extents
+        costs: list[float] = []
+        for nodes, group in groupby(self.dispatches, lambda dispatch: dispatch.nodes):
+            total = 0.0
+            for node in nodes:
+                operands = [buffers[name] for name in node.inputs]
+                cost = infer_cost(node, operands, buffers[node.outputs[0]], extents)
+                total += max(cost.total_bytes, cost.flops / _FLOPS_PER_BYTE)
+            count = len(list(group))
+            costs += [total / count] * count
+        return costs
+
+    def _ranges(self, temps: Mapping[str, Temp]) -> dict[str, slice]:
+        return {name: slice(self._offsets[temp], self._end([temp])) for name, temp in temps.items()}
+
+    def _end(self, temps: Collection[Temp]) -> int:
+        return max((self._offsets[temp] + temp.size for temp in temps), default=0)

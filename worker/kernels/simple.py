@@ -1,0 +1,112 @@
+"""The ops that are one kernel with no variants."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from lahar.protocol.graph import BufferKind, ExecDomain, Node, OpType
+from lahar.protocol.graph.signatures import params_of
+from lahar.worker.kernels.dispatch import Dispatch, Operand, Target, ceil_div, kernel, long_x
+from lahar.worker.kernels.matrices import TYPE_CODES
+
+_ELEMENTWISE = (OpType.COPY, OpType.ADD, OpType.SWIGLU, OpType.GEGLU, OpType.SIGMOID_MUL)
+
+
+def _bind(node: Node, target: Target, *bindings: str) -> dict[str, Operand]:
+    """The node's inputs and then its output, under these names."""
+    return dict(zip(bindings, map(target.operand, node.inputs + node.outputs), strict=False))
+
+
+def _per_element(
+    name: str,
+    target: Target,
+    bindings: Mapping[str, Operand],
+    push: Mapping[str, int],
+    label: str | None = None,
+    **constants: int,
+) -> Dispatch:
+    threads = target.threads(256)
+    groups = long_x(ceil_div(push["count"], threads))
+    return Dispatch(kernel(name, threads, **constants), bindings, groups, push, label)
+
+
+def _elementwise(node: Node, target: Target) -> Iterator[Dispatch]:
+    if node.domain is ExecDomain.GPU_TRANSFER:
+        yield Dispatch(None, _bind(node, target, "source", "result"))
+        return
+    bindings = _bind(node, target, *"ab"[: len(node.inputs)], "result")
+    push = {"count": target.elements(node.inputs[0]), "b_count": target.elements(node.inputs[-1])}
+    yield _per_element("elementwise", target, bindings, push, node.op, OP=_ELEMENTWISE.index(node.op))
+
+
+def _rowwise(node: Node, target: Target) -> Iterator[Dispatch]:
+    is_norm = node.op is OpType.RMS_NORM_MUL
+    rows, width = target.rows(node.inputs[0]), target.buffers[node.inputs[0]].width
+    yield Dispatch(
+        kernel("rms_norm" if is_norm else "softmax", target.threads(256 if width > 256 else 32)),
+        _bind(node, target, "x", *["gain"] * is_norm, "result"),
+        long_x(rows),
+        {"rows": rows, "width": width, "eps": float(params_of(node).get("eps", 0))},
+    )
+
+
+def _sizes(name: str, target: Target) -> dict[str, int]:
+    return {"count": target.elements(name), "width": target.buffers[name].width}
+
+
+def _rope(node: Node, target: Target) -> Iterator[Dispatch]:
+    x, frequencies = node.inputs
+    yield _per_element(
+        "rope",
+        target,
+        _bind(node, target, "x", "frequencies", "result") | {"tokens": target.table("tokens")},
+        _sizes(x, target) | {"count": target.elements(x) // 2},
+        HEAD_DIM=2 * target.elements(frequencies),
+        HALVES=params_of(node)["style"] == "halves",
+    )
+
+
+def _kv_write(node: Node, target: Target) -> Iterator[Dispatch]:
+    bindings = _bind(node, target, "x", "cache") | {"tokens": target.table("tokens")}
+    yield _per_element("kv_write", target, bindings, _sizes(node.inputs[0], target))
+
+
+def _select_rows(node: Node, target: Target) -> Iterator[Dispatch]:
+    bindings = _bind(node, target, "x", "result") | {"rows": target.table("rows")}
+    yield _per_element("select_rows", target, bindings, _sizes(node.outputs[0], target))
+
+
+def _embed(node: Node, target: Target) -> Iterator[Dispatch]:
+    ids, table = (target.buffers[name] for name in node.inputs)
+    result = node.outputs[0]
+    bindings = {"ids": target.operand(ids.name), "result": target.operand(result)}
+    sizes = {"count": target.elements(result), "table_rows": target.rows(table.name)}
+    for part, first_row, rows in target.slices(table.name):
+        yield _per_element(
+            "embed",
+            target,
+            bindings | {"matrix0": part, "feed": target.feed},
+            sizes | {"first_row": first_row, "rows": rows},
+            COLUMNS=table.width,
+            TYPE0=TYPE_CODES[table.type],
+            FED=ids.kind is BufferKind.INPUT,
+        )
+
+
+def _sample(node: Node, target: Target) -> Iterator[Dispatch]:
+    logits = target.buffers[node.inputs[0]]
+    yield Dispatch(
+        kernel("sample", target.threads(1024), VOCABULARY=logits.width),
+        _bind(node, target, "logits", "result") | {"rows": target.table("rows"), "feed": target.feed},
+        (target.rows(logits.name), 1, 1),
+    )
+
+
+SIMPLE_OPS: Mapping[OpType, Callable[[Node, Target], Iterator[Dispatch]]] = {
+    **dict.fromkeys(_ELEMENTWISE, _elementwise),
+    OpType.RMS_NORM_MUL: _rowwise,
+    OpType.SOFTMAX: _rowwise,
+    OpType.ROPE: _rope,
+    OpType.KV_CACHE_WRITE: _kv_write,
+    OpType.SELECT_ROWS: _select_rows,
+    OpType.EMBED: _embed,
+    OpType.SAMPLE: _sample,
+}

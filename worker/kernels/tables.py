@@ -1,0 +1,104 @@
+"""The tables that tell recorded kernels about a step, and the step shapes that size them.
+
+Push constants freeze when they are recorded, so everything that varies travels in these. The
+record layouts are the structs Token, Row, Query and Run of the shaders.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lahar.protocol.graph import Extents
+from lahar.protocol.steps import PAGE_TOKENS, Limits, Run, feed_index
+from lahar.worker.host.sampling import MIN_TEMPERATURE
+from lahar.worker.jobs import sampled_rows
+
+TILE_RUN_TOKENS = 64
+
+_MIN_TILED_TOKENS = 16
+_MIN_DEPTH = 256
+_RECORD = struct.Struct("<4I")
+_ROW = struct.Struct("<4I3fI")
+_PADDING_ROW = _ROW.pack(0, 0xFFFFFFFF, 0, 0, 0, 1, 0, 0)
+
+
+class StepShape(NamedTuple):
+    """Steps of one shape replay one recording. Counts are rounded up to powers of two."""
+
+    tokens: int
+    sampled: int
+    depth: int
+    lone: int
+    """Tokens that attention takes one at a time."""
+    tiled: int
+    """Runs of up to TILE_RUN_TOKENS that it takes together."""
+    sequences: int
+
+    @property
+    def extents(self) -> Extents:
+        return {"tokens": self.tokens, "sampled": self.sampled, "slots": self.depth}
+
+    def table_bytes(self) -> dict[str, int]:
+        return {
+            "tokens": self.tokens * _RECORD.size,
+            "rows": self.sampled * _ROW.size,
+            "lone": self.lone * _RECORD.size,
+            "tiled": self.tiled * _RECORD.size,
+            "pages": self.sequences * self.depth // PAGE_TOKENS * 4,
+        }
+
+
+def bucket(count: int) -> int:
+    return 1 << (count - 1).bit_length() if count else 0
+
+
+def shape_of(runs: Sequence[Run], limits: Limits, can_tile: bool) -> StepShape:
+    tokens = min(bucket(sum(run.count for run in runs)), limits.step_tokens)
+    sampled = min(bucket(sum(run.sampled for run in runs)), limits.step_rows)
+    if not limits.kv_pages:
+        return StepShape(tokens, sampled, 0, 0, 0, 0)
+    long = [run.count for run in runs if can_tile and run.count >= _MIN_TILED_TOKENS]
+    return StepShape(
+        tokens,
+        sampled,
+        depth=max(_MIN_DEPTH, bucket(max(run.position + run.count for run in runs))),
+        lone=min(tokens, bucket(sum(run.count for run in runs) - sum(long))),
+        tiled=bucket(sum(-(-count // TILE_RUN_TOKENS) for count in long)),
+        sequences=min(tokens, limits.step_rows),
+    )
+
+
+def fill_tables(step: int, runs: Sequence[Run], shape: StepShape, limits: Limits) -> dict[str, bytes]:
+    tokens, lone, tiled = bytearray(), bytearray(), bytearray()
+    pages: list[int] = []
+    for run in runs:
+        first, table = len(tokens) // _RECORD.size, len(pages)
+        pages += run.pages
+        for position in range(run.position, run.position + run.count):
+            page, offset = divmod(position, PAGE_TOKENS)
+            slot = run.pages[page] * PAGE_TOKENS + offset if run.pages else 0
+            tokens += _RECORD.pack(position, slot, table, True)
+        if shape.tiled and run.count >= _MIN_TILED_TOKENS:
+            # Later tokens see more keys, so they start first.
+            for i in reversed(range(0, run.count, TILE_RUN_TOKENS)):
+                count = min(TILE_RUN_TOKENS, run.count - i)
+                tiled += _RECORD.pack(first + i, count, run.position + i, table)
+        elif shape.lone:
+            for i in range(run.count):
+                lone += _RECORD.pack(first + i, run.position + i + 1, table, 0)
+    packed_pages = struct.pack(f"<{len(pages)}I", *pages)
+    filled = {"tokens": tokens, "lone": lone, "tiled": tiled, "pages": packed_pages}
+    sizes = shape.table_bytes()
+    padded = {name: bytes(data).ljust(sizes[name], b"\0") for name, data in filled.items()}
+    return padded | {"rows": _rows(step, runs, shape, limits)}
+
+
+def _rows(step: int, runs: Sequence[Run], shape: StepShape, limits: Limits) -> bytes:
+    records = []
+    for index, row in enumerate(sampled_rows(runs)):
+        how = row.sampling
+        is_random = how.temperature >= MIN_TEMPERATURE
+        keys = row.noise_keys() if is_random else (0, 0)
+        filters = (how.temperature if is_random else 0, how.top_p, how.min_p, how.top_k)
+        records.append(_ROW.pack(row.token, feed_index(step, index, limits), *keys, *filters))
+    return b"".join(records) + _PADDING_ROW * (shape.sampled - len(records))

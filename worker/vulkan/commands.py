@@ -1,0 +1,73 @@
+"""GPU work as plain values, and the barriers that follow from what it reads and writes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from lahar.worker.vulkan.memory import Region
+from lahar.worker.vulkan.pipelines import Kernel
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    kernel: Kernel
+    bindings: Mapping[str, Region]
+    """Those that the kernel's constants leave unused can be omitted."""
+    push: Mapping[str, float]
+    groups: tuple[int, int, int]
+    waits: bool = False
+    """Whether it must follow all earlier commands, whatever they touch."""
+
+    @property
+    def reads(self) -> list[Region]:
+        writes = self.kernel.shader.writes
+        return [region for name, region in self.bindings.items() if name not in writes]
+
+    @property
+    def writes(self) -> list[Region]:
+        return [self.bindings[name] for name in self.kernel.shader.writes if name in self.bindings]
+
+
+@dataclass(frozen=True, eq=False)
+class Copy:
+    source: Region
+    target: Region
+    waits: bool = False
+
+    @property
+    def reads(self) -> list[Region]:
+        return [self.source]
+
+    @property
+    def writes(self) -> list[Region]:
+        return [self.target]
+
+
+Command: TypeAlias = Launch | Copy
+
+# Bounds the search, which is quadratic in the commands between two barriers.
+_MAX_REGIONS_TRACKED = 256
+
+
+def barriers_before(commands: Sequence[Command]) -> list[bool]:
+    """For each command, whether it must wait for those since the last barrier."""
+    read: list[Region] = []
+    written: list[Region] = []
+    needed = []
+    for command in commands:
+        reads, writes = command.reads, command.writes
+        needed.append(
+            command.waits
+            or len(read) + len(written) > _MAX_REGIONS_TRACKED
+            or _any_overlap(written, reads + writes)
+            or _any_overlap(read, writes)
+        )
+        if needed[-1]:
+            read, written = [], []
+        read += reads
+        written += writes
+    return needed
+
+
+def _any_overlap(first: list[Region], second: list[Region]) -> bool:
+    return any(a.overlaps(b) for a in first for b in second)

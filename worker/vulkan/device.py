@@ -1,0 +1,60 @@
+"""A logical device with one compute queue."""
+
+import threading
+from typing import Any, Self
+
+from lahar.worker.vulkan.api import check, ffi, lib, translated, vk
+from lahar.worker.vulkan.info import DeviceInfo
+from lahar.worker.vulkan.instance import COOPERATIVE_MATRIX, Instance, chained
+from lahar.worker.vulkan.memory import Allocator
+from lahar.worker.vulkan.pipelines import Pipelines
+
+_PORTABILITY_SUBSET = "VK_KHR_portability_subset"
+
+
+class Device:
+    """Uses only what `info` lists, so a caller can narrow it to mimic a lesser device."""
+
+    def __init__(self, instance: Instance, info: DeviceInfo) -> None:
+        self.info = info
+        physical = instance.physical[info.index]
+        with translated(f"opening {info.name}"):
+            self.handle = _create_device(physical, info)
+        self._queue = vk.vkGetDeviceQueue(self.handle, info.queue_family, 0)
+        self._queue_lock = threading.Lock()
+        self.memory = Allocator(self.handle, physical, info)
+        self.pipelines = Pipelines(self.handle, info)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        lib.vkDeviceWaitIdle(self.handle)
+        self.pipelines.close()
+        vk.vkDestroyDevice(self.handle, None)
+
+    def submit(self, submission: Any, fence: Any = ffi.NULL) -> None:
+        # Loading and tuning submit from threads.
+        with self._queue_lock:
+            check(lib.vkQueueSubmit(self._queue, 1, submission, fence), "submitting work")
+
+
+def _create_device(physical: Any, info: DeviceInfo) -> Any:
+    tiles = bool(info.tile)
+    features = [
+        vk.VkPhysicalDeviceVulkan11Features(storageBuffer16BitAccess=True),
+        vk.VkPhysicalDeviceVulkan12Features(shaderFloat16=tiles, vulkanMemoryModel=tiles),
+        vk.VkPhysicalDeviceVulkan13Features(
+            shaderIntegerDotProduct=True,
+            subgroupSizeControl=True,
+            computeFullSubgroups=True,
+            maintenance4=True,
+        ),
+    ]
+    extensions = list(info.extensions & {_PORTABILITY_SUBSET})
+    if tiles:
+        features.append(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=True))
+        extensions.append(COOPERATIVE_MATRIX)
+    queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=info.queue_family, pQueuePriorities=[1.0])
+    create = vk.VkDeviceCreateInfo(pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions)
+    return vk.vkCreateDevice(physical, chained(create, *features), None)

@@ -1,0 +1,64 @@
+"""What a physical device offers, as plain data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from lahar.protocol.errors import LaharError
+
+MAX_BINDINGS = 12
+MAX_GROUPS_PER_AXIS = 65535
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    index: int
+    name: str
+    kind: Literal["discrete", "integrated", "virtual", "software", "other"]
+    uuid: str
+    driver: str
+    problem: str | None
+    """Why Lahar cannot use it."""
+    memory_bytes: int
+    free_bytes: int
+    compute_units: int
+    """0 unless a vendor extension tells."""
+    subgroup_size: int
+    pins_subgroups: bool
+    """Whether pipelines can demand `subgroup_size`. If not, it is the smallest that may run."""
+    max_threads: int
+    max_shared_bytes: int
+    max_binding_bytes: int
+    max_allocation_bytes: int
+    alignment: int
+    queue_family: int
+    timestamp_bits: int
+    timestamp_period_ns: float
+    int8_dot: bool
+    """Whether packed 8-bit dot products are accelerated."""
+    tile: int
+    """The side of its square f16 cooperative matrices, or 0."""
+    extensions: frozenset[str]
+
+
+def choose_device(devices: Sequence[DeviceInfo], wanted: str, turn: int = 0) -> DeviceInfo:
+    """The device that `wanted` names: "auto", an index, or part of a name.
+
+    Local workers pass their number as `turn`, and so spread over the devices that match.
+    """
+    if wanted == "auto":
+        usable = [device for device in devices if not device.problem]
+        gpus = [device for device in usable if device.kind != "software"]
+        found = [gpu for gpu in gpus if gpu.kind == "discrete"] or gpus or usable or list(devices)
+    elif wanted.isdecimal():
+        found = [device for device in devices if str(device.index) == wanted]
+    else:
+        found = [device for device in devices if wanted.lower() in device.name.lower()]
+    if not found:
+        known = ", ".join(f"{device.index} ({device.name})" for device in devices)
+        raise LaharError(f"no device matches {wanted!r}; choose from auto, cpu, {known}")
+    distinct = list({device.uuid: device for device in reversed(found)}.values())[::-1]
+    chosen = distinct[turn % len(distinct)]
+    if chosen.problem:
+        raise LaharError(f"cannot use {chosen.name}: {chosen.problem}")
+    return chosen

@@ -1,0 +1,179 @@
+"""Finds the Vulkan devices and reads their limits."""
+
+from itertools import pairwise
+from typing import Any, Self
+
+from lahar.protocol.errors import LaharError
+from lahar.worker.vulkan.api import ffi, translated, vk
+from lahar.worker.vulkan.info import MAX_BINDINGS, DeviceInfo
+
+COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
+
+_VERSION = vk.VK_MAKE_VERSION(1, 3, 0)
+_PORTABILITY = "VK_KHR_portability_enumeration"
+_KINDS: Any = {1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
+_NO_DRIVER = (
+    "the Vulkan loader found no driver. Install your GPU's (on Debian or Ubuntu, "
+    "mesa-vulkan-drivers covers AMD and Intel). In a container, pass the GPU in: --device /dev/dri, "
+    "or --gpus all with NVIDIA_DRIVER_CAPABILITIES=all. Or use --device cpu"
+)
+
+
+class Instance:
+    def __init__(self) -> None:
+        offered = {found.extensionName for found in vk.vkEnumerateInstanceExtensionProperties(None)}
+        portable = _PORTABILITY in offered
+        create = vk.VkInstanceCreateInfo(
+            flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if portable else 0,
+            pApplicationInfo=vk.VkApplicationInfo(pApplicationName="lahar", apiVersion=_VERSION),
+            ppEnabledExtensionNames=[_PORTABILITY] if portable else [],
+        )
+        with translated("starting Vulkan"):
+            try:
+                self._handle = vk.vkCreateInstance(create, None)
+                self.physical = list(vk.vkEnumeratePhysicalDevices(self._handle))
+            except (vk.VkErrorIncompatibleDriver, vk.VkErrorInitializationFailed):
+                raise LaharError(_NO_DRIVER) from None
+        if not self.physical:
+            raise LaharError(_NO_DRIVER)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        vk.vkDestroyInstance(self._handle, None)
+
+    def devices(self) -> list[DeviceInfo]:
+        return [self._describe(index, physical) for index, physical in enumerate(self.physical)]
+
+    def _describe(self, index: int, physical: Any) -> DeviceInfo:
+        basic = vk.vkGetPhysicalDeviceProperties(physical)
+        limits = basic.limits
+        listed = vk.vkEnumerateDeviceExtensionProperties(physical, None)
+        extensions = frozenset(extension.extensionName for extension in listed)
+        v11 = vk.VkPhysicalDeviceVulkan11Properties()
+        v12 = vk.VkPhysicalDeviceVulkan12Properties()
+        v13 = vk.VkPhysicalDeviceVulkan13Properties()
+        families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)
+        family = next(
+            (i for i, found in enumerate(families) if found.queueFlags & vk.VK_QUEUE_COMPUTE_BIT), 0
+        )
+        problem: str | None = "it lacks Vulkan 1.3; update its driver"
+        if basic.apiVersion >= _VERSION:
+            _fill_properties(physical, v11, v12, v13)
+            problem = _missing_feature(physical, v11, limits)
+        pins = bool(v13.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT)
+        subgroup = max(v13.minSubgroupSize, min(32, v13.maxSubgroupSize) if pins else 1)
+        threads = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
+        if pins:
+            threads = min(threads, v13.maxComputeWorkgroupSubgroups * subgroup)
+        kind = _KINDS.get(basic.deviceType, "other")
+        has_tiles = COOPERATIVE_MATRIX in extensions and pins and not problem
+        memory_bytes, free_bytes = _memory(physical, extensions)
+        return DeviceInfo(
+            index=index,
+            name=basic.deviceName,
+            kind=kind,
+            uuid=bytes(v11.deviceUUID).hex(),
+            driver=f"{_text(v12.driverName)} {_text(v12.driverInfo)}".strip(),
+            problem=problem,
+            memory_bytes=memory_bytes,
+            free_bytes=free_bytes,
+            compute_units=_compute_units(physical, extensions),
+            subgroup_size=subgroup,
+            pins_subgroups=pins,
+            max_threads=min(1024, 1 << threads.bit_length() - 1),
+            max_shared_bytes=limits.maxComputeSharedMemorySize,
+            # Kernels index bytes with 32 bits, and some drivers treat the index as signed.
+            max_binding_bytes=min(limits.maxStorageBufferRange, v11.maxMemoryAllocationSize, 2**31),
+            max_allocation_bytes=min(v11.maxMemoryAllocationSize, v13.maxBufferSize),
+            alignment=max(256, limits.minStorageBufferOffsetAlignment),
+            queue_family=family,
+            timestamp_bits=families[family].timestampValidBits,
+            timestamp_period_ns=limits.timestampPeriod,
+            int8_dot=bool(v13.integerDotProduct4x8BitPackedSignedAccelerated),
+            tile=self._tile(physical) if has_tiles else 0,
+            extensions=extensions,
+        )
+
+    def _tile(self, physical: Any) -> int:
+        matrices = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()
+        v12 = vk.VkPhysicalDeviceVulkan12Features()
+        _fill_features(physical, matrices, v12)
+        if not (matrices.cooperativeMatrix and v12.shaderFloat16 and v12.vulkanMemoryModel):
+            return 0
+        # The wrapper's version of this call leaves sType unset.
+        name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+        query = ffi.cast(f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(self._handle, name.encode()))
+        count = ffi.new("uint32_t*")
+        query(physical, count, ffi.NULL)
+        blank = {"sType": vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR}
+        shapes = ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank] * count[0])
+        query(physical, count, shapes)
+        f16, f32 = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+        offered = {
+            (shape.MSize, shape.NSize, shape.KSize, shape.CType)
+            for shape in shapes
+            if shape.AType == shape.BType == f16 and shape.CType == shape.ResultType
+            if shape.scope == vk.VK_SCOPE_SUBGROUP_KHR
+        }
+        usable = (n for n in (16, 8) if {(n, n, n, f16), (n, n, n, f32)} <= offered)
+        return next(usable, 0)
+
+
+def chained(*structs: Any) -> Any:
+    """Links structs through pNext and returns the first. The caller keeps them all alive."""
+    for struct, following in pairwise(structs):
+        struct.pNext = ffi.addressof(following)
+    return structs[0]
+
+
+def _text(chars: Any) -> str:
+    return str(ffi.string(chars).decode(errors="replace"))
+
+
+def _fill_properties(physical: Any, *structs: Any) -> None:
+    root = chained(vk.VkPhysicalDeviceProperties2(), *structs)
+    vk.lib.vkGetPhysicalDeviceProperties2(physical, ffi.addressof(root))
+
+
+def _fill_features(physical: Any, *structs: Any) -> None:
+    root = chained(vk.VkPhysicalDeviceFeatures2(), *structs)
+    vk.lib.vkGetPhysicalDeviceFeatures2(physical, ffi.addressof(root))
+
+
+def _missing_feature(physical: Any, v11: Any, limits: Any) -> str | None:
+    features = vk.VkPhysicalDeviceVulkan11Features()
+    _fill_features(physical, features)
+    if not features.storageBuffer16BitAccess:
+        return "it lacks 16-bit storage buffers"
+    if not v11.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT:
+        return "it lacks subgroup shuffles"
+    if limits.maxPerStageDescriptorStorageBuffers < MAX_BINDINGS:
+        return f"it binds fewer than {MAX_BINDINGS} storage buffers"
+    return None
+
+
+def _compute_units(physical: Any, extensions: frozenset[str]) -> int:
+    if "VK_NV_shader_sm_builtins" in extensions:
+        _fill_properties(physical, nvidia := vk.VkPhysicalDeviceShaderSMBuiltinsPropertiesNV())
+        return int(nvidia.shaderSMCount)
+    if "VK_AMD_shader_core_properties2" in extensions:
+        _fill_properties(physical, amd := vk.VkPhysicalDeviceShaderCoreProperties2AMD())
+        return int(amd.activeComputeUnitCount)
+    return 0
+
+
+def _memory(physical: Any, extensions: frozenset[str]) -> tuple[int, int]:
+    """The size of the largest device-local heap, and how much of it is free."""
+    budget = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
+    has_budget = "VK_EXT_memory_budget" in extensions
+    root = chained(vk.VkPhysicalDeviceMemoryProperties2(), *([budget] if has_budget else []))
+    vk.lib.vkGetPhysicalDeviceMemoryProperties2(physical, ffi.addressof(root))
+    heaps = root.memoryProperties.memoryHeaps
+    size, index = max(
+        (heaps[i].size, i)
+        for i in range(root.memoryProperties.memoryHeapCount)
+        if heaps[i].flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT
+    )
+    return size, max(0, budget.heapBudget[index] - budget.heapUsage[index]) if has_budget else size

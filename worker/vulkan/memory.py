@@ -1,0 +1,175 @@
+"""Buffers, and regions of them."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Self
+
+import numpy as np
+
+from lahar.protocol.errors import LaharError
+from lahar.protocol.values import Array
+from lahar.worker.vulkan.api import translated, vk
+from lahar.worker.vulkan.info import DeviceInfo
+
+_LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+_MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+_CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
+_USAGE = (
+    vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+    | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
+    | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+)
+# Drivers advertise far larger allocations than they reliably grant.
+_BLOCK_BYTES = 2**30
+
+
+class Home(Enum):
+    DEVICE = auto()
+    HOST = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Allocation:
+    buffer: Any
+    memory: Any
+    size: int
+    home: Home
+    mapped: Array | None
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    allocation: Allocation
+    offset: int
+    size: int
+
+    def part(self, offset: int, size: int) -> "Region":
+        assert offset + size <= self.size
+        return Region(self.allocation, self.offset + offset, size)
+
+    def overlaps(self, other: "Region") -> bool:
+        return (
+            self.allocation is other.allocation
+            and self.offset < other.offset + other.size
+            and other.offset < self.offset + self.size
+        )
+
+    def view(self) -> Array:
+        """The bytes of a region in host memory. Invalid once its pool is closed."""
+        assert self.allocation.mapped is not None
+        return self.allocation.mapped[self.offset : self.offset + self.size]
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+class Allocator:
+    """Allocates for pools, and holds their device memory to `max_bytes`."""
+
+    def __init__(self, device: Any, physical: Any, info: DeviceInfo) -> None:
+        self.info = info
+        self.used_bytes = 0
+        self._device = device
+        self.max_bytes: int | None = None
+        self._lock = threading.Lock()
+        found = vk.vkGetPhysicalDeviceMemoryProperties(physical)
+        self._types = [
+            (kind.propertyFlags, found.memoryHeaps[kind.heapIndex].size)
+            for kind in found.memoryTypes[0 : found.memoryTypeCount]
+        ]
+
+    def allocate(self, size: int, home: Home) -> Allocation:
+        if size > self.info.max_allocation_bytes:
+            raise LaharError(
+                f"a buffer of {size:,} bytes is past {self.info.name}'s limit of "
+                f"{self.info.max_allocation_bytes:,}"
+            )
+        self._account(size, home)
+        with translated(f"allocating {size:,} bytes on {self.info.name}"):
+            create = vk.VkBufferCreateInfo(size=size, usage=_USAGE)
+            buffer = vk.vkCreateBuffer(self._device, create, None)
+            needs = vk.vkGetBufferMemoryRequirements(self._device, buffer)
+            kind = self._best_type(needs.memoryTypeBits, home)
+            allocate = vk.VkMemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=kind)
+            try:
+                memory = vk.vkAllocateMemory(self._device, allocate, None)
+            except vk.VkError:
+                vk.vkDestroyBuffer(self._device, buffer, None)
+                self._account(-size, home)
+                raise
+            vk.vkBindBufferMemory(self._device, buffer, memory, 0)
+            mapped = None
+            if home is Home.HOST:
+                mapped = np.frombuffer(vk.vkMapMemory(self._device, memory, 0, size, 0), np.uint8)
+        return Allocation(buffer, memory, size, home, mapped)
+
+    def free(self, allocation: Allocation) -> None:
+        vk.vkDestroyBuffer(self._device, allocation.buffer, None)
+        vk.vkFreeMemory(self._device, allocation.memory, None)
+        self._account(-allocation.size, allocation.home)
+
+    def _account(self, change: int, home: Home) -> None:
+        if home is Home.HOST:
+            return
+        with self._lock:
+            if self.max_bytes is not None and self.used_bytes + change > self.max_bytes:
+                raise LaharError(
+                    f"{self.used_bytes + change:,} bytes of device memory are needed, but "
+                    f"max_memory is {self.max_bytes:,}"
+                )
+            self.used_bytes += change
+
+    def _best_type(self, allowed: int, home: Home) -> int:
+        def rank(index: int) -> tuple[int, ...]:
+            flags, heap_bytes = self._types[index]
+            if home is Home.DEVICE:
+                return flags & _LOCAL, heap_bytes, -flags
+            return flags & _MAPPABLE, flags & _CACHED, heap_bytes, -flags
+
+        return max((i for i in range(len(self._types)) if allowed >> i & 1), key=rank)
+
+
+class Pool:
+    """Allocations that are freed together."""
+
+    def __init__(self, allocator: Allocator, home: Home) -> None:
+        self._allocator = allocator
+        self._home = home
+        self._allocations: list[Allocation] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._allocations:
+            self._allocator.free(self._allocations.pop())
+
+    def region(self, size: int) -> Region:
+        self._allocations.append(self._allocator.allocate(size, self._home))
+        return Region(self._allocations[-1], 0, size)
+
+    def at_least(self, size: int) -> Region:
+        """The newest allocation, or a new one if that is too small. Older ones stay valid."""
+        newest = self._allocations[-1] if self._allocations else None
+        if newest and newest.size >= size:
+            return Region(newest, 0, newest.size)
+        return self.region(round_up(max(size, 1), 2**16))
+
+    def regions(self, sizes: Sequence[int]) -> list[Region]:
+        """A region of each size, packed into few allocations."""
+        info = self._allocator.info
+        blocks: list[list[tuple[int, int]]] = []
+        end = 0
+        for size in sizes:
+            if not blocks or end + size > min(_BLOCK_BYTES, info.max_allocation_bytes):
+                blocks.append([])
+                end = 0
+            blocks[-1].append((end, size))
+            end = round_up(end + size, info.alignment)
+        wholes = [self.region(sum(block[-1])) for block in blocks]
+        return [
+            whole.part(*place) for whole, block in zip(wholes, blocks, strict=True) for place in block
+        ]

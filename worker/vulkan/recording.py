@@ -1,0 +1,234 @@
+"""Commands recorded once, to be replayed."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from lahar.worker.vulkan.api import check, ffi, lib, translated, vk
+from lahar.worker.vulkan.commands import Command, Copy, Launch, barriers_before
+from lahar.worker.vulkan.device import Device
+from lahar.worker.vulkan.info import MAX_BINDINGS
+
+_COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+_STORAGE = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+_FOREVER_NS = 2**64 - 1
+
+# Pipeline stages, their write accesses, and all their accesses.
+_Scope: TypeAlias = tuple[int, int, int]
+_SHADER = (
+    vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
+    vk.VK_ACCESS_SHADER_WRITE_BIT,
+    vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_SHADER_READ_BIT,
+)
+_ANY = (
+    _SHADER[0] | vk.VK_PIPELINE_STAGE_TRANSFER_BIT,
+    _SHADER[1] | vk.VK_ACCESS_TRANSFER_WRITE_BIT,
+    _SHADER[2] | vk.VK_ACCESS_TRANSFER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT,
+)
+_HOST = (vk.VK_PIPELINE_STAGE_HOST_BIT, 0, vk.VK_ACCESS_HOST_READ_BIT)
+
+
+class Recording:
+    """Runs after all earlier work on the queue. At most one run of it may be in flight.
+
+    A timestamp is taken at the start, after each command in `stamps`, and at the end. A new
+    submission starts at each command in `cuts`, which keeps a driver's watchdog at bay.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        commands: Sequence[Command],
+        stamps: range = range(0),
+        cuts: Sequence[int] = (),
+    ) -> None:
+        launches = [command for command in commands if isinstance(command, Launch)]
+        device.pipelines.compile(launch.kernel for launch in launches)
+        self._device = device
+        self._in_flight = False
+        self._stamp_count = len(stamps) + 2 if device.info.timestamp_bits else 0
+        self._ticks = np.zeros(self._stamp_count, np.uint64)
+        self._ticks_pointer = ffi.from_buffer(self._ticks)
+        with translated("recording commands"):
+            self._create_objects(len(launches), len(cuts) + 1)
+            self._record(commands, stamps, set(cuts))
+        self._submissions = [
+            ffi.new(
+                "VkSubmitInfo*",
+                {
+                    "sType": vk.VK_STRUCTURE_TYPE_SUBMIT_INFO,
+                    "commandBufferCount": 1,
+                    "pCommandBuffers": self._buffers + index,
+                },
+            )
+            for index in range(len(self._buffers))
+        ]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        handle = self._device.handle
+        if self._in_flight:
+            lib.vkWaitForFences(handle, 1, self._fence, True, _FOREVER_NS)
+        lib.vkDestroyFence(handle, self._fence[0], ffi.NULL)
+        lib.vkDestroyCommandPool(handle, self._command_pool, ffi.NULL)
+        lib.vkDestroyDescriptorPool(handle, self._descriptor_pool, ffi.NULL)
+        lib.vkDestroyQueryPool(handle, self._queries, ffi.NULL)
+
+    def submit(self) -> None:
+        assert not self._in_flight
+        for submission in self._submissions[:-1]:
+            self._device.submit(submission)
+        self._device.submit(self._submissions[-1], self._fence[0])
+        self._in_flight = True
+
+    def wait(self, timeout_ns: int = _FOREVER_NS) -> bool:
+        """Whether the run has finished."""
+        handle = self._device.handle
+        result = lib.vkWaitForFences(handle, 1, self._fence, True, timeout_ns)
+        if result == vk.VK_TIMEOUT:
+            return False
+        check(result, "running a step")
+        lib.vkResetFences(handle, 1, self._fence)
+        self._in_flight = False
+        return True
+
+    def run(self) -> None:
+        self.submit()
+        self.wait()
+
+    def intervals_ns(self) -> list[int]:
+        """The time between consecutive timestamps of the finished run. Empty without a clock."""
+        if not self._stamp_count:
+            return []
+        flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
+        arguments = (0, self._stamp_count, self._ticks.nbytes, self._ticks_pointer, 8, flags)
+        result = lib.vkGetQueryPoolResults(self._device.handle, self._queries, *arguments)
+        check(result, "reading timestamps")
+        info, ticks = self._device.info, self._ticks.tolist()
+        return [
+            round(elapsed_ticks(before, after, info.timestamp_bits) * info.timestamp_period_ns)
+            for before, after in pairwise(ticks)
+        ]
+
+    def _create_objects(self, launch_count: int, buffer_count: int) -> None:
+        handle, family = self._device.handle, self._device.info.queue_family
+        self._fence = ffi.new("VkFence[]", [vk.vkCreateFence(handle, vk.VkFenceCreateInfo(), None)])
+        self._command_pool = vk.vkCreateCommandPool(
+            handle, vk.VkCommandPoolCreateInfo(queueFamilyIndex=family), None
+        )
+        allocate = vk.VkCommandBufferAllocateInfo(
+            commandPool=self._command_pool, commandBufferCount=buffer_count
+        )
+        self._buffers = vk.vkAllocateCommandBuffers(handle, allocate)
+        sets = max(1, launch_count)
+        sizes = [vk.VkDescriptorPoolSize(_STORAGE, sets * MAX_BINDINGS)]
+        self._descriptor_pool = vk.vkCreateDescriptorPool(
+            handle, vk.VkDescriptorPoolCreateInfo(maxSets=sets, pPoolSizes=sizes), None
+        )
+        self._queries = ffi.NULL
+        if self._stamp_count:
+            queries = vk.VkQueryPoolCreateInfo(
+                queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=self._stamp_count
+            )
+            self._queries = vk.vkCreateQueryPool(handle, queries, None)
+
+    def _record(self, commands: Sequence[Command], stamps: range, cuts: set[int]) -> None:
+        buffers = iter(self._buffers)
+        vk.vkBeginCommandBuffer(buffer := next(buffers), vk.VkCommandBufferBeginInfo())
+        if self._stamp_count:
+            lib.vkCmdResetQueryPool(buffer, self._queries, 0, self._stamp_count)
+        _barrier(buffer, _ANY, _ANY)
+        self._stamp(buffer, 0)
+        waits = barriers_before(commands)
+        scopes = _barrier_scopes(commands, waits)
+        for index, command in enumerate(commands):
+            if index in cuts:
+                vk.vkEndCommandBuffer(buffer)
+                vk.vkBeginCommandBuffer(buffer := next(buffers), vk.VkCommandBufferBeginInfo())
+            if waits[index]:
+                _barrier(buffer, *next(scopes))
+            if isinstance(command, Launch):
+                self._record_launch(buffer, command)
+            else:
+                _record_copy(buffer, command)
+            if index in stamps:
+                self._stamp(buffer, 1 + stamps.index(index))
+        self._stamp(buffer, self._stamp_count - 1)
+        _barrier(buffer, _ANY, _HOST)
+        vk.vkEndCommandBuffer(buffer)
+
+    def _stamp(self, buffer: Any, query: int) -> None:
+        if self._stamp_count:
+            stage = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
+            lib.vkCmdWriteTimestamp(buffer, stage, self._queries, query)
+
+    def _record_launch(self, buffer: Any, launch: Launch) -> None:
+        pipeline, layout = self._device.pipelines[launch.kernel]
+        descriptors = self._describe(launch, layout.descriptors)
+        lib.vkCmdBindPipeline(buffer, _COMPUTE, pipeline)
+        lib.vkCmdBindDescriptorSets(buffer, _COMPUTE, layout.pipeline, 0, 1, descriptors, 0, ffi.NULL)
+        if fields := launch.kernel.shader.push:
+            push = struct.pack("".join(fields.values()), *(launch.push[name] for name in fields))
+            stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
+            lib.vkCmdPushConstants(buffer, layout.pipeline, stage, 0, len(push), push)
+        lib.vkCmdDispatch(buffer, *launch.groups)
+
+    def _describe(self, launch: Launch, layout: Any) -> Any:
+        handle, shader = self._device.handle, launch.kernel.shader
+        layouts = ffi.new("VkDescriptorSetLayout[]", [layout])
+        kind = vk.VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO
+        allocate = ffi.new(
+            "VkDescriptorSetAllocateInfo*", (kind, ffi.NULL, self._descriptor_pool, 1, layouts)
+        )
+        made = ffi.new("VkDescriptorSet[1]")
+        check(lib.vkAllocateDescriptorSets(handle, allocate, made), "recording commands")
+        # An unused binding repeats a used one of like access, and so adds no hazard.
+        spare = {False: launch.reads[0], True: launch.writes[0]}
+        regions = [launch.bindings.get(n) or spare[n in shader.writes] for n in shader.bindings]
+        ranges = ffi.new(
+            "VkDescriptorBufferInfo[]", [(r.allocation.buffer, r.offset, r.size) for r in regions]
+        )
+        # Bindings are numbered from 0 without gaps, so one write runs on through all of them.
+        kind = vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
+        write = (kind, ffi.NULL, made[0], 0, 0, len(regions), _STORAGE, ffi.NULL, ranges)
+        lib.vkUpdateDescriptorSets(handle, 1, ffi.new("VkWriteDescriptorSet*", write), 0, ffi.NULL)
+        return made
+
+
+def elapsed_ticks(before: int, after: int, bits: int) -> int:
+    """Allows for a counter that wraps. Stamps of overlapping work may be slightly out of order."""
+    elapsed = (after - before) % (1 << bits)
+    return elapsed if elapsed < 1 << bits - 1 else 0
+
+
+def _barrier_scopes(
+    commands: Sequence[Command], waits: Sequence[bool]
+) -> Iterator[tuple[_Scope, _Scope]]:
+    """What each barrier orders. It leaves the transfer stage out where no copy is beside it."""
+    has_copy = [False]
+    for command, starts_group in zip(commands, waits, strict=True):
+        if starts_group:
+            has_copy.append(False)
+        has_copy[-1] |= isinstance(command, Copy)
+    for before, after in pairwise(has_copy):
+        yield (_ANY, _ANY) if before or after else (_SHADER, _SHADER)
+
+
+def _barrier(buffer: Any, before: _Scope, after: _Scope) -> None:
+    kind = vk.VK_STRUCTURE_TYPE_MEMORY_BARRIER
+    barrier = ffi.new("VkMemoryBarrier*", (kind, ffi.NULL, before[1], after[2]))
+    lib.vkCmdPipelineBarrier(buffer, before[0], after[0], 0, 1, barrier, 0, ffi.NULL, 0, ffi.NULL)
+
+
+def _record_copy(buffer: Any, copy: Copy) -> None:
+    source, target = copy.source, copy.target
+    span = ffi.new("VkBufferCopy*", (source.offset, target.offset, source.size))
+    lib.vkCmdCopyBuffer(buffer, source.allocation.buffer, target.allocation.buffer, 1, span)
