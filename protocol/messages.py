@@ -16,6 +16,7 @@ from lahar.protocol.timing import Placed, Recorded, StageSpan, TimingEvent
 from lahar.protocol.values import Array, Count, Frozen, Name, Positive
 
 Arrays: TypeAlias = dict[str, InstanceOf[Array]]
+TokenId: TypeAlias = Annotated[int, Field(ge=0, lt=2**31)]
 FinishReason: TypeAlias = Literal["stop", "length"]
 
 
@@ -51,18 +52,14 @@ class Reset(Request):
 
 class Generate(Request):
     program: Count
-    prompt: tuple[int, ...]
+    prompt: tuple[TokenId, ...]
     max_tokens: Positive
-    stop_tokens: tuple[int, ...]
+    stop_tokens: tuple[TokenId, ...]
     sampling: Sampling
 
 
 class Cancel(Request):
-    """Ends the earlier request with this number. It has no reply."""
-
-
-class Unload(Request):
-    program: Count
+    """Ends the earlier request with this number, or unloads what it loaded. It has no reply."""
 
 
 class GetStatus(Request):
@@ -90,9 +87,10 @@ class StepResult(Reply):
     outputs: Arrays
 
 
-class Token(Reply):
-    token: int
-    finish: FinishReason | None = None
+class Tokens(Message):
+    """What one step sampled: a request, its token, and why it ends if it does."""
+
+    items: tuple[tuple[Count, int, FinishReason | None], ...]
 
 
 class Done(Reply):
@@ -119,6 +117,13 @@ class Failed(Message):
     """None if the message was too damaged to tell, or came from a worker."""
     reason: str
     blames_graph: bool = False
+
+
+class Lost(Message):
+    """The program that `request` loaded is gone, and with it every request to it."""
+
+    request: Count
+    reason: str
 
 
 class Timed(Message):
@@ -158,6 +163,10 @@ class Heartbeat(Message):
 
 class Ping(Message):
     """A send fails once a peer's connection is gone, which is how the scheduler finds out."""
+
+
+class Rejoin(Message):
+    """The scheduler has given up on this worker, which must drop its stages and register again."""
 
 
 class Route(Frozen):
@@ -251,8 +260,9 @@ class Sampled(StageMessage):
 
 
 MESSAGE_TYPES: tuple[type[Message], ...] = (
-    *(Load, RunStep, Reset, Generate, Cancel, Unload, GetStatus),
-    *(Loading, Loaded, StepResult, Token, Done, Status, Failed, Timed),
-    *(Register, Heartbeat, Ping, BeginStage, WantBatches, Batch, WantWeight, WeightData),
+    *(Load, RunStep, Reset, Generate, Cancel, GetStatus),
+    *(Loading, Loaded, StepResult, Tokens, Done, Status, Failed, Lost, Timed),
+    *(Register, Heartbeat, Ping, Rejoin),
+    *(BeginStage, WantBatches, Batch, WantWeight, WeightData),
     *(StageReady, StageFailed, DropStage, Step, StageDone, Activations, Sampled),
 )

@@ -1,5 +1,6 @@
 """A worker's settings."""
 
+import os
 import platform
 from typing import Annotated, Literal
 
@@ -10,7 +11,7 @@ from lahar.protocol.values import Count, Frozen, Name
 
 
 class WorkerConfig(Frozen):
-    name: Name = Field(default_factory=lambda: platform.node() or "worker")
+    name: Name = Field(default_factory=lambda: f"{platform.node()}-{os.getpid()}")
     connect: Address = DEFAULT_ADDRESS
     listen: Address = "tcp://127.0.0.1:0"
     device: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)] = "auto"

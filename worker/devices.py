@@ -11,6 +11,11 @@ from lahar.worker.vulkan.info import DeviceInfo, choose_device
 if TYPE_CHECKING:
     from lahar.worker.gpu.backend import Gpu
 
+SOFTWARE_ONLY = (
+    "Vulkan offers only a software device, which runs slowly on the CPU. To use a GPU, install its "
+    "Vulkan driver; in a container, pass it in with --device /dev/dri or --gpus all"
+)
+
 # The imports below wait until they are needed, so that `--device cpu` works without Vulkan.
 
 

@@ -4,13 +4,13 @@ import os
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
-import structlog
 import trio
 import zmq
 
 from lahar.protocol import messages as m
 from lahar.protocol.codec import MalformedMessage
 from lahar.protocol.errors import DeviceError, LaharError, sole_error
+from lahar.protocol.logs import Logger
 from lahar.protocol.sockets import PeerGone, Socket
 from lahar.worker.config import WorkerConfig
 from lahar.worker.host.machine import host_report
@@ -21,10 +21,8 @@ if TYPE_CHECKING:
 
 HEARTBEAT_SECONDS = 0.5
 
-log = structlog.get_logger()
 
-
-async def serve(config: WorkerConfig, gpu: "Gpu | None") -> None:
+async def serve(config: WorkerConfig, gpu: "Gpu | None", log: Logger) -> None:
     report = gpu.report() if gpu else host_report()
     with Socket.open(zmq.PULL) as inbox, sole_error():
         registration = m.Register(
@@ -37,14 +35,17 @@ async def serve(config: WorkerConfig, gpu: "Gpu | None") -> None:
         while True:
             log.info("waiting for the scheduler", address=config.connect, device=report.name)
             with ExitStack() as sockets:
-                await _Membership(config, gpu, sockets).run(registration, inbox)
+                await _Membership(config, gpu, sockets, log).run(registration, inbox)
             log.warning("lost the scheduler")
 
 
 class _Membership:
     """Lasts for one connection to the scheduler. Every stage ends with it."""
 
-    def __init__(self, config: WorkerConfig, gpu: "Gpu | None", sockets: ExitStack) -> None:
+    def __init__(
+        self, config: WorkerConfig, gpu: "Gpu | None", sockets: ExitStack, log: Logger
+    ) -> None:
+        self._log = log
         self.name = config.name
         self.sample_every = config.sample_every
         self._address = config.connect
@@ -61,7 +62,7 @@ class _Membership:
             self._scheduler.connect(self._address)
             await connection.connected()
             self._scheduler.send(registration)
-            log.info("connected", name=self.name)
+            self._log.info("connected", name=self.name)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._beat)
                 nursery.start_soon(self._listen, self._scheduler, nursery)
@@ -96,15 +97,19 @@ class _Membership:
             try:
                 message = await socket.receive()
             except MalformedMessage as error:
-                log.warning("dropped a message", reason=str(error))
+                self._log.warning("dropped a message", reason=str(error))
                 continue
             match message:
                 case m.Activations() | m.Sampled():
                     self._deliver(message)
                 case _ if not from_scheduler:
-                    log.warning("dropped a message", reason=f"unexpected {type(message).__name__}")
+                    self._log.warning(
+                        "dropped a message", reason=f"unexpected {type(message).__name__}"
+                    )
                 case m.Failed():
                     raise LaharError(f"the scheduler refused this worker: {message.reason}")
+                case m.Rejoin():
+                    nursery.cancel_scope.cancel()
                 case m.BeginStage():
                     entry = Stage(message, self._gpu, self), trio.CancelScope()
                     self._stages[message.epoch, message.stage] = entry
@@ -127,8 +132,10 @@ class _Membership:
             raise
         except Exception as error:
             if not isinstance(error, LaharError | MemoryError):
-                log.exception("a stage failed")
-            reason = str(error) if isinstance(error, LaharError) else f"{type(error).__name__}: {error}"
+                self._log.exception("a stage failed")
+            reason = (
+                str(error) if isinstance(error, LaharError) else f"{type(error).__name__}: {error}"
+            )
             self.to_scheduler(m.StageFailed(epoch=spec.epoch, stage=spec.stage, reason=reason))
         finally:
             del self._stages[spec.epoch, spec.stage]

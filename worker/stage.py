@@ -120,7 +120,9 @@ class Stage:
         buffers: dict[str, Buffer] = {}
         for index in range(self._spec.batch_count):
             if index % _BATCHES_AT_ONCE == 0:
-                self._links.to_scheduler(m.WantBatches(**self._ids, first=index, count=_BATCHES_AT_ONCE))
+                self._links.to_scheduler(
+                    m.WantBatches(**self._ids, first=index, count=_BATCHES_AT_ONCE)
+                )
             batch = await self._download(m.Batch)
             nodes += batch.nodes
             buffers |= {buffer.name: buffer for buffer in batch.buffers}
@@ -133,7 +135,9 @@ class Stage:
 
         def ask(some: list[tuple[Buffer, int, int]]) -> None:
             for weight, offset, size in some:
-                want = m.WantWeight(**self._ids, sha256=str(weight.sha256), offset=offset, size=size)
+                want = m.WantWeight(
+                    **self._ids, sha256=str(weight.sha256), offset=offset, size=size
+                )
                 self._links.to_scheduler(want)
 
         def store(weight: Buffer, offset: int, data: Array) -> None:
@@ -192,7 +196,9 @@ class Stage:
         every = self._links.sample_every
         size = (sum(run.count for run in step.runs) - 1).bit_length(), step.runs[-1].sampled > 0
         self._seen[size] += 1
-        return every > 0 and (self._seen[size] <= _FIRST_STEPS_TIMED or self._seen[size] % every == 0)
+        return every > 0 and (
+            self._seen[size] <= _FIRST_STEPS_TIMED or self._seen[size] % every == 0
+        )
 
     async def _retire_steps(self, launched: trio.MemoryReceiveChannel[_Launched]) -> None:
         async for step in launched:
@@ -207,7 +213,9 @@ class Stage:
         sent_bytes = 0
         for route in self._spec.routes:
             arrays = {name: job.values[name] for name in route.buffers}
-            activations = m.Activations(**ids, stage=route.stage, source=self._spec.stage, arrays=arrays)
+            activations = m.Activations(
+                **ids, stage=route.stage, source=self._spec.stage, arrays=arrays
+            )
             self._links.to_worker(route.address, activations)
             sent_bytes += sum(array.nbytes for array in arrays.values())
         if (feed := self._spec.feed) and self._sample_result in job.values:
@@ -241,5 +249,7 @@ class Stage:
             dispatch_ns=tuple(job.dispatch_ns),
         )
         outputs = {name: job.values[name] for name in step.outputs}
-        done = m.StageDone(**self._ids, step=job.step, outputs=outputs, span=span, recorded=recorded)
+        done = m.StageDone(
+            **self._ids, step=job.step, outputs=outputs, span=span, recorded=recorded
+        )
         self._links.to_scheduler(done)

@@ -1,0 +1,54 @@
+"""Turns what a caller passes into the arrays and weights that a graph needs."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lahar.protocol.codec import Frame
+from lahar.protocol.errors import GraphError
+from lahar.protocol.graph import Graph, TensorType
+from lahar.protocol.values import Array
+
+
+def input_arrays(graph: Graph, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+    """Copies, in the graph's types. The scheduler checks the names and shapes."""
+    arrays = {}
+    for name, values in inputs.items():
+        try:
+            array = np.asarray(values)
+        except ValueError:
+            raise GraphError(f"the rows of input {name!r} must be equally long") from None
+        if array.dtype.kind not in "fiub":
+            raise GraphError(f"input {name!r} must hold real numbers, not {array.dtype}")
+        is_ids = name in graph.buffers and graph.buffers[name].type is TensorType.I32
+        with np.errstate(all="ignore"):
+            arrays[name] = array.astype(np.int32 if is_ids else np.float32)
+        if is_ids and not np.array_equal(arrays[name], array):
+            raise GraphError(f"input {name!r} must hold whole numbers that fit 32 bits")
+    return arrays
+
+
+def rows_per_step(graph: Graph, arrays: Mapping[str, Array]) -> int:
+    per_token = (
+        a for name, a in arrays.items() if name in graph.buffers and graph.buffers[name].axis
+    )
+    return max((len(array) for array in per_token if array.ndim), default=1) or 1
+
+
+def weight_bytes(graph: Graph, supplied: Mapping[str, Frame]) -> dict[str, Frame]:
+    """The bytes of every weight that a node reads, by sha256."""
+    found: dict[str, Frame] = {}
+    for name in dict.fromkeys(name for node in graph.nodes for name in node.inputs):
+        if (weight := graph.buffers[name]).sha256 is None:
+            continue
+        data = graph.inline_weights.get(name, supplied.get(weight.sha256))
+        if data is None:
+            raise GraphError(
+                f"the bytes of weight {name!r} were not supplied; give the model that the graph "
+                "was made from, with --weights (in Python, weights=model.weights)"
+            )
+        if (size := memoryview(data).nbytes) != weight.nbytes({}):
+            raise GraphError(f"{size:,} bytes do not fit the weight {weight}")
+        found[weight.sha256] = data
+    return found

@@ -1,0 +1,213 @@
+"""The client for trio programs."""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, Self, TypeVar
+
+from numpy.typing import ArrayLike
+from pydantic import ValidationError
+
+from lahar.protocol import messages as m
+from lahar.protocol.addresses import DEFAULT_ADDRESS
+from lahar.protocol.client.arrays import input_arrays, rows_per_step, weight_bytes
+from lahar.protocol.client.link import Exchange, Holding, Link, open_link
+from lahar.protocol.codec import Frame
+from lahar.protocol.errors import LaharError, explain
+from lahar.protocol.graph import Graph
+from lahar.protocol.steps import Sampling
+from lahar.protocol.timing import TimingEvent
+from lahar.protocol.values import Array
+
+DEFAULT_CONTEXT = 4096
+
+_Reply = TypeVar("_Reply", bound=m.Reply)
+
+
+@asynccontextmanager
+async def connect_async(
+    address: str = DEFAULT_ADDRESS, *, timeout_s: float = 10.0
+) -> AsyncIterator["AsyncClient"]:
+    """Waits up to `timeout_s` for a scheduler. Leaving the block unloads the client's graphs."""
+    async with open_link(address, timeout_s) as link:
+        yield AsyncClient(link)
+
+
+class AsyncClient:
+    """Any number of tasks may use it at once."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def submit(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, ArrayLike] | None = None,
+        *,
+        weights: Mapping[str, Frame] | None = None,
+        on_timing: Callable[[TimingEvent], object] | None = None,
+    ) -> dict[str, Array]:
+        """Loads the graph, runs one step, and unloads it. Returns the outputs by name."""
+        arrays = input_arrays(graph, inputs or {})
+        tokens = rows_per_step(graph, arrays)
+        program = await self.load(
+            graph, weights=weights, context=tokens, step_tokens=tokens, on_timing=on_timing
+        )
+        with program:
+            return await program.step(arrays)
+
+    async def load(
+        self,
+        graph: Graph,
+        *,
+        weights: Mapping[str, Frame] | None = None,
+        context: int = DEFAULT_CONTEXT,
+        sequences: int = 1,
+        step_tokens: int | None = None,
+        on_timing: Callable[[TimingEvent], object] | None = None,
+        on_progress: Callable[[int, int], object] | None = None,
+    ) -> "AsyncProgram":
+        """Places the graph on the workers, with KV room for `sequences` times `context` tokens.
+
+        `weights` holds the bytes of its stored weights, by sha256. `on_progress` gets the bytes
+        sent and the total.
+        """
+        graph = graph.copy()
+        holding = Holding(weight_bytes(graph, weights or {}), on_timing)
+        room = {"context": context, "sequences": sequences, "step_tokens": step_tokens}
+        fields = {"graph": graph._to_document(), "wants_timing": on_timing is not None, **room}
+        with _ask(self._link, m.Load, holding, **fields) as exchange:
+            self._link.holdings[exchange.request] = holding
+            try:
+                while isinstance(answer := await exchange.answer(), m.Loading):
+                    if on_progress:
+                        on_progress(answer.done_bytes, answer.total_bytes)
+                assert isinstance(answer, m.Loaded)
+                holding.program = answer.placed.program
+                if on_timing:
+                    on_timing(answer.placed)
+            except BaseException:
+                self._link.lose(exchange.request, "the load failed")
+                raise
+        return AsyncProgram(self._link, graph, answer, holding)
+
+    async def status(self) -> m.Status:
+        """The scheduler's `workers`, and the names of its loaded `graphs`."""
+        return await _reply(_ask(self._link, m.GetStatus, None), m.Status)
+
+
+class AsyncProgram:
+    """A loaded graph. Closing it, or leaving its `with` block, frees its memory on the workers."""
+
+    def __init__(self, link: Link, graph: Graph, loaded: m.Loaded, holding: Holding) -> None:
+        self.stages = loaded.placed.stages
+        """Where its parts run."""
+        self._link = link
+        self._graph = graph
+        self._load_request = loaded.request
+        self._id = loaded.placed.program
+        self._holding = holding
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._link.notify(m.Cancel(request=self._load_request))
+        self._link.lose(self._load_request, "the program is closed")
+
+    async def step(
+        self,
+        inputs: Mapping[str, ArrayLike] | None = None,
+        *,
+        outputs: Iterable[str] | None = None,
+        sampled: int = 1,
+    ) -> dict[str, Array]:
+        """Runs the graph once. If it has state, the step's tokens follow those of earlier steps.
+
+        `outputs` names those to fetch (by default, all). `select_rows` keeps the last `sampled`.
+        """
+        arrays = input_arrays(self._graph, inputs or {})
+        exchange = self._ask(m.RunStep, inputs=arrays, outputs=outputs, sampled=sampled)
+        return {
+            name: a.copy() for name, a in (await _reply(exchange, m.StepResult)).outputs.items()
+        }
+
+    async def reset(self) -> None:
+        """Makes the next step start a new sequence."""
+        await _reply(self._ask(m.Reset), m.Done)
+
+    def generate(
+        self,
+        prompt: Iterable[int],
+        *,
+        max_tokens: int | None = None,
+        sampling: Sampling | None = None,
+        stop_tokens: Iterable[int] = (),
+    ) -> "AsyncGeneration":
+        """Starts to continue the prompt, greedily by default. Requests that overlap share steps."""
+        exchange = self._ask(
+            m.Generate,
+            prompt=tuple(prompt),
+            max_tokens=2**31 - 1 if max_tokens is None else max_tokens,
+            sampling=sampling or Sampling(),
+            stop_tokens=tuple(stop_tokens),
+        )
+        return AsyncGeneration(exchange)
+
+    def _ask(self, kind: type[m.Request], **fields: Any) -> Exchange:
+        return _ask(self._link, kind, self._holding, program=self._id, **fields)
+
+
+class AsyncGeneration:
+    """Yields token ids, including the stop token. Closing it early cancels the rest."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self.finish_reason: m.FinishReason | None = None
+        """Set with the last token: "stop", or "length" at `max_tokens` or the context's end."""
+        self._exchange = exchange
+        self._is_closed = False
+
+    @property
+    def received(self) -> int:
+        """How many tokens have arrived, whether or not they have been read."""
+        return self._exchange.received
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._exchange.close(cancel=self.finish_reason is None)
+        self._exchange.deliver(LaharError("the generation is closed"))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> int:
+        if self._is_closed:
+            raise StopAsyncIteration
+        answer = await self._exchange.answer()
+        assert isinstance(answer, tuple)
+        token, self.finish_reason = answer
+        if self.finish_reason:
+            self.close()
+        return token
+
+
+def _ask(link: Link, kind: type[m.Request], holding: Holding | None, **fields: Any) -> Exchange:
+    try:
+        return link.ask(lambda request: kind(request=request, **fields), holding)
+    except ValidationError as error:
+        raise LaharError(explain(error)) from None
+
+
+async def _reply(exchange: Exchange, kind: type[_Reply]) -> _Reply:
+    with exchange:
+        answer = await exchange.answer()
+    assert isinstance(answer, kind)
+    return answer

@@ -1,0 +1,173 @@
+"""The blocking client. It runs the trio client on a thread of its own, where callbacks run too."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Self
+
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+from numpy.typing import ArrayLike
+
+from lahar.protocol import messages as m
+from lahar.protocol.addresses import DEFAULT_ADDRESS
+from lahar.protocol.client.asynchronous import (
+    DEFAULT_CONTEXT,
+    AsyncClient,
+    AsyncGeneration,
+    AsyncProgram,
+    connect_async,
+)
+from lahar.protocol.codec import Frame
+from lahar.protocol.graph import Graph
+from lahar.protocol.steps import Sampling
+from lahar.protocol.timing import TimingEvent
+from lahar.protocol.values import Array
+
+
+@contextmanager
+def connect(address: str = DEFAULT_ADDRESS, *, timeout_s: float = 10.0) -> Iterator["Client"]:
+    """Waits up to `timeout_s` for a scheduler. Leaving the block unloads the client's graphs."""
+    with (
+        start_blocking_portal("trio") as portal,
+        portal.wrap_async_context_manager(connect_async(address, timeout_s=timeout_s)) as client,
+    ):
+        yield Client(portal, client)
+
+
+class Client:
+    """`AsyncClient`, without the awaits. Any number of threads may use it at once."""
+
+    def __init__(self, portal: BlockingPortal, inner: AsyncClient) -> None:
+        self._portal = portal
+        self._inner = inner
+
+    def submit(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, ArrayLike] | None = None,
+        *,
+        weights: Mapping[str, Frame] | None = None,
+        on_timing: Callable[[TimingEvent], object] | None = None,
+    ) -> dict[str, Array]:
+        """Loads the graph, runs one step, and unloads it. Returns the outputs by name."""
+        submit = partial(self._inner.submit, graph, inputs, weights=weights, on_timing=on_timing)
+        return self._portal.call(submit)
+
+    def load(
+        self,
+        graph: Graph,
+        *,
+        weights: Mapping[str, Frame] | None = None,
+        context: int = DEFAULT_CONTEXT,
+        sequences: int = 1,
+        step_tokens: int | None = None,
+        on_timing: Callable[[TimingEvent], object] | None = None,
+        on_progress: Callable[[int, int], object] | None = None,
+    ) -> "Program":
+        """See `AsyncClient.load`."""
+        load = partial(
+            self._inner.load,
+            graph,
+            weights=weights,
+            context=context,
+            sequences=sequences,
+            step_tokens=step_tokens,
+            on_timing=on_timing,
+            on_progress=on_progress,
+        )
+        return Program(self._portal, self._portal.call(load))
+
+    def status(self) -> m.Status:
+        """The scheduler's `workers`, and the names of its loaded `graphs`."""
+        return self._portal.call(self._inner.status)
+
+
+class _Closing:
+    def __init__(self, portal: BlockingPortal, close: Callable[[], None]) -> None:
+        self._portal = portal
+        self._close = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        # The portal stops when the client closes, and that has closed everything else.
+        with suppress(RuntimeError):
+            self._portal.call(self._close)
+
+
+class Program(_Closing):
+    """A loaded graph. Closing it, or leaving its `with` block, frees its memory on the workers."""
+
+    def __init__(self, portal: BlockingPortal, inner: AsyncProgram) -> None:
+        super().__init__(portal, inner.close)
+        self.stages = inner.stages
+        """Where its parts run."""
+        self._inner = inner
+
+    def step(
+        self,
+        inputs: Mapping[str, ArrayLike] | None = None,
+        *,
+        outputs: Iterable[str] | None = None,
+        sampled: int = 1,
+    ) -> dict[str, Array]:
+        """See `AsyncProgram.step`."""
+        return self._portal.call(
+            partial(self._inner.step, inputs, outputs=outputs, sampled=sampled)
+        )
+
+    def reset(self) -> None:
+        """Makes the next step start a new sequence."""
+        self._portal.call(self._inner.reset)
+
+    def generate(
+        self,
+        prompt: Iterable[int],
+        *,
+        max_tokens: int | None = None,
+        sampling: Sampling | None = None,
+        stop_tokens: Iterable[int] = (),
+    ) -> "Generation":
+        """Starts to continue the prompt, greedily by default. Requests that overlap share steps."""
+        start = partial(
+            self._inner.generate,
+            tuple(prompt),
+            max_tokens=max_tokens,
+            sampling=sampling,
+            stop_tokens=stop_tokens,
+        )
+        return Generation(self._portal, self._portal.call(start))
+
+
+class Generation(_Closing):
+    """Yields token ids, including the stop token. Closing it early cancels the rest."""
+
+    def __init__(self, portal: BlockingPortal, inner: AsyncGeneration) -> None:
+        super().__init__(portal, inner.close)
+        self._inner = inner
+
+    @property
+    def finish_reason(self) -> m.FinishReason | None:
+        """Set with the last token: "stop", or "length" at `max_tokens` or the context's end."""
+        return self._inner.finish_reason
+
+    @property
+    def received(self) -> int:
+        """How many tokens have arrived, whether or not they have been read."""
+        return self._inner.received
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> int:
+        token = self._portal.call(self._next)
+        if token is None:
+            raise StopIteration
+        return token
+
+    async def _next(self) -> int | None:
+        return await anext(self._inner, None)

@@ -1,0 +1,169 @@
+"""A client's connection: matches replies to requests, and serves weights to workers."""
+
+import itertools
+import math
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Self, TypeAlias
+
+import numpy as np
+import trio
+import zmq
+
+from lahar.protocol import messages as m
+from lahar.protocol.codec import Frame
+from lahar.protocol.errors import GraphError, LaharError, sole_error
+from lahar.protocol.sockets import Monitor, PeerGone, Socket
+from lahar.protocol.timing import TimingEvent
+
+Answer: TypeAlias = m.Reply | tuple[int, m.FinishReason | None]
+
+
+@dataclass(eq=False)
+class Holding:
+    """What the link keeps for a graph that is loading or loaded."""
+
+    weights: Mapping[str, Frame]
+    on_timing: Callable[[TimingEvent], object] | None
+    program: int | None = None
+    lost: str | None = None
+    exchanges: set["Exchange"] = field(default_factory=set)
+
+
+class Exchange:
+    """One request and its answers."""
+
+    def __init__(self, link: "Link", request: int, holding: Holding | None) -> None:
+        self.request = request
+        self.received = 0
+        self._link = link
+        self._holding = holding
+        # The scheduler sends no more than the request asked for.
+        self._sender, self._answers = trio.open_memory_channel[Answer | LaharError](math.inf)
+        self._is_open = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self.close(cancel=failure is not None)
+
+    def deliver(self, answer: Answer | LaharError) -> None:
+        self._sender.send_nowait(answer)
+
+    async def answer(self) -> Answer:
+        answer = await self._answers.receive()
+        if isinstance(answer, LaharError):
+            self.close(cancel=False)
+            self.deliver(answer)
+            raise answer
+        return answer
+
+    def close(self, *, cancel: bool) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._link.exchanges.pop(self.request)
+            if self._holding:
+                self._holding.exchanges.discard(self)
+            if cancel:
+                self._link.notify(m.Cancel(request=self.request))
+
+
+class Link:
+    def __init__(self, socket: Socket) -> None:
+        self.exchanges: dict[int, Exchange] = {}
+        self.holdings: dict[int, Holding] = {}
+        """By the number of the request that loaded each."""
+        self._socket = socket
+        self._numbers = itertools.count()
+        self._broken: str | None = None
+
+    def ask(self, build: Callable[[int], m.Request], holding: Holding | None = None) -> Exchange:
+        """Sends the request that `build` makes from a fresh number."""
+        if reason := self._broken or (holding and holding.lost):
+            raise LaharError(reason)
+        request = build(next(self._numbers))
+        self._socket.send(request)
+        exchange = self.exchanges[request.request] = Exchange(self, request.request, holding)
+        if holding:
+            holding.exchanges.add(exchange)
+        return exchange
+
+    def notify(self, message: m.Message) -> None:
+        if not self._broken:
+            with suppress(PeerGone):
+                self._socket.send(message)
+
+    def lose(self, request: int, reason: str) -> None:
+        if holding := self.holdings.pop(request, None):
+            holding.lost = reason
+            for exchange in holding.exchanges:
+                exchange.deliver(LaharError(reason))
+
+    def break_off(self, reason: str) -> None:
+        self._broken = self._broken or reason
+        for exchange in self.exchanges.values():
+            exchange.deliver(LaharError(reason))
+
+    async def listen(self) -> None:
+        while True:
+            match message := await self._socket.receive():
+                case m.Tokens():
+                    for request, token, finish in message.items:
+                        self._deliver(request, (token, finish))
+                case m.Timed():
+                    for holding in self.holdings.values():
+                        if holding.program == message.event.program and holding.on_timing:
+                            holding.on_timing(message.event)
+                case m.Reply():
+                    self._deliver(message.request, message)
+                case m.Failed(request=None):
+                    self.break_off(message.reason)
+                case m.Failed(request=int(request)):
+                    kind = GraphError if message.blames_graph else LaharError
+                    self._deliver(request, kind(message.reason))
+                case m.Lost():
+                    self.lose(message.request, message.reason)
+                case m.WantWeight():
+                    self._send_weight(message)
+
+    async def watch(self, connection: Monitor, address: str) -> None:
+        await connection.disconnected()
+        self.break_off(f"lost the connection to the scheduler at {address}")
+
+    def _deliver(self, request: int, answer: Answer | LaharError) -> None:
+        if exchange := self.exchanges.get(request):
+            exchange.received += 1
+            exchange.deliver(answer)
+
+    def _send_weight(self, want: m.WantWeight) -> None:
+        for holding in self.holdings.values():
+            if want.sha256 in holding.weights:
+                data = np.frombuffer(holding.weights[want.sha256], np.uint8)[want.offset :][
+                    : want.size
+                ]
+                self.notify(m.WeightData(epoch=want.epoch, stage=want.stage, data=data))
+                return
+
+
+@asynccontextmanager
+async def open_link(address: str, timeout_s: float) -> AsyncIterator[Link]:
+    with Socket.open(zmq.DEALER) as socket, socket.monitored() as connection, sole_error():
+        socket.connect(address)
+        with trio.move_on_after(timeout_s) as waiting:
+            await connection.connected()
+        if waiting.cancelled_caught:
+            raise LaharError(
+                f"no scheduler answered at {address} within {timeout_s:g} s; "
+                "start one with `lahar up`"
+            )
+        link = Link(socket)
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(link.listen)
+                nursery.start_soon(link.watch, connection, address)
+                yield link
+                nursery.cancel_scope.cancel()
+        finally:
+            link.break_off("the client is closed")

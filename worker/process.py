@@ -1,0 +1,16 @@
+"""A worker's whole life: opens its device, checks it, and serves."""
+
+import trio
+
+from lahar.protocol.logs import Logger
+from lahar.worker.config import WorkerConfig
+from lahar.worker.devices import SOFTWARE_ONLY, open_device
+from lahar.worker.service import serve
+
+
+def run_worker(config: WorkerConfig, log: Logger, turn: int = 0) -> None:
+    """`turn` numbers the workers that start together, so that they spread over the devices."""
+    with open_device(config, turn) as gpu:
+        if gpu and gpu.device.info.kind == "software" and config.device == "auto" and turn == 0:
+            log.warning(SOFTWARE_ONLY, device=gpu.device.info.name)
+        trio.run(serve, config, gpu, log)
