@@ -1,0 +1,1 @@
+"""Cuts a graph into stages and places them on workers. Nothing here does I/O."""

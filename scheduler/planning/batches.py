@@ -1,0 +1,52 @@
+"""Node batches, and the units of them that must stay on one worker."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TypeAlias
+
+from lahar.protocol.graph import BufferKind, Graph, Node
+
+NodeBatch: TypeAlias = Sequence[Node]
+"""Consecutive nodes, in topological order, with one domain and one layer."""
+
+Unit: TypeAlias = list[NodeBatch]
+
+
+def node_batches(graph: Graph) -> list[NodeBatch]:
+    ordered = (graph.nodes[id] for id in graph.topological_order())
+    return [list(nodes) for _, nodes in groupby(ordered, lambda n: (n.domain, n.layer_index))]
+
+
+def units_of(graph: Graph, batches: Sequence[NodeBatch], workers: int) -> list[Unit]:
+    """Joins the batches between the first and last use of a state, which has a single home."""
+    uses = [
+        {
+            name
+            for node in batch
+            for name in node.inputs
+            if graph.buffers[name].kind is BufferKind.STATE
+        }
+        for batch in batches
+    ]
+    last_use = {name: index for index, names in enumerate(uses) for name in names}
+    units: list[Unit] = []
+    reach = -1
+    for index, batch in enumerate(batches):
+        if index > reach:
+            units.append([])
+        units[-1].append(batch)
+        reach = max([reach, *(last_use[name] for name in uses[index])])
+    return _with_ends_attached(units, workers)
+
+
+def _with_ends_attached(units: list[Unit], workers: int) -> list[Unit]:
+    """An embedding or an output head is not worth a worker while there are layers to go round."""
+    layered = [
+        index for index, unit in enumerate(units) if any(b[0].layer_index is not None for b in unit)
+    ]
+    if len(layered) < max(workers, 2):
+        return units
+    first, last = layered[0], layered[-1]
+    head = [batch for unit in units[: first + 1] for batch in unit]
+    tail = [batch for unit in units[last:] for batch in unit]
+    return [head, *units[first + 1 : last], tail]

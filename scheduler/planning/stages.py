@@ -1,0 +1,84 @@
+"""Stages, and what crosses the cuts between them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lahar.protocol.graph import Buffer, BufferKind, Graph
+from lahar.protocol.messages import Register, Route
+from lahar.protocol.timing import StagePlacement
+from lahar.scheduler.planning.batches import NodeBatch
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    index: int
+    worker: Register
+    batches: Sequence[NodeBatch]
+    memory_bytes: int
+    weights: Sequence[Buffer]
+    reads: frozenset[str]
+    writes: frozenset[str]
+    sources: tuple[int, ...]
+    routes: tuple[Route, ...]
+
+    @property
+    def layers(self) -> tuple[int, int] | None:
+        found = [layer for batch in self.batches if (layer := batch[0].layer_index) is not None]
+        return (min(found), max(found)) if found else None
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes({}) for weight in self.weights)
+
+    def described(self) -> StagePlacement:
+        return StagePlacement(
+            stage=self.index,
+            worker=self.worker.name,
+            device=self.worker.device.name,
+            hardware=self.worker.device.hardware,
+            layers=self.layers,
+            batches=tuple(tuple(node.id for node in batch) for batch in self.batches),
+            weight_bytes=self.weight_bytes,
+        )
+
+
+def wire_stages(
+    graph: Graph, parts: Sequence[tuple[Register, Sequence[NodeBatch], int]]
+) -> list[StagePlan]:
+    """`parts` are each stage's worker, batches and memory, in topological order."""
+    nodes = [[node for batch in batches for node in batch] for _, batches, _ in parts]
+    reads = [frozenset(name for node in own for name in node.inputs) for own in nodes]
+    writes = [frozenset(node.outputs[0] for node in own) for own in nodes]
+    stage_of = {node.id: index for index, own in enumerate(nodes) for node in own}
+    waits_for: dict[int, set[int]] = defaultdict(set)
+    for id, dependencies in enumerate(graph.dependencies()):
+        waits_for[stage_of[id]].update(stage_of[earlier] for earlier in dependencies)
+    for index, own in enumerate(nodes):
+        waits_for[index].discard(index)
+        if any(node.requires_host_sync for node in own):
+            for later in range(index + 1, len(parts)):
+                waits_for[later].add(index)
+
+    def route(source: int, target: int) -> Route:
+        buffers = tuple(sorted(writes[source] & reads[target]))
+        return Route(stage=target, address=parts[target][0].address, buffers=buffers)
+
+    return [
+        StagePlan(
+            index,
+            worker,
+            batches,
+            memory_bytes,
+            weights=[
+                b
+                for name in sorted(reads[index])
+                if (b := graph.buffers[name]).kind is BufferKind.WEIGHT
+            ],
+            reads=reads[index],
+            writes=writes[index],
+            sources=tuple(sorted(waits_for[index])),
+            routes=tuple(route(index, to) for to in range(len(parts)) if index in waits_for[to]),
+        )
+        for index, (worker, batches, memory_bytes) in enumerate(parts)
+    ]

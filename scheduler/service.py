@@ -1,0 +1,326 @@
+"""The scheduler: one socket, on which workers register and clients load and run graphs."""
+
+import itertools
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import trio
+import zmq
+
+from lahar.protocol import messages as m
+from lahar.protocol.codec import Frame, MalformedMessage, decode
+from lahar.protocol.errors import GraphError, LaharError, sole_error
+from lahar.protocol.graph import Graph
+from lahar.protocol.logs import Logger
+from lahar.protocol.sockets import PeerGone, Socket
+from lahar.protocol.timing import TimingEvent
+from lahar.scheduler.cluster.membership import Member, Membership
+from lahar.scheduler.config import SchedulerConfig
+from lahar.scheduler.planning.memory import Demand
+from lahar.scheduler.planning.placement import place
+from lahar.scheduler.reports.timing_log import TimingLog
+from lahar.scheduler.reports.units import counted
+from lahar.scheduler.serving.program import Outlets, Program
+
+MAX_GRAPHS_PER_CLIENT = 64
+
+_TICK_SECONDS = 0.2
+
+
+@dataclass
+class _Client:
+    loads: dict[int, trio.CancelScope] = field(default_factory=dict)
+    """By request: those that wait for workers or are being planned."""
+    programs: dict[int, Program] = field(default_factory=dict)
+
+
+@asynccontextmanager
+async def open_scheduler(config: SchedulerConfig, log: Logger) -> AsyncIterator["Scheduler"]:
+    with ExitStack() as stack, sole_error():
+        socket = stack.enter_context(Socket.open(zmq.ROUTER))
+        address = socket.bind(config.listen)
+        timings = None
+        if config.timing_log:
+            timings = stack.enter_context(TimingLog(config.timing_log, append=True))
+        async with trio.open_nursery() as nursery:
+            scheduler = Scheduler(config, address, socket, nursery, log, timings)
+            nursery.start_soon(scheduler.listen)
+            nursery.start_soon(scheduler.watch_peers)
+            log.info("listening", address=address)
+            yield scheduler
+            nursery.cancel_scope.cancel()
+
+
+class Scheduler:
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        address: str,
+        socket: Socket,
+        nursery: trio.Nursery,
+        log: Logger,
+        timings: TimingLog | None,
+    ) -> None:
+        self.address = address
+        self.library: dict[str, Frame] = {}
+        """Weights, by sha256, that need not be fetched from a client."""
+        self.on_join: Callable[[m.Register], object] = lambda _: None
+        self._config = config
+        self._socket = socket
+        self._nursery = nursery
+        self._log = log
+        self._timings = timings
+        self._workers = Membership(config.worker_timeout_s)
+        self._joined = trio.lowlevel.ParkingLot()
+        self._clients: dict[bytes, _Client] = {}
+        self._owners: dict[int, bytes] = {}
+        self._program_ids = itertools.count(1)
+        self._planning = trio.Lock()
+        self._gone: set[bytes] = set()
+
+    async def wait_for_workers(self, count: int) -> None:
+        while len(self._workers) < count:
+            await self._joined.park()
+
+    async def listen(self) -> None:
+        while True:
+            identity, *frames = await self._socket.receive_frames()
+            peer, request = bytes(identity), None
+            try:
+                message = decode(frames)
+                request = getattr(message, "request", None)
+                self._handle(peer, message)
+            except MalformedMessage as error:
+                self._log.warning("refused a message", reason=str(error))
+                self._refuse(peer, error.request, error)
+            except Exception as error:
+                self._refuse(peer, request, error)
+            self._forget_gone()
+
+    async def watch_peers(self) -> None:
+        while True:
+            await trio.sleep(_TICK_SECONDS)
+            for peer in (*self._clients, *(worker.peer for worker in self._workers)):
+                self._send(peer, m.Ping())
+            self._forget_gone()
+            for worker in self._workers.tick(_TICK_SECONDS):
+                self._send(worker.peer, m.Rejoin())
+                self._lose_worker(worker, f"was silent for {self._config.worker_timeout_s:g} s")
+            self._write_timing(None)
+
+    def _handle(self, peer: bytes, message: m.Message) -> None:
+        match message:
+            case m.WeightData():
+                if self._owners.get(message.epoch) == peer:
+                    self._program(peer, message.epoch).from_client(message)
+            case m.StageMessage():
+                self._from_stage(peer, message)
+            case m.RunStep() | m.Reset() | m.Generate():
+                self._program(peer, message.program).from_client(message)
+            case m.Heartbeat():
+                self._workers.beat(message)
+            case m.Register():
+                self._register(peer, message)
+            case m.Load():
+                self._start_load(peer, message)
+            case m.Cancel():
+                self._cancel(peer, message)
+            case m.GetStatus():
+                self._send(peer, self._status(message.request))
+            case _:
+                raise LaharError(f"a scheduler does not take {type(message).__name__} messages")
+
+    # Workers
+
+    def _register(self, peer: bytes, registration: m.Register) -> None:
+        # A worker that restarts quickly can be back before its absence was noticed.
+        if namesake := self._workers.named(registration.name):
+            self._send(namesake.peer, m.Ping())
+            self._forget_gone()
+        self._workers.join(peer, registration)
+        self._log.info("worker joined", name=registration.name, device=registration.device.name)
+        self.on_join(registration)
+        self._joined.unpark_all()
+
+    def _lose_worker(self, worker: Member, how: str) -> None:
+        self._workers.leave(worker)
+        self._log.warning(f"a worker {how}", name=worker.name)
+        for program in self._programs():
+            if any(stage.worker.name == worker.name for stage in program.placement.stages):
+                self._fail(program, f"worker {worker.name!r} {how}")
+
+    def _from_stage(self, peer: bytes, message: m.StageMessage) -> None:
+        if message.epoch not in self._owners:
+            return
+        program = self._program(self._owners[message.epoch], message.epoch)
+        stages = program.placement.stages
+        worker = (
+            self._workers.named(stages[message.stage].worker.name)
+            if message.stage < len(stages)
+            else None
+        )
+        if worker is None or worker.peer != peer:
+            raise LaharError("that stage is not on this worker")
+        if isinstance(message, m.StageFailed):
+            self._fail(program, f"worker {worker.name!r} failed: {message.reason}")
+        else:
+            program.from_stage(message)
+
+    # Programs
+
+    def _start_load(self, peer: bytes, load: m.Load) -> None:
+        client = self._clients.setdefault(peer, _Client())
+        if len(client.loads) + len(client.programs) >= MAX_GRAPHS_PER_CLIENT:
+            raise LaharError(
+                f"a client can hold at most {MAX_GRAPHS_PER_CLIENT} graphs; close some"
+            )
+        if load.request in client.loads:
+            raise LaharError(f"request {load.request} is already in use")
+        client.loads[load.request] = trio.CancelScope()
+        self._nursery.start_soon(self._load, peer, client, load)
+
+    async def _load(self, peer: bytes, client: _Client, load: m.Load) -> None:
+        try:
+            with client.loads[load.request]:
+                graph = Graph._from_document(load.graph)
+                await trio.to_thread.run_sync(graph.validate, abandon_on_cancel=True)
+                async with self._planning:
+                    await self._place(peer, client, load, graph)
+        except Exception as error:
+            self._refuse(peer, load.request, error)
+        finally:
+            del client.loads[load.request]
+
+    async def _place(self, peer: bytes, client: _Client, load: m.Load, graph: Graph) -> None:
+        demand = Demand(load.context, load.sequences, load.step_tokens)
+        while True:
+            workers = await self._enough_workers()
+            offers = [worker.registration for worker in workers]
+            placement = await trio.to_thread.run_sync(
+                place, graph, demand, offers, self._used_bytes(), abandon_on_cancel=True
+            )
+            await trio.lowlevel.checkpoint_if_cancelled()
+            if all(self._workers.named(worker.name) is worker for worker in workers):
+                break
+        peer_of = {worker.name: worker.peer for worker in workers}
+        peers = [peer_of[stage.worker.name] for stage in placement.stages]
+        outlets = Outlets(
+            to_stage=lambda message: self._send(peers[message.stage], message),
+            to_client=partial(self._send, peer),
+            to_log=self._write_timing if self._timings else None,
+        )
+        id = next(self._program_ids)
+        client.programs[id] = Program(id, load, graph, placement, self.library, outlets)
+        self._owners[id] = peer
+        self._log.info("loading", graph=graph.name, program=id, stages=len(peers))
+
+    async def _enough_workers(self) -> list[Member]:
+        wanted, seconds = self._config.min_workers, self._config.join_timeout_s
+        with trio.move_on_after(seconds):
+            await self.wait_for_workers(wanted)
+        if len(self._workers) < wanted:
+            raise LaharError(
+                f"after {seconds:g} s the scheduler has {counted(len(self._workers), 'worker')} "
+                f"and needs {wanted}; start one with `lahar worker --connect {self.address}`"
+            )
+        return list(self._workers)
+
+    def _program(self, peer: bytes, id: int) -> Program:
+        if self._owners.get(id) != peer:
+            raise LaharError(f"program {id} is not loaded")
+        return self._clients[peer].programs[id]
+
+    def _programs(self) -> list[Program]:
+        return [self._program(peer, id) for id, peer in self._owners.items()]
+
+    def _cancel(self, peer: bytes, cancel: m.Cancel) -> None:
+        client = self._clients.get(peer, _Client())
+        if cancel.request in client.loads:
+            client.loads[cancel.request].cancel()
+        for program in list(client.programs.values()):
+            if program.load_request == cancel.request:
+                self._unload(program.id)
+            else:
+                program.from_client(cancel)
+
+    def _fail(self, program: Program, reason: str) -> None:
+        self._log.info("a program failed", program=program.id, reason=reason)
+        lost = m.Lost(request=program.load_request, reason=reason)
+        self._send(self._owners[program.id], lost)
+        self._unload(program.id)
+
+    def _unload(self, id: int) -> None:
+        self._clients[self._owners.pop(id)].programs.pop(id).drop_stages()
+
+    def _used_bytes(self) -> Counter[str]:
+        used: Counter[str] = Counter()
+        for program in self._programs():
+            used.update(
+                {stage.worker.name: stage.memory_bytes for stage in program.placement.stages}
+            )
+        return used
+
+    def _status(self, request: int) -> m.Status:
+        programs, used = self._programs(), self._used_bytes()
+        layers = {s.worker.name: s.layers for program in programs for s in program.placement.stages}
+        workers = (
+            m.WorkerStatus(
+                name=offer.name,
+                pid=offer.pid,
+                device=offer.device.name,
+                memory_bytes=min(
+                    offer.device.free_bytes, offer.max_memory or offer.device.free_bytes
+                ),
+                used_bytes=used[offer.name],
+                layers=layers.get(offer.name),
+            )
+            for offer in (worker.registration for worker in self._workers)
+        )
+        return m.Status(
+            request=request, workers=tuple(workers), graphs=tuple(p.name for p in programs)
+        )
+
+    # Output
+
+    def _send(self, peer: bytes, message: m.Message) -> None:
+        try:
+            self._socket.send(message, to=peer)
+        except PeerGone:
+            self._gone.add(peer)
+
+    def _refuse(self, peer: bytes, request: int | None, error: Exception) -> None:
+        """One request's trouble, even a bug, must not end the service."""
+        reason = str(error)
+        if not isinstance(error, LaharError):
+            self._log.error("a request failed unexpectedly", exc_info=error)
+            reason = f"internal error in the scheduler: {type(error).__name__}: {error}"
+        self._send(
+            peer,
+            m.Failed(request=request, reason=reason, blames_graph=isinstance(error, GraphError)),
+        )
+
+    def _forget_gone(self) -> None:
+        while self._gone:
+            peer = self._gone.pop()
+            if worker := self._workers.at(peer):
+                self._lose_worker(worker, "disconnected")
+            if client := self._clients.get(peer):
+                for scope in client.loads.values():
+                    scope.cancel()
+                for id in list(client.programs):
+                    self._unload(id)
+                del self._clients[peer]
+
+    def _write_timing(self, event: TimingEvent | None) -> None:
+        """None flushes. A full disk costs the log, not the service."""
+        try:
+            if self._timings and event:
+                self._timings.write(event)
+            elif self._timings:
+                self._timings.flush()
+        except OSError as error:
+            self._log.error("stopped writing the timing log", reason=error.strerror)
+            self._timings = None

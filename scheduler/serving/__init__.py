@@ -1,0 +1,1 @@
+"""Loaded graphs: their requests, KV pages and steps."""

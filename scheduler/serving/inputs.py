@@ -1,0 +1,77 @@
+"""Checks what a client feeds a loaded graph."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from lahar.protocol.errors import GraphError
+from lahar.protocol.graph import Buffer, BufferKind, Graph, OpType
+from lahar.protocol.graph.buffers import NUMPY_TYPES
+from lahar.protocol.values import Array
+
+
+class TokenLoop(NamedTuple):
+    """Where a language model's graph takes tokens, and where it gives the next one."""
+
+    input: str
+    sampled: str
+
+
+class Interface:
+    """A graph's inputs and outputs."""
+
+    def __init__(self, graph: Graph) -> None:
+        buffers = graph.buffers
+        self.inputs = {b.name: b for b in buffers.values() if b.kind is BufferKind.INPUT}
+        self.outputs = tuple(b.name for b in buffers.values() if b.kind is BufferKind.OUTPUT)
+        self._id_limits: dict[str, int] = {}
+        for ids, table in (node.inputs for node in graph.nodes if node.op is OpType.EMBED):
+            rows = buffers[table].rows({})
+            self._id_limits[ids] = min(rows, self._id_limits.get(ids, rows))
+        self.loop = self._find_loop(graph)
+
+    def count_tokens(self, values: Mapping[str, Array]) -> int:
+        """Raises `GraphError` unless `values` are the inputs of one step."""
+        _require_known("input", values, self.inputs)
+        if missing := self.inputs.keys() - values.keys():
+            raise GraphError(f"input {self.inputs[min(missing)]} is missing")
+        per_token = [values[name] for name, buffer in self.inputs.items() if buffer.axis]
+        tokens = max(1, len(per_token[0])) if per_token and per_token[0].ndim else 1
+        for name, array in values.items():
+            _check_array(self.inputs[name], array, tokens)
+            if name in self._id_limits:
+                self.check_ids(name, int(array.min()), int(array.max()))
+        return tokens
+
+    def check_ids(self, name: str, lowest: int, highest: int) -> None:
+        limit = self._id_limits[name]
+        if lowest < 0 or highest >= limit:
+            bad = lowest if lowest < 0 else highest
+            raise GraphError(
+                f"id {bad} in {name!r} is outside the embedding table's 0 to {limit - 1}"
+            )
+
+    def check_outputs(self, names: Iterable[str]) -> None:
+        _require_known("output", names, self.outputs)
+
+    def _find_loop(self, graph: Graph) -> TokenLoop | None:
+        readers = [node for node in graph.nodes if not self.inputs.keys().isdisjoint(node.inputs)]
+        samplers = [node for node in graph.nodes if node.op is OpType.SAMPLE]
+        shapes = [buffer.shape for buffer in self.inputs.values()]
+        if shapes == [("tokens",)] and [node.op for node in readers] == [OpType.EMBED] and samplers:
+            return TokenLoop(readers[0].inputs[0], samplers[0].outputs[0])
+        return None
+
+
+def _require_known(kind: str, names: Iterable[str], known: Iterable[str]) -> None:
+    if unknown := set(names).difference(known):
+        listed = ", ".join(map(repr, known))[:200] or "none"
+        raise GraphError(f"the graph has no {kind} named {min(unknown)[:100]!r}; it has {listed}")
+
+
+def _check_array(buffer: Buffer, array: Array, tokens: int) -> None:
+    shape = buffer.sized({"tokens": tokens})
+    if array.dtype != NUMPY_TYPES[buffer.type] or array.shape != shape:
+        raise GraphError(
+            f"input {buffer} needs {NUMPY_TYPES[buffer.type]} {list(shape)}, "
+            f"not {array.dtype} {list(array.shape)}"
+        )

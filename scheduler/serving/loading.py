@@ -1,0 +1,103 @@
+"""Streams node batches and weights to the stages, as fast as they ask for them."""
+
+import time
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from lahar.protocol import messages as m
+from lahar.protocol.codec import Frame
+from lahar.protocol.graph import Graph
+from lahar.protocol.timing import Placed
+from lahar.scheduler.planning.placement import Placement
+from lahar.scheduler.serving.inputs import TokenLoop
+from lahar.scheduler.serving.pipeline import ToStage
+
+_PROGRESS_REPORTS = 100
+
+
+class Loader:
+    """Weights come from `library` if it has them all. Otherwise they come from the client."""
+
+    def __init__(
+        self,
+        epoch: int,
+        request: int,
+        graph: Graph,
+        placement: Placement,
+        library: Mapping[str, Frame],
+        to_stage: ToStage,
+        to_client: Callable[[m.Message], None],
+    ) -> None:
+        self.request = request
+        self._epoch = epoch
+        self._graph = graph
+        self._placement = placement
+        self._to_stage = to_stage
+        self._to_client = to_client
+        stages = placement.stages
+        is_local = all(weight.sha256 in library for stage in stages for weight in stage.weights)
+        self._library = library if is_local else None
+        self._unready = {stage.index for stage in stages}
+        self._total_bytes = sum(stage.weight_bytes for stage in stages)
+        self._sent_bytes = self._reported_bytes = 0
+        self._started_ns = time.monotonic_ns()
+
+    def begin(self, loop: TokenLoop | None) -> None:
+        stages = self._placement.stages
+        for stage in stages:
+            feed = None
+            if loop and loop.sampled in stage.writes:
+                reader = next(other for other in stages if loop.input in other.reads)
+                feed = m.Route(stage=reader.index, address=reader.worker.address, buffers=())
+            digests = (str(weight.sha256) for weight in stage.weights)
+            self._to_stage(
+                m.BeginStage(
+                    epoch=self._epoch,
+                    stage=stage.index,
+                    batch_count=len(stage.batches),
+                    limits=self._placement.limits,
+                    sources=stage.sources,
+                    routes=stage.routes,
+                    feed=feed,
+                    unverified=tuple(digests) if self._library is None else (),
+                )
+            )
+
+    def send_batches(self, want: m.WantBatches) -> None:
+        for batch in self._placement.stages[want.stage].batches[want.first :][: want.count]:
+            names = dict.fromkeys(name for node in batch for name in (*node.inputs, *node.outputs))
+            buffers = tuple(self._graph.buffers[name] for name in names)
+            self._to_stage(
+                m.Batch(epoch=want.epoch, stage=want.stage, nodes=tuple(batch), buffers=buffers)
+            )
+
+    def fetch_weight(self, want: m.WantWeight) -> None:
+        if self._library is None:
+            self._to_client(want)
+            return
+        data = np.frombuffer(self._library[want.sha256], np.uint8)[want.offset :][: want.size]
+        self.send_weight(m.WeightData(epoch=want.epoch, stage=want.stage, data=data))
+
+    def send_weight(self, piece: m.WeightData) -> None:
+        self._to_stage(piece)
+        self._sent_bytes += piece.data.nbytes
+        if (self._sent_bytes - self._reported_bytes) * _PROGRESS_REPORTS >= self._total_bytes:
+            self._reported_bytes = self._sent_bytes
+            self._to_client(
+                m.Loading(
+                    request=self.request, done_bytes=self._sent_bytes, total_bytes=self._total_bytes
+                )
+            )
+
+    def stage_ready(self, stage: int) -> Placed | None:
+        """The placement, once every stage is ready."""
+        self._unready.discard(stage)
+        if self._unready:
+            return None
+        return Placed(
+            program=self._epoch,
+            graph=self._graph.name,
+            stages=tuple(stage.described() for stage in self._placement.stages),
+            load_ns=time.monotonic_ns() - self._started_ns,
+        )

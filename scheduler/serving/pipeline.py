@@ -1,0 +1,89 @@
+"""Sends steps to the stages of a placement, and gathers their results."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from lahar.protocol import messages as m
+from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, Run
+from lahar.protocol.timing import StageSpan, StepTimed
+from lahar.protocol.values import Array
+from lahar.scheduler.planning.placement import Placement
+
+Phase: TypeAlias = Literal["prefill", "decode", "graph"]
+ToStage: TypeAlias = Callable[[m.StageMessage], None]
+
+# One step is queued behind each that runs, and one more covers the trip through the scheduler.
+_STEPS_AHEAD = 2
+
+
+@dataclass
+class Flight:
+    """A step that has been issued."""
+
+    step: int
+    phase: Phase
+    runs: Sequence[Run]
+    issued_ns: int
+    outputs: dict[str, Array] = field(default_factory=dict)
+    spans: dict[int, StageSpan] = field(default_factory=dict)
+
+    def timed(self, program: int) -> StepTimed:
+        return StepTimed(
+            program=program,
+            step=self.step,
+            phase=self.phase,
+            tokens=sum(run.count for run in self.runs),
+            sequences=len(self.runs),
+            depth=max(run.position + run.count for run in self.runs),
+            issued_ns=self.issued_ns,
+            finished_ns=time.monotonic_ns(),
+            stages=tuple(span for _, span in sorted(self.spans.items())),
+        )
+
+
+class Pipeline:
+    """Every stage takes steps in order, so steps also finish in order."""
+
+    def __init__(self, epoch: int, placement: Placement, to_stage: ToStage) -> None:
+        self.next_step = 0
+        self._epoch = epoch
+        self._stages = placement.stages
+        self._to_stage = to_stage
+        self._depth = min(placement.devices + _STEPS_AHEAD, MAX_STEPS_IN_FLIGHT - 1)
+        self._flights: dict[int, Flight] = {}
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._flights) < self._depth
+
+    def issue(
+        self,
+        phase: Phase,
+        runs: Sequence[Run],
+        inputs: Mapping[str, Array],
+        outputs: Sequence[str],
+        fed_input: str | None = None,
+    ) -> None:
+        self._flights[self.next_step] = Flight(self.next_step, phase, runs, time.monotonic_ns())
+        for stage in self._stages:
+            self._to_stage(
+                m.Step(
+                    epoch=self._epoch,
+                    stage=stage.index,
+                    step=self.next_step,
+                    runs=tuple(runs),
+                    inputs={name: array for name, array in inputs.items() if name in stage.reads},
+                    outputs=tuple(name for name in outputs if name in stage.writes),
+                    fed_input=fed_input,
+                )
+            )
+        self.next_step += 1
+
+    def stage_done(self, done: m.StageDone) -> Flight | None:
+        """The step, if this was its last stage."""
+        flight = self._flights[done.step]
+        flight.outputs |= done.outputs
+        flight.spans[done.stage] = done.span
+        return self._flights.pop(done.step) if len(flight.spans) == len(self._stages) else None
