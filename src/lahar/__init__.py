@@ -1,0 +1,73 @@
+"""Runs a language model, or any compute graph, across Vulkan GPUs.
+
+The names here are the public interface. Subpackages are internal, and may change in any release.
+"""
+
+from lahar.local import local_cluster
+from lahar.protocol.client.asynchronous import (
+    AsyncClient,
+    AsyncGeneration,
+    AsyncProgram,
+    connect_async,
+)
+from lahar.protocol.client.blocking import Client, Generation, Program, connect
+from lahar.protocol.errors import GraphError, LaharError, ModelError
+from lahar.protocol.graph import (
+    BottleneckKind,
+    Buffer,
+    BufferKind,
+    CriticalPathNode,
+    Edge,
+    ExecDomain,
+    Graph,
+    GraphAnalysis,
+    HardwareInfo,
+    Hotspot,
+    Node,
+    NodeAnalysis,
+    OpCost,
+    OpCount,
+    OpType,
+    TensorType,
+)
+from lahar.protocol.steps import Sampling
+from lahar.protocol.timing import Placed, Recorded, StepTimed
+from lahar.scheduler.models import Model, TextStream, Tokenizer
+
+__all__ = [
+    "AsyncClient",
+    "AsyncGeneration",
+    "AsyncProgram",
+    "BottleneckKind",
+    "Buffer",
+    "BufferKind",
+    "Client",
+    "CriticalPathNode",
+    "Edge",
+    "ExecDomain",
+    "Generation",
+    "Graph",
+    "GraphAnalysis",
+    "GraphError",
+    "HardwareInfo",
+    "Hotspot",
+    "LaharError",
+    "Model",
+    "ModelError",
+    "Node",
+    "NodeAnalysis",
+    "OpCost",
+    "OpCount",
+    "OpType",
+    "Placed",
+    "Program",
+    "Recorded",
+    "Sampling",
+    "StepTimed",
+    "TensorType",
+    "TextStream",
+    "Tokenizer",
+    "connect",
+    "connect_async",
+    "local_cluster",
+]

@@ -1,0 +1,3 @@
+from lahar.cli import main
+
+main()

@@ -1,0 +1,56 @@
+"""The `lahar` command. Results go to stdout; logs, progress and errors go to stderr."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated, NoReturn
+
+import typer
+
+from lahar.cli import bench, graphs, inspection, run, services, submit
+from lahar.protocol.errors import LaharError
+from lahar.protocol.graph.text import printable
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    *(run.run, submit.submit, bench.bench),
+    *(services.up, services.scheduler, services.worker),
+    *(graphs.graph, graphs.analyze, inspection.devices, inspection.status),
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"lahar {version('lahar')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Run a language model or any compute graph across Vulkan GPUs, and see where the time went."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="lahar")
+    except LaharError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"lahar: {printable(message)}", file=sys.stderr)
+    sys.exit(2)

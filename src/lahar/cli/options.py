@@ -1,0 +1,55 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import ValidationError
+from typer import Argument, Option
+
+from lahar.protocol.errors import LaharError, explain
+from lahar.protocol.steps import Sampling
+
+ModelSource = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A GGUF file, a checkpoint folder, or a Hugging Face id (id:QUANT for a GGUF one).",
+    ),
+]
+Workers = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        min=1,
+        help="Start N local workers and split over all of them.",
+        show_default="1",
+    ),
+]
+Connect = Annotated[
+    str | None, Option(metavar="ADDR", help="Use a running scheduler in place of local workers.")
+]
+Device = Annotated[
+    str | None,
+    Option(
+        help="auto, cpu, or an index or part of a name from `lahar devices`.", show_default="auto"
+    ),
+]
+Context = Annotated[
+    int | None,
+    Option(metavar="N", min=1, help="Room for N tokens in a sequence.", show_default="as needed"),
+]
+Out = Annotated[
+    Path | None, Option(metavar="DIR", help="Write timing.jsonl, report.json and graph.dot here.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Temperature = Annotated[float, Option(help="0 always takes the likeliest token.")]
+TopP = Annotated[
+    float, Option(help="Draw from the likeliest tokens that add up to this probability.")
+]
+
+
+def sampling_from(**fields: float) -> Sampling:
+    try:
+        return Sampling.model_validate(fields)
+    except ValidationError as error:
+        raise LaharError(explain(error)) from None

@@ -1,0 +1,159 @@
+"""`lahar run`."""
+
+import io
+import json
+import secrets
+import sys
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any
+
+import trio
+from typer import Argument, Option
+
+from lahar.cli import options
+from lahar.cli.session import Timings, Where, graph_of, open_session
+from lahar.protocol.errors import LaharError
+from lahar.protocol.steps import Sampling
+from lahar.scheduler.models import Model
+from lahar.scheduler.reports.report import measure
+
+_DEFAULT_MAX_TOKENS = 2048
+_MAX_PROMPT_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class _Question:
+    prompt: str
+    raw: bool
+    max_tokens: int
+    context: int | None
+    sampling: Sampling
+
+
+def run(
+    source: options.ModelSource,
+    prompt: Annotated[
+        str, Argument(metavar="PROMPT", help="The text, or - to read it from stdin.")
+    ],
+    raw: Annotated[
+        bool, Option("--raw", help="Continue the text, without the chat template.")
+    ] = False,
+    max_tokens: Annotated[
+        int, Option("-n", "--max-tokens", metavar="N", min=1, help="Stop after N tokens.")
+    ] = _DEFAULT_MAX_TOKENS,
+    temperature: options.Temperature = 0.8,
+    top_p: options.TopP = 0.95,
+    top_k: Annotated[
+        int, Option(help="Draw from this many of the likeliest tokens; 0 is all.")
+    ] = 0,
+    min_p: Annotated[
+        float, Option(help="Leave out tokens below this share of the likeliest.")
+    ] = 0.0,
+    seed: Annotated[
+        int | None, Option(help="Makes the draws repeatable.", show_default="random")
+    ] = None,
+    context: options.Context = None,
+    workers: options.Workers = None,
+    connect: options.Connect = None,
+    device: options.Device = None,
+    out: options.Out = None,
+    as_json: options.Json = False,
+) -> None:
+    """Stream a model's answer, then show where the time went."""
+    seed = secrets.randbits(32) if seed is None else seed
+    sampling = options.sampling_from(
+        temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p, seed=seed
+    )
+    where = Where(connect, workers, device)
+    question = _Question(
+        _read_stdin() if prompt == "-" else prompt, raw, max_tokens, context, sampling
+    )
+    model, timings = Model(source), Timings(out)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    result = trio.run(partial(_answer, model, question, where, timings, echo=not as_json))
+    if as_json:
+        print(json.dumps(result))
+    else:
+        print(flush=True)
+        timings.print_summary(model.graph)
+
+
+async def _answer(
+    model: Model, question: _Question, where: Where, timings: Timings, *, echo: bool
+) -> dict[str, Any]:
+    async with open_session(where) as session:
+        prompt = await trio.to_thread.run_sync(_encode, model, question, abandon_on_cancel=True)
+        context = _context(model, question, len(prompt))
+        graph, tokenizer = await graph_of(model), model.tokenizer
+        stream = tokenizer.stream()
+        if question.raw:
+            # A continuation keeps its leading space, and can finish the prompt's last character.
+            for token in prompt:
+                stream.push(token)
+        tokens, pieces, arrivals_ns = [], [], []
+        async with session.loaded(graph, model.weights, timings, context=context) as program:
+            asked_ns = time.monotonic_ns()
+            generation = program.generate(
+                prompt,
+                max_tokens=question.max_tokens,
+                sampling=question.sampling,
+                stop_tokens=tokenizer.stop_tokens,
+            )
+            async for token in generation:
+                arrivals_ns.append(time.monotonic_ns() - asked_ns)
+                tokens.append(token)
+                pieces.append(stream.push(token))
+                if generation.finish_reason:
+                    pieces[-1] += stream.flush()
+                if echo:
+                    print(pieces[-1], end="", flush=True)
+    measured = measure(graph, timings.measurements)
+    return {
+        "prompt_tokens": prompt,
+        "tokens": tokens,
+        "text": "".join(pieces),
+        "finish_reason": generation.finish_reason,
+        "seed": question.sampling.seed,
+        "timings": {
+            "load_ns": measured.load_ns,
+            "first_token_ns": arrivals_ns[0],
+            "last_token_ns": arrivals_ns[-1],
+            **{
+                f"{name}_tokens_per_s": phase.tokens_per_s
+                if (phase := measured.phases.get(name))
+                else None
+                for name in ("prefill", "decode")
+            },
+        },
+        "stages": [
+            stage.model_dump(include={"worker", "device", "layers"}) for stage in program.stages
+        ],
+    }
+
+
+def _read_stdin() -> str:
+    data = sys.stdin.buffer.read(_MAX_PROMPT_BYTES + 1)
+    if len(data) > _MAX_PROMPT_BYTES:
+        raise LaharError("the prompt is larger than the limit of 16 MiB")
+    return data.decode("utf-8-sig", errors="replace")
+
+
+def _encode(model: Model, question: _Question) -> list[int]:
+    if question.raw:
+        return model.tokenizer.encode(question.prompt)
+    return model.tokenizer.encode_chat([{"role": "user", "content": question.prompt}])
+
+
+def _context(model: Model, question: _Question, prompt_tokens: int) -> int:
+    context = question.context or min(model.context_length, prompt_tokens + question.max_tokens)
+    if not prompt_tokens:
+        raise LaharError("the prompt is empty")
+    if prompt_tokens >= context:
+        raise LaharError(
+            f"the prompt has {prompt_tokens:,} tokens, which leaves no room in a context of "
+            f"{context:,}; shorten it, or raise --context"
+        )
+    return context

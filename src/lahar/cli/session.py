@@ -1,0 +1,131 @@
+"""What the commands that run a graph share: a cluster, a progress bar and the timings."""
+
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+
+from lahar.local import start_cluster, worker_configs
+from lahar.protocol.client.arrays import weight_bytes
+from lahar.protocol.client.asynchronous import AsyncClient, AsyncProgram, connect_async
+from lahar.protocol.codec import Frame
+from lahar.protocol.errors import LaharError
+from lahar.protocol.graph import Graph
+from lahar.protocol.timing import TimingEvent
+from lahar.scheduler.models import Model
+from lahar.scheduler.reports import Measurements, TimingLog, summary, write_reports
+from lahar.scheduler.service import Scheduler
+
+
+@dataclass(frozen=True)
+class Where:
+    """A running scheduler, or the local workers to start."""
+
+    connect: str | None
+    workers: int | None
+    device: str | None
+
+    def __post_init__(self) -> None:
+        if self.connect and (self.workers or self.device):
+            raise LaharError(
+                "--connect uses that scheduler's workers; leave out --workers and --device"
+            )
+
+
+class Timings:
+    """Sums a program's timing events, and keeps them in a folder if there is one."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.measurements = Measurements()
+        self._folder = folder
+        self._log: TimingLog | None = None
+
+    @contextmanager
+    def collecting(self, graph: Graph) -> Iterator[None]:
+        """A run that is cut short still gets its reports. One that never loads keeps the old."""
+        if self._folder:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            yield
+        finally:
+            if self._folder and self._log:
+                self._log.close()
+                write_reports(self._folder, graph, self.measurements)
+
+    def add(self, event: TimingEvent) -> None:
+        self.measurements.add(event)
+        if self._folder:
+            self._log = self._log or TimingLog(self._folder / "timing.jsonl")
+            self._log.write(event)
+
+    def print_summary(self, graph: Graph) -> None:
+        Console(stderr=True).print("", summary(graph, self.measurements))
+
+
+class Session:
+    def __init__(self, client: AsyncClient, local: Scheduler | None, workers: int) -> None:
+        self._client = client
+        self._local = local
+        self._workers = workers
+
+    @asynccontextmanager
+    async def loaded(
+        self,
+        graph: Graph,
+        weights: Mapping[str, Frame],
+        timings: Timings | None,
+        *,
+        context: int,
+        sequences: int = 1,
+        step_tokens: int | None = None,
+    ) -> AsyncIterator[AsyncProgram]:
+        if self._local:
+            self._local.library |= weight_bytes(graph, weights)
+            await self._local.wait_for_workers(self._workers)
+        with timings.collecting(graph) if timings else nullcontext():
+            with _progress_bar() as bar:
+                task = bar.add_task("", total=None)
+                program = await self._client.load(
+                    graph,
+                    weights=weights,
+                    context=context,
+                    sequences=sequences,
+                    step_tokens=step_tokens,
+                    on_timing=timings.add if timings else None,
+                    on_progress=lambda done, total: bar.update(task, completed=done, total=total),
+                )
+            with program:
+                yield program
+
+
+@asynccontextmanager
+async def open_session(where: Where, **worker_settings: object) -> AsyncIterator[Session]:
+    """Yields at once, so that the caller can read a model while local workers start."""
+    if where.connect:
+        async with connect_async(where.connect) as client:
+            yield Session(client, None, 0)
+        return
+    configs = worker_configs(where.workers or 1, device=where.device or "auto", **worker_settings)
+    async with start_cluster(configs) as scheduler, connect_async(scheduler.address) as client:
+        yield Session(client, scheduler, len(configs))
+
+
+async def graph_of(model: Model) -> Graph:
+    """The first use of a file hashes it, which must not stall the scheduler."""
+    return await trio.to_thread.run_sync(lambda: model.graph, abandon_on_cancel=True)
+
+
+def _progress_bar() -> Progress:
+    console = Console(stderr=True)
+    columns = ("Loading", BarColumn(), DownloadColumn(), TransferSpeedColumn())
+    return Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )

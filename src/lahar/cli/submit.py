@@ -1,0 +1,104 @@
+"""`lahar submit`."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from tokenize import TokenError
+from typing import Annotated
+
+import numpy as np
+import trio
+from typer import Argument, Option
+
+from lahar.cli import options
+from lahar.cli.session import Timings, Where, open_session
+from lahar.protocol.client.arrays import input_arrays
+from lahar.protocol.errors import LaharError
+from lahar.protocol.graph import Graph
+from lahar.protocol.graph.text import printable
+from lahar.protocol.values import Array
+from lahar.scheduler.models import Model
+from lahar.scheduler.serving.inputs import Interface
+
+
+def submit(
+    path: Annotated[Path, Argument(metavar="GRAPH", help="A saved graph.")],
+    inputs: Annotated[
+        list[str] | None,
+        Option("--input", metavar="NAME=F.npy", help="An input. Give one for each."),
+    ] = None,
+    weights: Annotated[
+        str | None, Option(metavar="MODEL", help="The model that holds the graph's stored weights.")
+    ] = None,
+    repeat: Annotated[
+        int,
+        Option(metavar="N", min=1, help="Run N steps. State carries over from each to the next."),
+    ] = 1,
+    context: options.Context = None,
+    workers: options.Workers = None,
+    connect: options.Connect = None,
+    device: options.Device = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Write outputs.npz and the timing reports here.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run a saved graph, and print the outputs of its last step."""
+    where, graph, timings = Where(connect, workers, device), Graph.load(path), Timings(out)
+    graph.validate()
+    arrays = input_arrays(graph, _read_inputs(inputs or []))
+    tokens = Interface(graph).count_tokens(arrays)
+    stored = Model(weights).weights if weights else {}
+
+    async def run_steps() -> dict[str, Array]:
+        room = context or tokens * repeat
+        async with (
+            open_session(where) as session,
+            session.loaded(graph, stored, timings, context=room, step_tokens=tokens) as program,
+        ):
+            for _ in range(repeat - 1):
+                await program.step(arrays)
+            return await program.step(arrays)
+
+    outputs = trio.run(run_steps)
+    if out:
+        _save(out / "outputs.npz", outputs)
+    if as_json:
+        print(json.dumps({name: _plain(array) for name, array in outputs.items()}))
+        return
+    for name, array in outputs.items():
+        print(f"{printable(name)}: {array.dtype} {list(array.shape)}")
+        print(np.array2string(array, threshold=64, precision=5), flush=True)
+    timings.print_summary(graph)
+
+
+def _read_inputs(pairs: list[str]) -> dict[str, Array]:
+    arrays: dict[str, Array] = {}
+    for pair in pairs:
+        name, _, path = pair.partition("=")
+        if not (name and path):
+            raise LaharError(f"--input takes NAME=FILE.npy, not {pair!r}")
+        if name in arrays:
+            raise LaharError(f"input {name!r} is given twice")
+        try:
+            # Mapping the file means that a header's claims cannot exhaust memory.
+            arrays[name] = np.lib.format.open_memmap(Path(path).expanduser(), mode="r")
+        except (ValueError, EOFError, SyntaxError, TokenError):
+            raise LaharError(
+                f"{path} is not a whole .npy file of numbers; write it with numpy.save"
+            ) from None
+    return arrays
+
+
+def _save(path: Path, outputs: Mapping[str, Array]) -> None:
+    """`numpy.savez` takes names as keywords, and so refuses some."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w") as member:
+                np.lib.format.write_array(member, array)
+
+
+def _plain(array: Array) -> object:
+    """JSON has no NaN or infinity, so those become null."""
+    return np.where(np.isfinite(array), array.astype(object), np.array(None)).tolist()

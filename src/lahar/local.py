@@ -1,0 +1,141 @@
+"""A scheduler in this process, with workers in child processes."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+
+import trio
+from pydantic import ValidationError
+
+from lahar.protocol.errors import LaharError, explain, sole_error
+from lahar.protocol.logs import Logger, stderr_logger
+from lahar.scheduler.cluster.membership import MAX_WORKERS
+from lahar.scheduler.config import SchedulerConfig
+from lahar.scheduler.service import Scheduler, open_scheduler
+from lahar.worker.config import WorkerConfig
+
+# A Unix socket's path has a limit of about 100 bytes.
+_MAX_FOLDER_BYTES = 80
+_ANY_PORT = "tcp://127.0.0.1:0"
+
+
+@contextmanager
+def local_cluster(
+    workers: int = 1, *, device: str | int = "auto", max_memory: int | str | None = None
+) -> Iterator[str]:
+    """Starts a scheduler and `workers` worker processes, and yields the scheduler's address.
+
+    `device` and `max_memory` are as in a worker's config.
+    """
+    from anyio.from_thread import start_blocking_portal
+
+    configs = worker_configs(workers, device=device, max_memory=max_memory)
+    with (
+        start_blocking_portal("trio") as portal,
+        portal.wrap_async_context_manager(open_cluster(configs)) as scheduler,
+    ):
+        yield scheduler.address
+
+
+def worker_configs(count: int, **settings: object) -> list[WorkerConfig]:
+    if not 1 <= count <= MAX_WORKERS:
+        raise LaharError(f"the number of workers must be from 1 to {MAX_WORKERS}, not {count}")
+    try:
+        return [
+            WorkerConfig.model_validate({"name": f"worker-{n}", **settings}) for n in range(count)
+        ]
+    except ValidationError as error:
+        raise LaharError(explain(error)) from None
+
+
+@asynccontextmanager
+async def open_cluster(
+    workers: Sequence[WorkerConfig],
+    config: SchedulerConfig | None = None,
+    log: Logger | None = None,
+) -> AsyncIterator[Scheduler]:
+    """Yields once every worker has joined. Without a `config`, the address is private."""
+    async with start_cluster(workers, config, log) as scheduler:
+        await scheduler.wait_for_workers(len(workers))
+        yield scheduler
+
+
+@asynccontextmanager
+async def start_cluster(
+    workers: Sequence[WorkerConfig],
+    config: SchedulerConfig | None = None,
+    log: Logger | None = None,
+) -> AsyncIterator[Scheduler]:
+    """Yields while the workers are still starting. One that fails to start raises `LaharError`."""
+    with (
+        tempfile.TemporaryDirectory(prefix="lahar-") as folder,
+        ExitStack() as children,
+        sole_error(),
+    ):
+
+        def private(name: str) -> str:
+            fits = len(os.fsencode(folder)) <= _MAX_FOLDER_BYTES
+            return f"ipc://{folder}/{name}" if fits else _ANY_PORT
+
+        config = config or SchedulerConfig(listen=private("scheduler"), join_timeout_s=0)
+        log = log or stderr_logger(quiet=True)
+        async with open_scheduler(config, log) as scheduler, trio.open_nursery() as nursery:
+            joined: set[int] = set()
+            scheduler.on_join = lambda worker: joined.add(worker.pid)
+            for turn, worker in enumerate(workers):
+                addresses = {"connect": scheduler.address, "listen": private(str(turn))}
+                child = children.enter_context(
+                    _child(worker.model_copy(update=addresses), turn, folder, len(workers))
+                )
+                nursery.start_soon(_watch, child, worker.name, joined, log)
+            yield scheduler
+            nursery.cancel_scope.cancel()
+
+
+@contextmanager
+def _child(
+    config: WorkerConfig, turn: int, folder: str, siblings: int
+) -> Iterator[subprocess.Popen[bytes]]:
+    # -P keeps the user's files in the current folder from shadowing modules. In a session of its
+    # own, the worker does not get the terminal's Ctrl-C.
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "lahar.worker",
+        config.model_dump_json(),
+        str(turn),
+        folder,
+    ]
+    # Idle BLAS threads spin, so workers that each claim every core slow one another severalfold.
+    environment = {
+        "OPENBLAS_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // siblings)),
+        **os.environ,
+    }
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=environment,
+        start_new_session=True,
+    ) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+async def _watch(child: subprocess.Popen[bytes], name: str, joined: set[int], log: Logger) -> None:
+    assert child.stdout
+    said = bytearray()
+    async with trio.lowlevel.FdStream(os.dup(child.stdout.fileno())) as stdout:
+        async for chunk in stdout:
+            said += chunk
+    status = await trio.to_thread.run_sync(child.wait, abandon_on_cancel=True)
+    reason = said.decode(errors="replace").strip() or f"worker {name!r} exited with status {status}"
+    if child.pid not in joined:
+        raise LaharError(reason)
+    log.warning("a worker exited", name=name, reason=reason)
