@@ -17,6 +17,8 @@ PUSH_BYTES = 32
 
 _MAX_CACHE_BYTES = 256 * 2**20
 _DIGEST_BYTES = 32
+# A VkPipelineShaderStageCreateFlagBits value that the wrapper lacks.
+_REQUIRE_FULL_SUBGROUPS = 2
 
 
 @dataclass(frozen=True)
@@ -119,10 +121,9 @@ class Pipelines:
             pData=values,
         )
         pinned = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=lanes)
-        full = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
         stage = vk.VkPipelineShaderStageCreateInfo(
             pNext=pinned if self._info.pins_subgroups else None,
-            flags=full if self._info.pins_subgroups else 0,
+            flags=_REQUIRE_FULL_SUBGROUPS if self._info.pins_subgroups else 0,
             stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
             module=layout.module,
             pName="main",
