@@ -52,7 +52,9 @@ def tile_keys(device: DeviceInfo, head_dim: int) -> list[int]:
         desk_row_bytes = max(2 * keys, 4 * device.tile) + 16
         return 2 * keys * (2 * head_dim + 16) + TILE_RUN_TOKENS * desk_row_bytes
 
-    return [keys for keys in TILE_KEYS if shared_bytes(keys) <= device.max_shared_bytes][:2]
+    # Lavapipe's compile time grows faster than the tiles of keys: to minutes.
+    choices = (device.tile,) if device.kind == "software" else TILE_KEYS
+    return [keys for keys in choices if shared_bytes(keys) <= device.max_shared_bytes][:2]
 
 
 def lower_attention(node: Node, target: Target) -> Iterator[Dispatch]:

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from lahar.protocol.graph import TensorType
 from lahar.worker.kernels.dispatch import Dispatch, Target, Temp, ceil_div, kernel, long_x, long_y
 from lahar.worker.kernels.products import Product
 from lahar.worker.vulkan.info import MAX_GROUPS_PER_AXIS
 from lahar.worker.vulkan.memory import round_up
+
+_Tiling: TypeAlias = tuple[int, int, int, int, int, int]
 
 _MAX_SPLITS = 16
 _MAX_COLUMNS = 2**16
@@ -118,12 +121,16 @@ def matmul_variants(product: Product, target: Target) -> list[Matmul]:
     if any(rows % tile for rows in product.rows):
         return []
     suited = next(tilings for most, tilings in TILINGS.items() if product.tokens <= most)
-    found = [_split(tiling, product, target) for tiling in (*suited, _SMALLEST)]
+    tilings: tuple[_Tiling, ...] = (*suited, _SMALLEST)
+    if target.device.kind == "software":
+        # Lavapipe's compile time grows faster than the tiles in a subgroup's share: to minutes.
+        tilings = ((32, 16, 32, tile, tile, 2),)
+    found = [_split(tiling, product, target) for tiling in tilings]
     fitting = [variant for variant in found if variant.fits(product, target)]
     return [variant for variant in fitting if variant is not found[-1]] or fitting
 
 
-def _split(tiling: tuple[int, int, int, int, int, int], product: Product, target: Target) -> Matmul:
+def _split(tiling: _Tiling, product: Product, target: Target) -> Matmul:
     whole = Matmul(*tiling[:5], splits=1)
     across, down, _ = whole.groups(product)
     wanted = tiling[5] * target.compute_units // (across * down)
