@@ -12,6 +12,9 @@ layout(constant_id = 3) const uint HEAD_DIM = 64;
 layout(constant_id = 4) const uint QUERY_HEADS = 1;
 layout(constant_id = 5) const uint KV_HEADS = 1;
 layout(constant_id = 6) const uint KEYS = 64;  // Divides PAGE_TOKENS.
+// Lavapipe counts a subgroup barrier as a workgroup barrier, so one that only some subgroups reach
+// lets the others run ahead. Its subgroups run in lockstep, and need only the memory barrier.
+layout(constant_id = 7) const bool LOCKSTEP = false;
 
 // `count` is 0 in padding.
 struct Run { uint token; uint count; uint position; uint pages; };
@@ -37,11 +40,16 @@ shared uvec4 desks[THREADS / LANES * TILE * DESK_PITCH];  // TILE rows for each 
 #define EACH_LANE(item, count) for (uint item = gl_SubgroupInvocationID; item < (count); item += LANES)
 #define EACH_ELEMENT(i, tile) [[unroll]] for (int i = 0; i < tile.length(); i++)
 
+void share_desk() {
+    if (LOCKSTEP) subgroupMemoryBarrierShared();
+    else subgroupBarrier();
+}
+
 Sums load_desk() {
     Sums tile;
-    subgroupBarrier();
+    share_desk();
     coopMatLoad(tile, desks, DESK, DESK_PITCH, BY_ROW);
-    subgroupBarrier();
+    share_desk();
     return tile;
 }
 
@@ -57,7 +65,7 @@ Sums diagonals() {
 // Each row's maximum, in every element of the row.
 Sums row_maxima(Sums tile) {
     coopMatStore(tile, desks, DESK, DESK_PITCH, BY_ROW);
-    subgroupBarrier();
+    share_desk();
     EACH_LANE(row, TILE) {
         vec4 tops = vec4(MASKED);
         UNROLLED(quad, TILE_QUADS) tops = max(tops, uintBitsToFloat(desks[DESK + row * DESK_PITCH + quad]));
@@ -81,9 +89,9 @@ Left load_queries(Run run, uint first_row, uint dim_tile) {
         desks[DESK + row * DESK_PITCH + octet] = halves;
     }
     Left tile;
-    subgroupBarrier();
+    share_desk();
     coopMatLoad(tile, desks, DESK, DESK_PITCH, BY_ROW);
-    subgroupBarrier();
+    share_desk();
     return tile;
 }
 
@@ -111,14 +119,14 @@ void stage_keys(Run run, uint start) {
 
 void store_results(Run run, uint first_row, uint dim_tile, Sums tile) {
     coopMatStore(tile, desks, DESK, DESK_PITCH, BY_ROW);
-    subgroupBarrier();
+    share_desk();
     EACH_LANE(item, TILE * TILE_QUADS) {
         const uint row = item / TILE_QUADS, quad = item % TILE_QUADS;
         const uint head = (run.token + first_row + row) * QUERY_HEADS + gl_WorkGroupID.x;
         const uint at = head * (HEAD_DIM / 4) + dim_tile * TILE_QUADS + quad;
         if (first_row + row < run.count) result[at] = desks[DESK + row * DESK_PITCH + quad];
     }
-    subgroupBarrier();
+    share_desk();
 }
 
 void main() {
@@ -165,7 +173,7 @@ void main() {
             EACH_ELEMENT(i, tops) scores[k][i] = exp2(scores[k][i]);
             coopMatStore(HalfSums(scores[k]), desks, DESK + k * TILE_OCTETS, DESK_PITCH, BY_ROW);
         }
-        subgroupBarrier();
+        share_desk();
         UNROLLED(k, KEY_TILES) {
             Left weights;
             coopMatLoad(weights, desks, DESK + k * TILE_OCTETS, DESK_PITCH, BY_ROW);
@@ -176,7 +184,7 @@ void main() {
                 sums[d] = coopMatMulAdd(weights, value, sums[d]);
             }
         }
-        subgroupBarrier();
+        share_desk();
     }
 
     UNROLLED(d, DIM_TILES) store_results(run, first_row, d, sums[d] / totals);

@@ -75,8 +75,9 @@ def _in_tiles(heads: Heads, bindings: dict[str, Operand], target: Target) -> Dis
     problem = f"attention_tiles {tuple(heads)}"
     keys = target.choose(problem, tile_keys(device, heads.HEAD_DIM))
     threads = TILE_RUN_TOKENS // device.tile * device.subgroup_size
+    constants = {"TILE": device.tile, "KEYS": keys, "LOCKSTEP": device.kind == "software"}
     return Dispatch(
-        kernel("attention_tiles", threads, **heads._asdict(), TILE=device.tile, KEYS=keys),
+        kernel("attention_tiles", threads, **heads._asdict(), **constants),
         bindings,
         (heads.QUERY_HEADS, target.shape.tiled, 1),
         problem=problem,
