@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from lahar.protocol.errors import LaharError
+from lahar.protocol.paths import expanded
 
 DEFAULT_ADDRESS = "tcp://127.0.0.1:7470"
 
@@ -15,8 +16,9 @@ _TCP = re.compile(r"(?:tcp://)?(?P<host>[^/]+):(?P<port>[0-9]{1,5})")
 
 def local_address(address: str) -> str:
     """`address` as ZeroMQ wants it. It may be `HOST:PORT`, `tcp://HOST:PORT` or `ipc://PATH`."""
-    if re.fullmatch(r"ipc://[^\0]+", address):
-        return address
+    if match := re.fullmatch(r"ipc://([^\0]+)", address):
+        # Peers are told a worker's address, and their working folders may differ.
+        return f"ipc://{expanded(match[1]).absolute()}"
     match = _TCP.fullmatch(address)
     if not match or int(match["port"]) > 65535:
         raise LaharError(f"{address!r} is not an address; write it like {DEFAULT_ADDRESS}")

@@ -26,14 +26,31 @@ class DeviceError(LaharError):
 
 @contextmanager
 def sole_error() -> Iterator[None]:
-    """Raises the one exception inside a nursery's exception group, rather than the group."""
+    """Raises one exception in place of a nursery's exception group.
+
+    Several tasks can meet the same trouble at once, so a `LaharError` beside another is dropped.
+    """
     try:
         yield
     except BaseExceptionGroup as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-            error = error.exceptions[0]
-        raise error from error.__cause__
+        errors = list(_leaves(group))
+        unforeseen = [error for error in errors if not isinstance(error, LaharError)]
+        if len(unforeseen) > 1:
+            raise
+        error = (unforeseen or errors)[0]
+        context = error.__context__
+        try:
+            raise error
+        finally:
+            error.__context__ = context
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            yield from _leaves(member)
+    else:
+        yield error
 
 
 def explain(error: ValidationError) -> str:

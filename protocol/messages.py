@@ -107,9 +107,14 @@ class WorkerStatus(Frozen):
     """Of the graph loaded last."""
 
 
-class Status(Reply):
+class ClusterStatus(Frozen):
     workers: tuple[WorkerStatus, ...]
     graphs: tuple[str, ...]
+    """The names of those that are loaded."""
+
+
+class Status(Reply):
+    cluster: ClusterStatus
 
 
 class Failed(Message):

@@ -1,4 +1,4 @@
-"""Lahar's cache folder. Everything in it can be rebuilt, so trouble with it is never an error."""
+"""Users' paths, and the cache folder. The cache can be rebuilt, so its troubles are no errors."""
 
 import contextlib
 import os
@@ -6,6 +6,11 @@ import secrets
 from pathlib import Path
 
 import platformdirs
+
+
+def expanded(path: str | Path) -> Path:
+    """With `~` replaced. Unlike `Path.expanduser`, it leaves an unknown user's alone."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def cache_dir() -> Path:

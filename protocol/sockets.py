@@ -26,6 +26,10 @@ class PeerGone(LaharError):
     """The peer has disconnected, or has stopped reading."""
 
 
+class PeerStalled(PeerGone):
+    """The peer is still connected, but its queue is full."""
+
+
 class Socket:
     """Any task may send, and sending never blocks. One task at a time may receive."""
 
@@ -48,6 +52,9 @@ class Socket:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._raw.close()
 
     def bind(self, address: str) -> str:
@@ -84,9 +91,11 @@ class Socket:
                 self._raw.send(frame, _MORE, copy=False)
             self._raw.send(frames[-1], zmq.NOBLOCK, copy=False)
         except zmq.ZMQError as error:
-            if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
-                raise
-            raise PeerGone("the peer has disconnected or stopped reading") from None
+            if error.errno == zmq.EAGAIN:
+                raise PeerStalled("the peer has stopped reading") from None
+            if error.errno == zmq.EHOSTUNREACH:
+                raise PeerGone("the peer has disconnected") from None
+            raise
         finally:
             # The descriptor is edge-triggered, and a send can swallow the edge.
             if self._is_readable():

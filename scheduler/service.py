@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +15,7 @@ from lahar.protocol.codec import Frame, MalformedMessage, decode
 from lahar.protocol.errors import GraphError, LaharError, sole_error
 from lahar.protocol.graph import Graph
 from lahar.protocol.logs import Logger
-from lahar.protocol.sockets import PeerGone, Socket
+from lahar.protocol.sockets import PeerGone, PeerStalled, Socket
 from lahar.protocol.timing import TimingEvent
 from lahar.scheduler.cluster.membership import Member, Membership
 from lahar.scheduler.config import SchedulerConfig
@@ -28,6 +28,9 @@ from lahar.scheduler.serving.program import Outlets, Program
 MAX_GRAPHS_PER_CLIENT = 64
 
 _TICK_SECONDS = 0.2
+_STALLED = m.Failed(
+    request=None, reason="the scheduler dropped this client, which had stopped reading"
+)
 
 
 @dataclass
@@ -67,7 +70,8 @@ class Scheduler:
         self.address = address
         self.library: dict[str, Frame] = {}
         """Weights, by sha256, that need not be fetched from a client."""
-        self.on_join: Callable[[m.Register], object] = lambda _: None
+        self.expected: set[str] = set()
+        """The names of local workers that are still starting. Graphs wait for them."""
         self._config = config
         self._socket = socket
         self._nursery = nursery
@@ -80,9 +84,11 @@ class Scheduler:
         self._program_ids = itertools.count(1)
         self._planning = trio.Lock()
         self._gone: set[bytes] = set()
+        self._farewells: dict[bytes, m.Message] = {}
+        """For peers that were dropped with a full queue, and have yet to hear of it."""
 
-    async def wait_for_workers(self, count: int) -> None:
-        while len(self._workers) < count:
+    async def wait_for_expected(self) -> None:
+        while self.expected:
             await self._joined.park()
 
     async def listen(self) -> None:
@@ -105,6 +111,8 @@ class Scheduler:
             await trio.sleep(_TICK_SECONDS)
             for peer in (*self._clients, *(worker.peer for worker in self._workers)):
                 self._send(peer, m.Ping())
+            for peer in list(self._farewells):
+                self._send(peer, self._farewells.pop(peer))
             self._forget_gone()
             for worker in self._workers.tick(_TICK_SECONDS):
                 self._send(worker.peer, m.Rejoin())
@@ -142,7 +150,7 @@ class Scheduler:
             self._forget_gone()
         self._workers.join(peer, registration)
         self._log.info("worker joined", name=registration.name, device=registration.device.name)
-        self.on_join(registration)
+        self.expected.discard(registration.name)
         self._joined.unpark_all()
 
     def _lose_worker(self, worker: Member, how: str) -> None:
@@ -187,24 +195,28 @@ class Scheduler:
             with client.loads[load.request]:
                 graph = Graph._from_document(load.graph)
                 await trio.to_thread.run_sync(graph.validate, abandon_on_cancel=True)
-                async with self._planning:
-                    await self._place(peer, client, load, graph)
+                while True:
+                    await self._enough_workers()
+                    async with self._planning:
+                        if await self._place(peer, client, load, graph):
+                            break
         except Exception as error:
             self._refuse(peer, load.request, error)
         finally:
             del client.loads[load.request]
 
-    async def _place(self, peer: bytes, client: _Client, load: m.Load, graph: Graph) -> None:
+    async def _place(self, peer: bytes, client: _Client, load: m.Load, graph: Graph) -> bool:
+        """Starts the program, unless a worker has left in the meantime."""
+        if len(workers := list(self._workers)) < self._config.min_workers:
+            return False
         demand = Demand(load.context, load.sequences, load.step_tokens)
-        while True:
-            workers = await self._enough_workers()
-            offers = [worker.registration for worker in workers]
-            placement = await trio.to_thread.run_sync(
-                place, graph, demand, offers, self._used_bytes(), abandon_on_cancel=True
-            )
-            await trio.lowlevel.checkpoint_if_cancelled()
-            if all(self._workers.named(worker.name) is worker for worker in workers):
-                break
+        offers = [worker.registration for worker in workers]
+        placement = await trio.to_thread.run_sync(
+            place, graph, demand, offers, self._used_bytes(), abandon_on_cancel=True
+        )
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if any(self._workers.named(worker.name) is not worker for worker in workers):
+            return False
         peer_of = {worker.name: worker.peer for worker in workers}
         peers = [peer_of[stage.worker.name] for stage in placement.stages]
         outlets = Outlets(
@@ -216,17 +228,19 @@ class Scheduler:
         client.programs[id] = Program(id, load, graph, placement, self.library, outlets)
         self._owners[id] = peer
         self._log.info("loading", graph=graph.name, program=id, stages=len(peers))
+        return True
 
-    async def _enough_workers(self) -> list[Member]:
+    async def _enough_workers(self) -> None:
+        await self.wait_for_expected()
         wanted, seconds = self._config.min_workers, self._config.join_timeout_s
         with trio.move_on_after(seconds):
-            await self.wait_for_workers(wanted)
+            while len(self._workers) < wanted:
+                await self._joined.park()
         if len(self._workers) < wanted:
             raise LaharError(
                 f"after {seconds:g} s the scheduler has {counted(len(self._workers), 'worker')} "
                 f"and needs {wanted}; start one with `lahar worker --connect {self.address}`"
             )
-        return list(self._workers)
 
     def _program(self, peer: bytes, id: int) -> Program:
         if self._owners.get(id) != peer:
@@ -279,15 +293,18 @@ class Scheduler:
             )
             for offer in (worker.registration for worker in self._workers)
         )
-        return m.Status(
-            request=request, workers=tuple(workers), graphs=tuple(p.name for p in programs)
-        )
+        cluster = m.ClusterStatus(workers=tuple(workers), graphs=tuple(p.name for p in programs))
+        return m.Status(request=request, cluster=cluster)
 
     # Output
 
     def _send(self, peer: bytes, message: m.Message) -> None:
         try:
             self._socket.send(message, to=peer)
+        except PeerStalled:
+            self._gone.add(peer)
+            is_worker = self._workers.at(peer) or isinstance(message, m.Rejoin)
+            self._farewells.setdefault(peer, m.Rejoin() if is_worker else _STALLED)
         except PeerGone:
             self._gone.add(peer)
 

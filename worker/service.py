@@ -1,7 +1,7 @@
 """A worker: joins a scheduler, runs the stages that it is given, and rejoins if it restarts."""
 
 import os
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import trio
@@ -34,8 +34,8 @@ async def serve(config: WorkerConfig, gpu: "Gpu | None", log: Logger) -> None:
         )
         while True:
             log.info("waiting for the scheduler", address=config.connect, device=report.name)
-            with ExitStack() as sockets:
-                await _Membership(config, gpu, sockets, log).run(registration, inbox)
+            with Socket.open(zmq.DEALER) as scheduler:
+                await _Membership(config, gpu, scheduler, log).run(registration, inbox)
             log.warning("lost the scheduler")
 
 
@@ -43,15 +43,14 @@ class _Membership:
     """Lasts for one connection to the scheduler. Every stage ends with it."""
 
     def __init__(
-        self, config: WorkerConfig, gpu: "Gpu | None", sockets: ExitStack, log: Logger
+        self, config: WorkerConfig, gpu: "Gpu | None", scheduler: Socket, log: Logger
     ) -> None:
         self._log = log
         self.name = config.name
         self.sample_every = config.sample_every
         self._address = config.connect
         self._gpu = gpu
-        self._sockets = sockets
-        self._scheduler = sockets.enter_context(Socket.open(zmq.DEALER))
+        self._scheduler = scheduler
         self._peers: dict[str, Socket] = {}
         self._own_address = ""
         self._stages: dict[tuple[int, int], tuple[Stage, trio.CancelScope]] = {}
@@ -78,7 +77,7 @@ class _Membership:
             self._deliver(message)
             return
         if address not in self._peers:
-            self._peers[address] = self._sockets.enter_context(Socket.open(zmq.PUSH))
+            self._peers[address] = Socket.open(zmq.PUSH)
             self._peers[address].connect(address)
         self._peers[address].send(message)
 
@@ -139,3 +138,10 @@ class _Membership:
             self.to_scheduler(m.StageFailed(epoch=spec.epoch, stage=spec.stage, reason=reason))
         finally:
             del self._stages[spec.epoch, spec.stage]
+            self._close_unused_peers()
+
+    def _close_unused_peers(self) -> None:
+        """A socket would call a dead worker's address for ever, and another may take that over."""
+        used = {address for stage, _ in self._stages.values() for address in stage.addresses}
+        for address in self._peers.keys() - used:
+            self._peers.pop(address).close()

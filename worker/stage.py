@@ -58,6 +58,8 @@ class _Launched:
 class Stage:
     def __init__(self, spec: m.BeginStage, gpu: "Gpu | None", links: Links) -> None:
         self.steps_done = 0
+        self.addresses = {route.address for route in (*spec.routes, spec.feed) if route}
+        """Of the workers that it sends to."""
         self._spec = spec
         self._gpu = gpu
         self._links = links

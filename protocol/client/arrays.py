@@ -1,12 +1,13 @@
 """Turns what a caller passes into the arrays and weights that a graph needs."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lahar.protocol.codec import Frame
-from lahar.protocol.errors import GraphError
+from lahar.protocol.errors import GraphError, LaharError
 from lahar.protocol.graph import Graph, TensorType
 from lahar.protocol.values import Array
 
@@ -29,6 +30,13 @@ def input_arrays(graph: Graph, inputs: Mapping[str, ArrayLike]) -> dict[str, Arr
     return arrays
 
 
+def token_ids(tokens: Iterable[int]) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, tokens))
+    except TypeError:
+        raise LaharError("tokens are a flat list of ids; see Tokenizer.encode") from None
+
+
 def rows_per_step(graph: Graph, arrays: Mapping[str, Array]) -> int:
     per_token = (
         a for name, a in arrays.items() if name in graph.buffers and graph.buffers[name].axis
@@ -48,7 +56,8 @@ def weight_bytes(graph: Graph, supplied: Mapping[str, Frame]) -> dict[str, Frame
                 f"the bytes of weight {name!r} were not supplied; give the model that the graph "
                 "was made from, with --weights (in Python, weights=model.weights)"
             )
-        if (size := memoryview(data).nbytes) != weight.nbytes({}):
-            raise GraphError(f"{size:,} bytes do not fit the weight {weight}")
-        found[weight.sha256] = data
+        view = memoryview(data)
+        if view.nbytes != weight.nbytes({}):
+            raise GraphError(f"{view.nbytes:,} bytes do not fit the weight {weight}")
+        found[weight.sha256] = view if view.c_contiguous else view.tobytes()
     return found

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from lahar.protocol import messages as m
 from lahar.protocol.addresses import DEFAULT_ADDRESS
-from lahar.protocol.client.arrays import input_arrays, rows_per_step, weight_bytes
+from lahar.protocol.client.arrays import input_arrays, rows_per_step, token_ids, weight_bytes
 from lahar.protocol.client.link import Exchange, Holding, Link, open_link
 from lahar.protocol.codec import Frame
 from lahar.protocol.errors import LaharError, explain
@@ -90,9 +90,8 @@ class AsyncClient:
                 raise
         return AsyncProgram(self._link, graph, answer, holding)
 
-    async def status(self) -> m.Status:
-        """The scheduler's `workers`, and the names of its loaded `graphs`."""
-        return await _reply(_ask(self._link, m.GetStatus, None), m.Status)
+    async def status(self) -> m.ClusterStatus:
+        return (await _reply(_ask(self._link, m.GetStatus, None), m.Status)).cluster
 
 
 class AsyncProgram:
@@ -149,10 +148,10 @@ class AsyncProgram:
         """Starts to continue the prompt, greedily by default. Requests that overlap share steps."""
         exchange = self._ask(
             m.Generate,
-            prompt=tuple(prompt),
+            prompt=token_ids(prompt),
             max_tokens=2**31 - 1 if max_tokens is None else max_tokens,
             sampling=sampling or Sampling(),
-            stop_tokens=tuple(stop_tokens),
+            stop_tokens=token_ids(stop_tokens),
         )
         return AsyncGeneration(exchange)
 
@@ -181,9 +180,12 @@ class AsyncGeneration:
         self.close()
 
     def close(self) -> None:
+        if self._is_closed:
+            return
         self._is_closed = True
         self._exchange.close(cancel=self.finish_reason is None)
-        self._exchange.deliver(LaharError("the generation is closed"))
+        # Wakes a task that is waiting for the next token.
+        self._exchange.deliver(m.Done(request=self._exchange.request))
 
     def __aiter__(self) -> Self:
         return self
@@ -192,7 +194,8 @@ class AsyncGeneration:
         if self._is_closed:
             raise StopAsyncIteration
         answer = await self._exchange.answer()
-        assert isinstance(answer, tuple)
+        if not isinstance(answer, tuple):
+            raise StopAsyncIteration
         token, self.finish_reason = answer
         if self.finish_reason:
             self.close()

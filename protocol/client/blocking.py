@@ -1,9 +1,9 @@
 """The blocking client. It runs the trio client on a thread of its own, where callbacks run too."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from functools import partial
-from typing import Self
+from typing import Self, TypeVar, overload
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from numpy.typing import ArrayLike
@@ -18,10 +18,13 @@ from lahar.protocol.client.asynchronous import (
     connect_async,
 )
 from lahar.protocol.codec import Frame
+from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Graph
 from lahar.protocol.steps import Sampling
 from lahar.protocol.timing import TimingEvent
 from lahar.protocol.values import Array
+
+_Result = TypeVar("_Result")
 
 
 @contextmanager
@@ -30,14 +33,37 @@ def connect(address: str = DEFAULT_ADDRESS, *, timeout_s: float = 10.0) -> Itera
     with (
         start_blocking_portal("trio") as portal,
         portal.wrap_async_context_manager(connect_async(address, timeout_s=timeout_s)) as client,
+        closing(_Portal(portal)) as guarded,
     ):
-        yield Client(portal, client)
+        yield Client(guarded, client)
+
+
+class _Portal:
+    """Calls into the client's thread, for as long as the client is open."""
+
+    def __init__(self, portal: BlockingPortal) -> None:
+        self.is_open = True
+        self._portal = portal
+
+    def close(self) -> None:
+        self.is_open = False
+
+    @overload
+    def call(self, function: Callable[[], Awaitable[_Result]]) -> _Result: ...
+
+    @overload
+    def call(self, function: Callable[[], _Result]) -> _Result: ...
+
+    def call(self, function: Callable[[], object]) -> object:
+        if not self.is_open:
+            raise LaharError("the client is closed")
+        return self._portal.call(function)
 
 
 class Client:
     """`AsyncClient`, without the awaits. Any number of threads may use it at once."""
 
-    def __init__(self, portal: BlockingPortal, inner: AsyncClient) -> None:
+    def __init__(self, portal: _Portal, inner: AsyncClient) -> None:
         self._portal = portal
         self._inner = inner
 
@@ -77,13 +103,12 @@ class Client:
         )
         return Program(self._portal, self._portal.call(load))
 
-    def status(self) -> m.Status:
-        """The scheduler's `workers`, and the names of its loaded `graphs`."""
+    def status(self) -> m.ClusterStatus:
         return self._portal.call(self._inner.status)
 
 
 class _Closing:
-    def __init__(self, portal: BlockingPortal, close: Callable[[], None]) -> None:
+    def __init__(self, portal: _Portal, close: Callable[[], None]) -> None:
         self._portal = portal
         self._close = close
 
@@ -94,15 +119,15 @@ class _Closing:
         self.close()
 
     def close(self) -> None:
-        # The portal stops when the client closes, and that has closed everything else.
-        with suppress(RuntimeError):
+        # Closing the client has closed everything else.
+        if self._portal.is_open:
             self._portal.call(self._close)
 
 
 class Program(_Closing):
     """A loaded graph. Closing it, or leaving its `with` block, frees its memory on the workers."""
 
-    def __init__(self, portal: BlockingPortal, inner: AsyncProgram) -> None:
+    def __init__(self, portal: _Portal, inner: AsyncProgram) -> None:
         super().__init__(portal, inner.close)
         self.stages = inner.stages
         """Where its parts run."""
@@ -135,7 +160,7 @@ class Program(_Closing):
         """Starts to continue the prompt, greedily by default. Requests that overlap share steps."""
         start = partial(
             self._inner.generate,
-            tuple(prompt),
+            prompt,
             max_tokens=max_tokens,
             sampling=sampling,
             stop_tokens=stop_tokens,
@@ -146,7 +171,7 @@ class Program(_Closing):
 class Generation(_Closing):
     """Yields token ids, including the stop token. Closing it early cancels the rest."""
 
-    def __init__(self, portal: BlockingPortal, inner: AsyncGeneration) -> None:
+    def __init__(self, portal: _Portal, inner: AsyncGeneration) -> None:
         super().__init__(portal, inner.close)
         self._inner = inner
 

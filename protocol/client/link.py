@@ -104,7 +104,7 @@ class Link:
     def break_off(self, reason: str) -> None:
         self._broken = self._broken or reason
         for exchange in self.exchanges.values():
-            exchange.deliver(LaharError(reason))
+            exchange.deliver(LaharError(self._broken))
 
     async def listen(self) -> None:
         while True:
@@ -116,6 +116,7 @@ class Link:
                     for holding in self.holdings.values():
                         if holding.program == message.event.program and holding.on_timing:
                             holding.on_timing(message.event)
+                            break
                 case m.Reply():
                     self._deliver(message.request, message)
                 case m.Failed(request=None):
@@ -134,15 +135,14 @@ class Link:
 
     def _deliver(self, request: int, answer: Answer | LaharError) -> None:
         if exchange := self.exchanges.get(request):
-            exchange.received += 1
+            exchange.received += not isinstance(answer, LaharError)
             exchange.deliver(answer)
 
     def _send_weight(self, want: m.WantWeight) -> None:
         for holding in self.holdings.values():
             if want.sha256 in holding.weights:
-                data = np.frombuffer(holding.weights[want.sha256], np.uint8)[want.offset :][
-                    : want.size
-                ]
+                weight = np.frombuffer(holding.weights[want.sha256], np.uint8)
+                data = weight[want.offset :][: want.size]
                 self.notify(m.WeightData(epoch=want.epoch, stage=want.stage, data=data))
                 return
 

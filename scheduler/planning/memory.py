@@ -33,7 +33,9 @@ def limits_for(graph: Graph, demand: Demand, max_buffer_bytes: int) -> Limits:
         rows = (b.nbytes({axis: 1}) for b in graph.buffers.values() if b.axis == axis)
         return min(max_buffer_bytes, MAX_FRAME_BYTES) // max(rows, default=1)
 
-    has_state = any(buffer.kind is BufferKind.STATE for buffer in graph.buffers.values())
+    has_state = any(
+        graph.buffers[name].kind is BufferKind.STATE for node in graph.nodes for name in node.inputs
+    )
     default = min(DEFAULT_STEP_TOKENS, demand.context * demand.sequences, most("tokens"))
     step_tokens = demand.step_tokens or max(1, default)
     if step_tokens > most("tokens") or not most("sampled"):

@@ -137,12 +137,10 @@ class Batcher:
         """Finds pages for the running streams, oldest first. Returns whether there were enough."""
         for stream in self._running:
             missing = self._pages_needed(stream) - len(stream.pages)
-            while missing > self.pool.free + self.pool.draining:
-                youngest = self._running[-1]
-                self._evict(youngest)
-                self._waiting.appendleft(youngest)
-                if youngest is stream:
-                    return False
+            # The youngest waits with its pages, since giving them up would only repeat its work.
+            while missing > self.pool.free + self.pool.draining and self._running[-1] is not stream:
+                self._waiting.appendleft(self._running[-1])
+                self._evict(self._running[-1])
             if missing > self.pool.free:
                 return False
             stream.pages += self.pool.take(missing)

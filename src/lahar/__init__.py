@@ -30,8 +30,17 @@ from lahar.protocol.graph import (
     OpType,
     TensorType,
 )
+from lahar.protocol.messages import ClusterStatus, WorkerStatus
 from lahar.protocol.steps import Sampling
-from lahar.protocol.timing import Placed, Recorded, StepTimed
+from lahar.protocol.timing import (
+    DispatchInfo,
+    Placed,
+    Recorded,
+    StagePlacement,
+    StageSpan,
+    StepTimed,
+    TimingEvent,
+)
 from lahar.scheduler.models import Model, TextStream, Tokenizer
 
 __all__ = [
@@ -42,7 +51,9 @@ __all__ = [
     "Buffer",
     "BufferKind",
     "Client",
+    "ClusterStatus",
     "CriticalPathNode",
+    "DispatchInfo",
     "Edge",
     "ExecDomain",
     "Generation",
@@ -63,10 +74,14 @@ __all__ = [
     "Program",
     "Recorded",
     "Sampling",
+    "StagePlacement",
+    "StageSpan",
     "StepTimed",
     "TensorType",
     "TextStream",
+    "TimingEvent",
     "Tokenizer",
+    "WorkerStatus",
     "connect",
     "connect_async",
     "local_cluster",

@@ -10,7 +10,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 import trio
 from pydantic import ValidationError
 
-from lahar.protocol.errors import LaharError, explain, sole_error
+from lahar.protocol.errors import LaharError, explain
 from lahar.protocol.logs import Logger, stderr_logger
 from lahar.scheduler.cluster.membership import MAX_WORKERS
 from lahar.scheduler.config import SchedulerConfig
@@ -52,14 +52,10 @@ def worker_configs(count: int, **settings: object) -> list[WorkerConfig]:
 
 
 @asynccontextmanager
-async def open_cluster(
-    workers: Sequence[WorkerConfig],
-    config: SchedulerConfig | None = None,
-    log: Logger | None = None,
-) -> AsyncIterator[Scheduler]:
-    """Yields once every worker has joined. Without a `config`, the address is private."""
-    async with start_cluster(workers, config, log) as scheduler:
-        await scheduler.wait_for_workers(len(workers))
+async def open_cluster(workers: Sequence[WorkerConfig]) -> AsyncIterator[Scheduler]:
+    """Yields once every worker has joined."""
+    async with start_cluster(workers) as scheduler:
+        await scheduler.wait_for_expected()
         yield scheduler
 
 
@@ -69,12 +65,11 @@ async def start_cluster(
     config: SchedulerConfig | None = None,
     log: Logger | None = None,
 ) -> AsyncIterator[Scheduler]:
-    """Yields while the workers are still starting. One that fails to start raises `LaharError`."""
-    with (
-        tempfile.TemporaryDirectory(prefix="lahar-") as folder,
-        ExitStack() as children,
-        sole_error(),
-    ):
+    """Yields while the workers are still starting. One that fails to start raises `LaharError`.
+
+    Without a `config`, the address is private.
+    """
+    with tempfile.TemporaryDirectory(prefix="lahar-") as folder:
 
         def private(name: str) -> str:
             fits = len(os.fsencode(folder)) <= _MAX_FOLDER_BYTES
@@ -82,17 +77,19 @@ async def start_cluster(
 
         config = config or SchedulerConfig(listen=private("scheduler"), join_timeout_s=0)
         log = log or stderr_logger(quiet=True)
-        async with open_scheduler(config, log) as scheduler, trio.open_nursery() as nursery:
-            joined: set[int] = set()
-            scheduler.on_join = lambda worker: joined.add(worker.pid)
-            for turn, worker in enumerate(workers):
-                addresses = {"connect": scheduler.address, "listen": private(str(turn))}
-                child = children.enter_context(
-                    _child(worker.model_copy(update=addresses), turn, folder, len(workers))
-                )
-                nursery.start_soon(_watch, child, worker.name, joined, log)
-            yield scheduler
-            nursery.cancel_scope.cancel()
+        async with open_scheduler(config, log) as scheduler:
+            scheduler.expected.update(worker.name for worker in workers)
+            # The workers end first, or they would complain that they had lost the scheduler.
+            with ExitStack() as children:
+                async with trio.open_nursery() as nursery:
+                    for turn, worker in enumerate(workers):
+                        addresses = {"connect": scheduler.address, "listen": private(str(turn))}
+                        child = children.enter_context(
+                            _child(worker.model_copy(update=addresses), turn, folder, len(workers))
+                        )
+                        nursery.start_soon(_watch, child, worker.name, scheduler, log)
+                    yield scheduler
+                    nursery.cancel_scope.cancel()
 
 
 @contextmanager
@@ -128,7 +125,9 @@ def _child(
             child.kill()
 
 
-async def _watch(child: subprocess.Popen[bytes], name: str, joined: set[int], log: Logger) -> None:
+async def _watch(
+    child: subprocess.Popen[bytes], name: str, scheduler: Scheduler, log: Logger
+) -> None:
     assert child.stdout
     said = bytearray()
     async with trio.lowlevel.FdStream(os.dup(child.stdout.fileno())) as stdout:
@@ -136,6 +135,6 @@ async def _watch(child: subprocess.Popen[bytes], name: str, joined: set[int], lo
             said += chunk
     status = await trio.to_thread.run_sync(child.wait, abandon_on_cancel=True)
     reason = said.decode(errors="replace").strip() or f"worker {name!r} exited with status {status}"
-    if child.pid not in joined:
+    if name in scheduler.expected:
         raise LaharError(reason)
     log.warning("a worker exited", name=name, reason=reason)

@@ -16,7 +16,7 @@ from lahar.protocol.addresses import DEFAULT_ADDRESS
 from lahar.protocol.client.asynchronous import connect_async
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph.text import printable
-from lahar.protocol.messages import Status
+from lahar.protocol.messages import ClusterStatus
 from lahar.scheduler.reports.units import counted, size
 from lahar.worker.devices import SOFTWARE_ONLY, list_devices
 from lahar.worker.vulkan.info import DeviceInfo
@@ -66,7 +66,7 @@ def status(
     """Show a running scheduler's workers and graphs."""
     found = trio.run(_fetch_status, connect)
     if as_json:
-        print(found.model_dump_json(exclude={"request"}))
+        print(found.model_dump_json())
         return
     print(printable(f"{connect}: {counted(len(found.workers), 'worker')}"))
     if found.workers:
@@ -88,7 +88,7 @@ def status(
         print(f"Loaded: {printable(name)}")
 
 
-async def _fetch_status(address: str) -> Status:
+async def _fetch_status(address: str) -> ClusterStatus:
     async with connect_async(address, timeout_s=_STATUS_SECONDS) as client:
         with trio.move_on_after(_STATUS_SECONDS):
             return await client.status()

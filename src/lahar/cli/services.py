@@ -11,7 +11,7 @@ from typer import Option
 
 from lahar.cli import options
 from lahar.cli.configs import ClusterConfig, read_config
-from lahar.local import open_cluster, worker_configs
+from lahar.local import start_cluster, worker_configs
 from lahar.protocol.addresses import DEFAULT_ADDRESS
 from lahar.protocol.errors import LaharError
 from lahar.protocol.logs import stderr_logger
@@ -46,7 +46,7 @@ def up(
         {"listen": listen} if listen else {}
     )
     settings = read_config(SchedulerConfig, None, **given)
-    trio.run(_serve, open_cluster(members, settings, stderr_logger()))
+    trio.run(_serve, start_cluster(members, settings, stderr_logger()))
 
 
 def scheduler(config: Config = None, listen: Listen = None) -> None:

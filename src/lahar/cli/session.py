@@ -67,10 +67,9 @@ class Timings:
 
 
 class Session:
-    def __init__(self, client: AsyncClient, local: Scheduler | None, workers: int) -> None:
+    def __init__(self, client: AsyncClient, local: Scheduler | None) -> None:
         self._client = client
         self._local = local
-        self._workers = workers
 
     @asynccontextmanager
     async def loaded(
@@ -85,7 +84,7 @@ class Session:
     ) -> AsyncIterator[AsyncProgram]:
         if self._local:
             self._local.library |= weight_bytes(graph, weights)
-            await self._local.wait_for_workers(self._workers)
+            await self._local.wait_for_expected()
         with timings.collecting(graph) if timings else nullcontext():
             with _progress_bar() as bar:
                 task = bar.add_task("", total=None)
@@ -107,11 +106,11 @@ async def open_session(where: Where, **worker_settings: object) -> AsyncIterator
     """Yields at once, so that the caller can read a model while local workers start."""
     if where.connect:
         async with connect_async(where.connect) as client:
-            yield Session(client, None, 0)
+            yield Session(client, None)
         return
     configs = worker_configs(where.workers or 1, device=where.device or "auto", **worker_settings)
     async with start_cluster(configs) as scheduler, connect_async(scheduler.address) as client:
-        yield Session(client, scheduler, len(configs))
+        yield Session(client, scheduler)
 
 
 async def graph_of(model: Model) -> Graph:

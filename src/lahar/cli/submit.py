@@ -17,6 +17,7 @@ from lahar.protocol.client.arrays import input_arrays
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Graph
 from lahar.protocol.graph.text import printable
+from lahar.protocol.paths import expanded
 from lahar.protocol.values import Array
 from lahar.scheduler.models import Model
 from lahar.scheduler.serving.inputs import Interface
@@ -83,7 +84,7 @@ def _read_inputs(pairs: list[str]) -> dict[str, Array]:
             raise LaharError(f"input {name!r} is given twice")
         try:
             # Mapping the file means that a header's claims cannot exhaust memory.
-            arrays[name] = np.lib.format.open_memmap(Path(path).expanduser(), mode="r")
+            arrays[name] = np.lib.format.open_memmap(expanded(path), mode="r")
         except (ValueError, EOFError, SyntaxError, TokenError):
             raise LaharError(
                 f"{path} is not a whole .npy file of numbers; write it with numpy.save"

@@ -6,8 +6,12 @@ from xml.etree import ElementTree
 import pytest
 
 from lahar.protocol.graph import Graph
+from support.tools import need
 
-pytestmark = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
+
+@pytest.fixture(autouse=True)
+def _graphviz():
+    need(shutil.which("dot"), "Graphviz is not installed")
 
 
 def render(graph, folder, format_):

@@ -1,0 +1,113 @@
+"""Runs the `lahar` command: in this process, in a child, or in the background."""
+
+import io
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from itertools import count
+from unittest import mock
+
+import pytest
+
+from lahar import connect
+from lahar.cli import main
+
+LAHAR = [sys.executable, "-m", "lahar"]
+PATIENCE_S = 60
+"""For what should happen at once. Only a hang takes this long."""
+
+
+def lahar(*arguments, stdin=b""):
+    """In this process, which saves a second. An error that would be a traceback is raised."""
+    out, err = io.StringIO(), io.StringIO()
+    argv, source = ["lahar", *map(str, arguments)], io.TextIOWrapper(io.BytesIO(stdin))
+    with (
+        mock.patch.multiple(sys, argv=argv, stdin=source, excepthook=sys.excepthook),
+        redirect_stdout(out),
+        redirect_stderr(err),
+        pytest.raises(SystemExit) as ending,
+    ):
+        main()
+    return subprocess.CompletedProcess(argv, ending.value.code, out.getvalue(), err.getvalue())
+
+
+def lahar_process(*arguments, env=None, **options):
+    command, env = [*LAHAR, *map(str, arguments)], os.environ | (env or {})
+    return subprocess.run(command, env=env, capture_output=True, text=True, **options)
+
+
+def output(result):
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def complaint(result):
+    """The one line that a user's mistake gets."""
+    assert (result.returncode, result.stdout) == (2, ""), result.stderr
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("lahar: ")
+    assert "internal error" not in line
+    return line
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+class Services(ExitStack):
+    """Background commands around one address. They are killed on the way out."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.address = free_address()
+        self._folder = folder
+        self._numbers = count()
+
+    def start(self, *arguments, env=None):
+        """The process. Its `log()` is all that it and its children have printed."""
+        path = self._folder / f"{arguments[0]}-{next(self._numbers)}.log"
+        with path.open("wb") as log:
+            process = subprocess.Popen(
+                [*LAHAR, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self._folder,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"} | (env or {}),
+                start_new_session=True,
+            )
+        process.log = lambda: path.read_text(errors="replace")
+        self.callback(process.wait)
+        self.callback(process.kill)
+        return process
+
+    def scheduler(self, settings=""):
+        return self.start("scheduler", "--listen", self.address, "--config", self._file(settings))
+
+    def worker(self, name, settings='device = "cpu"', env=None):
+        flags = ["--connect", self.address, "--name", name, "--config", self._file(settings)]
+        return self.start("worker", *flags, env=env)
+
+    def wait_for(self, *names):
+        """Until exactly these workers have joined. Returns them."""
+        with connect(self.address, timeout_s=PATIENCE_S) as client:
+            eventually(lambda: [w.name for w in client.status().workers] == list(names))
+            return client.status().workers
+
+    def _file(self, settings):
+        path = self._folder / f"{next(self._numbers)}.toml"
+        path.write_text(settings)
+        return path

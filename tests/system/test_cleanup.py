@@ -1,0 +1,131 @@
+"""However a command ends, it leaves no process and no temporary folder."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import lahar
+from support.commands import LAHAR, complaint, eventually, lahar_process
+from support.graphs import check_serves
+from support.models import read_safetensors, tiny_checkpoint, write_safetensors
+
+ENDINGS = pytest.mark.parametrize(
+    "ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name
+)
+
+
+@pytest.fixture(scope="module")
+def endless_run(tmp_path_factory):
+    """With a head of zeros, a model says the same letter for ever."""
+    folder = tiny_checkpoint(tmp_path_factory.mktemp("endless"))
+    weights = dict(read_safetensors(folder / "model.safetensors"))
+    head = weights["lm_head.weight"] * 0
+    head[70], head[71] = 1, -1
+    write_safetensors(folder / "model.safetensors", weights | {"lm_head.weight": head})
+    return [
+        "run",
+        str(folder),
+        "a",
+        "--temperature=0",
+        "-n100000",
+        "--context=100000",
+        "--workers=2",
+    ]
+
+
+@pytest.fixture
+def temporary():
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def is_running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def two_children(parent):
+    eventually(lambda: len(psutil.Process(parent.pid).children()) == 2)
+    return psutil.Process(parent.pid).children()
+
+
+def end_and_check(parent, ending, temporary):
+    workers = two_children(parent)
+    assert list(temporary.glob("lahar-*"))
+    # A terminal sends Ctrl-C to the whole process group.
+    os.killpg(parent.pid, ending)
+    parent.wait()
+    try:
+        eventually(lambda: not any(map(is_running, workers)))
+    finally:
+        for worker in filter(is_running, workers):
+            worker.kill()
+    assert list(temporary.iterdir()) == []
+    assert "Traceback" not in parent.log()
+
+
+@ENDINGS
+def test_while_the_workers_start(services, endless_run, temporary, ending):
+    parent = services.start(*endless_run, env={"TMPDIR": str(temporary)})
+    end_and_check(parent, ending, temporary)
+
+
+@ENDINGS
+def test_while_tokens_stream(services, endless_run, temporary, tmp_path, ending):
+    parent = services.start(*endless_run, "--out", "out", env={"TMPDIR": str(temporary)})
+    eventually(lambda: "ccc" in parent.log().replace("d", "c"))
+    end_and_check(parent, ending, temporary)
+    if ending == signal.SIGINT:
+        assert parent.returncode == 130
+        assert json.loads((tmp_path / "out" / "report.json").read_text())["measured"]["phases"]
+
+
+@ENDINGS
+def test_while_up_serves(services, temporary, ending):
+    flags = ["--listen", services.address, "--workers=2", "--device=cpu"]
+    parent = services.start("up", *flags, env={"TMPDIR": str(temporary)})
+    services.wait_for("worker-0", "worker-1")
+    end_and_check(parent, ending, temporary)
+
+
+def test_a_worker_that_dies_under_run_gives_one_error(services, endless_run):
+    parent = services.start(*endless_run, "--device=cpu")
+    eventually(parent.log)
+    dying, other = two_children(parent)
+    dying.kill()
+    assert parent.wait() == 2
+    assert re.search(r"lahar: worker 'worker-.' disconnected\n$", parent.log())
+    assert not is_running(other)
+
+
+def test_a_reader_that_leaves_ends_the_run(endless_run):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*LAHAR, *endless_run, "--device=cpu"], **pipes) as parent:
+        parent.stdout.read(1)
+        workers = two_children(parent)
+        parent.stdout.close()
+        assert parent.stderr.read() == b""
+    assert not any(map(is_running, workers))
+
+
+def test_workers_that_cannot_start_give_one_error(endless_run, temporary):
+    result = lahar_process(*endless_run, "--device=no such", env={"TMPDIR": str(temporary)})
+    assert "no device matches 'no such'" in complaint(result)
+    assert list(temporary.iterdir()) == []
+
+
+def test_a_temporary_folder_too_deep_for_a_socket(tmp_path, monkeypatch):
+    (deep := tmp_path / ("long" * 30)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(deep))
+    with lahar.local_cluster(2, device="cpu") as address, lahar.connect(address) as client:
+        check_serves(client)
+    assert list(deep.iterdir()) == []

@@ -1,0 +1,172 @@
+"""A scheduler and workers that are started, stopped and killed one by one."""
+
+import json
+import signal
+import socket
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import lahar
+from lahar import LaharError, Model
+from support.commands import PATIENCE_S, eventually, free_address
+from support.graphs import X, check_mixed, check_serves, mixed_graph
+from support.tools import ROOT
+
+CONFIGS = ROOT / "configs"
+
+
+def endless_generation(client, folder):
+    model = Model(folder)
+    generation = client.load(model.graph, weights=model.weights, context=10**6).generate([5])
+    next(generation)
+    return generation
+
+
+@pytest.mark.parametrize("order", ["s01", "1s0", "01s"])
+def test_the_shipped_configs_in_any_order(services, order):
+    for role in order:
+        if role == "s":
+            flags = ["scheduler", "--config", CONFIGS / "scheduler.toml", "--listen"]
+        else:
+            flags = ["worker", "--config", CONFIGS / f"worker-{role}.toml", "--connect"]
+        process = services.start(*flags, services.address)
+        if role != order[-1]:
+            eventually(lambda p=process: "listening" in p.log() or "waiting for the" in p.log())
+    with lahar.connect(services.address, timeout_s=PATIENCE_S) as client:
+        program = client.load(graph := mixed_graph())
+        check_mixed(program.step({"x": X}))
+    first, last = ({id for batch in stage.batches for id in batch} for stage in program.stages)
+    assert graph.node_id("skip") in first
+    assert graph.node_id("y") in last
+    assert [stage.worker for stage in program.stages] == ["worker-0", "worker-1"]
+    assert "cpu" not in {stage.device for stage in program.stages}
+
+
+def test_the_shipped_workers_name_the_shipped_scheduler():
+    scheduler, *workers = (
+        tomllib.loads((CONFIGS / f"{name}.toml").read_text())
+        for name in ("scheduler", "worker-0", "worker-1")
+    )
+    assert [worker["connect"] for worker in workers] == [scheduler["listen"]] * 2
+
+
+def test_a_graph_waits_for_all_the_workers_that_up_starts(services):
+    services.start("up", "--config", CONFIGS / "cluster.toml", "--listen", services.address)
+    with lahar.connect(services.address, timeout_s=PATIENCE_S) as client:
+        program = client.load(mixed_graph())
+        assert len(program.stages) == 2
+        check_mixed(program.step({"x": X}))
+
+
+def test_without_workers_a_graph_fails_and_later_runs(services, tmp_path):
+    scheduler = services.scheduler('join_timeout_s = 0.2\ntiming_log = "logs/timing.jsonl"')
+    with lahar.connect(services.address, timeout_s=PATIENCE_S) as client:
+        with pytest.raises(
+            LaharError, match=r"has 0 workers and needs 1; .*`lahar worker --connect"
+        ):
+            check_serves(client)
+        services.worker("a")
+        services.wait_for("a")
+        check_serves(client)
+    scheduler.terminate()
+    assert scheduler.wait() == 0
+    lines = (tmp_path / "logs" / "timing.jsonl").read_text().splitlines()
+    assert [json.loads(line)["event"] for line in lines] == ["placed", "recorded", "step"]
+
+
+def test_a_second_worker_of_one_name_is_turned_away(services):
+    services.scheduler()
+    first = services.worker("a")
+    services.wait_for("a")
+    second = services.worker("a")
+    assert second.wait() == 2
+    assert "a worker named 'a' has joined already" in second.log()
+    assert [worker.pid for worker in services.wait_for("a")] == [first.pid]
+
+
+@pytest.mark.parametrize("victim", ["a", "b"])
+def test_a_killed_worker_fails_its_requests_without_waiting_for_the_timeout(
+    services, tiny_folder, victim
+):
+    services.scheduler("worker_timeout_s = 100_000")
+    workers = {name: services.worker(name) for name in "ab"}
+    services.wait_for("a", "b")
+    with lahar.connect(services.address) as client:
+        idle, generation = client.load(mixed_graph()), endless_generation(client, tiny_folder)
+        workers[victim].kill()
+        for call in (lambda: list(generation), lambda: idle.step({"x": X})):
+            with pytest.raises(LaharError, match=f"worker '{victim}' disconnected"):
+                call()
+        check_serves(client)
+        services.worker(victim)
+        assert [worker.used_bytes for worker in services.wait_for("a", "b")] == [0, 0]
+        check_serves(client)
+
+
+def test_a_worker_killed_during_a_load_fails_it(services, tiny_folder):
+    services.scheduler("worker_timeout_s = 100_000")
+    worker, model = services.worker("a"), Model(tiny_folder)
+    services.wait_for("a")
+    with lahar.connect(services.address) as client, pytest.raises(LaharError, match="disconnected"):
+        client.load(model.graph, weights=model.weights, on_progress=lambda *_: worker.kill())
+
+
+def test_nobody_keeps_calling_a_dead_workers_address(services):
+    inbox = free_address()
+    services.scheduler()
+    services.worker("a")
+    dying = services.worker("b", f'device = "cpu"\nlisten = "{inbox}"')
+    services.wait_for("a", "b")
+    with lahar.connect(services.address) as client:
+        check_serves(client)
+        dying.kill()
+        services.wait_for("a")
+        check_serves(client)
+    with socket.create_server(("127.0.0.1", int(inbox.rpartition(":")[2]))) as successor:
+        successor.settimeout(0.5)
+        with pytest.raises(TimeoutError):
+            successor.accept()
+
+
+def test_a_stopped_worker_fails_its_requests_and_rejoins_on_waking(services, tiny_folder):
+    services.scheduler("worker_timeout_s = 4")
+    services.worker("a")
+    sleeper = services.worker("b")
+    services.wait_for("a", "b")
+    with lahar.connect(services.address) as client:
+        generation = endless_generation(client, tiny_folder)
+        sleeper.send_signal(signal.SIGSTOP)
+        with pytest.raises(LaharError, match="worker 'b' was silent for 4 s"):
+            list(generation)
+        check_serves(client)
+        sleeper.send_signal(signal.SIGCONT)
+        assert services.wait_for("a", "b")[1].pid == sleeper.pid
+        check_serves(client)
+
+
+def test_a_dead_scheduler_fails_its_clients_and_its_workers_join_the_next(services, tiny_folder):
+    scheduler = services.scheduler()
+    for name in "ab":
+        services.worker(name)
+    services.wait_for("a", "b")
+    with ThreadPoolExecutor() as pool, lahar.connect(services.address) as client:
+        reading = pool.submit(list, endless_generation(client, tiny_folder))
+        scheduler.kill()
+        for call in (reading.result, client.status):
+            with pytest.raises(LaharError, match="lost the connection to the scheduler"):
+                call()
+    services.scheduler()
+    services.wait_for("a", "b")
+    with lahar.connect(services.address) as client:
+        check_serves(client)
+
+
+def test_ctrl_c_ends_a_scheduler_and_a_worker_quietly(services):
+    processes = [services.worker("a", 'device = "auto"'), services.scheduler()]
+    services.wait_for("a")
+    for process in processes:
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
+        assert "Traceback" not in process.log()
