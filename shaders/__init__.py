@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 SPV = Path(__file__).parent / "spv"
@@ -21,6 +21,12 @@ class Shader:
     constants: dict[str, int]
     push: dict[str, str]
     """Each push constant's `struct` format code, in order."""
+
+    @cached_property
+    def slots(self) -> list[str]:
+        """The name of each binding from 0 to the last, with "" where the shader has none."""
+        names = {slot: name for name, slot in self.bindings.items()}
+        return [names.get(slot, "") for slot in range(max(names) + 1)]
 
     def code(self) -> bytes:
         return (SPV / f"{self.name}.spv").read_bytes()

@@ -22,14 +22,14 @@ const uint NO_FEED = 0xFFFFFFFFu;
 
 float logit(uint id) { return logits[gl_WorkGroupID.x * VOCABULARY + id]; }
 
-// Runs `body` with each `id` of this thread and its `value`. Ids past the end have the value LOWEST.
+// Runs `body` with each `id` of this thread and its `value`. NaN, and ids past the end, count as LOWEST.
 #define EACH_LOGIT(body) \
     for (uint base = THREAD; base < VOCABULARY; base += THREADS * UNROLL) { \
         float batch[UNROLL]; \
         UNROLLED(u, UNROLL) batch[u] = logit(min(base + u * THREADS, VOCABULARY - 1)); \
         UNROLLED(u, UNROLL) { \
             const uint id = base + u * THREADS; \
-            const float value = id < VOCABULARY ? batch[u] : LOWEST; \
+            const float value = id < VOCABULARY && !isnan(batch[u]) ? batch[u] : LOWEST; \
             body \
         } \
     }

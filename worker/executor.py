@@ -35,7 +35,11 @@ class Executor:
     """Write every piece of every weight, call `finish_loading`, and then launch jobs."""
 
     def __init__(
-        self, gpu: "Gpu | None", nodes: Sequence[Node], buffers: Mapping[str, Buffer], limits: Limits
+        self,
+        gpu: "Gpu | None",
+        nodes: Sequence[Node],
+        buffers: Mapping[str, Buffer],
+        limits: Limits,
     ) -> None:
         sections = sections_of(nodes, gpu is not None)
         on_gpu = [section for section in sections if not section.on_host]

@@ -1,27 +1,139 @@
-"""Runs graphs on an `Executor`, with no scheduler and no sockets."""
+"""Runs graphs on an `Executor`, with no scheduler and no sockets, and compares with NumPy."""
 
+import copy
+import hashlib
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 
+import gguf
 import numpy as np
 import trio
 
-from lahar.protocol.graph import BufferKind
-from lahar.protocol.steps import Limits
+from lahar.protocol.graph import BufferKind, Graph, TensorType
+from lahar.protocol.steps import Limits, Run, pages_for
 from lahar.worker.executor import Executor
 from lahar.worker.jobs import Job
 
 LIMITS = Limits(context=1024, kv_pages=32, step_tokens=512, step_rows=16)
+MATRIX_TYPES = [type for type in TensorType if type is not TensorType.I32]
+
+# The error allowed, as a share of the largest value in its row.
+F32 = 2e-5
+F16 = 2e-3
+"""For arithmetic with f16 operands, and for sin and cos, which Vulkan bounds no better."""
+
+# Where a block has its f16 scales, and their sizes relative to the first.
+_SCALES = {
+    TensorType.Q8_0: {0: 1},
+    TensorType.Q4_0: {0: 1},
+    TensorType.Q5_0: {0: 1},
+    TensorType.Q4_K: {0: 1, 2: 7.5},
+    TensorType.Q6_K: {208: 1},
+}
+
+
+class Forced:
+    """A tuner that takes the `number`-th variant of every problem, and notes what was offered."""
+
+    def __init__(self, number=0):
+        self.number = number
+        self.offered = {}
+
+    def plan(self, lower, timers):
+        return lower(self._choose)
+
+    def _choose(self, problem, variants):
+        self.offered[problem] = variants
+        return variants[self.number % len(variants)]
+
+
+def narrowed(gpu, variant=0, **changes):
+    """The same open device, with its compiled pipelines, described differently to lowering."""
+    other = copy.copy(gpu)
+    other.device = copy.copy(gpu.device)
+    other.device.info = replace(gpu.device.info, **changes)
+    other.tuner = Forced(variant)
+    return other
+
+
+def each_variant(gpu):
+    """Yields devices to run one graph on, until every variant that lowering offers has run."""
+    for number in count():
+        forced = narrowed(gpu, number)
+        yield forced
+        if number + 1 >= max(map(len, forced.tuner.offered.values()), default=0):
+            return
+
+
+class RandomGraph(Graph):
+    """A graph that makes up its own weights."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        self.rng = np.random.default_rng(seed)
+        self.stored = {}
+
+    def normal(self, *shape):
+        return self.rng.standard_normal(shape, np.float32)
+
+    def gain(self, name, width):
+        return self.weight(name, self.rng.uniform(0.5, 1.5, width))
+
+    def frequencies(self, name, head_dim):
+        return self.weight(name, 10000.0 ** -np.linspace(0, 1, head_dim // 2, endpoint=False))
+
+    def matrix(self, name, type, rows, columns, spread=1.0):
+        """Its products with normal values have about this spread."""
+        type, spread = TensorType(type), spread / columns**0.5
+        if type.is_quantised:
+            data = self._blocks(type, rows * columns // type.block_elements, spread)
+        else:
+            data = gguf.quantize(self.normal(rows, columns) * spread, _ggml(type))
+        return self.store(name, type, (rows, columns), data)
+
+    def store(self, name, type, shape, data):
+        digest = hashlib.sha256(data.tobytes()).hexdigest()
+        self.stored[digest] = data.tobytes()
+        return self.stored_weight(name, shape, type, digest)
+
+    def values_of(self, weight):
+        data = np.frombuffer(self.stored[weight.sha256], np.uint8)
+        return gguf.dequantize(data, _ggml(weight.type)).reshape(weight.shape)
+
+    def int8_exact(self, rows, columns):
+        """Values that lose nothing when each block of 32 is rounded to int8."""
+        steps = self.rng.integers(-126, 127, (rows * columns // 32, 32))
+        peaks = self.rng.choice([-127, 127], len(steps))
+        steps[np.arange(len(steps)), self.rng.integers(0, 32, len(steps))] = peaks
+        scales = self.rng.uniform(0.005, 0.02, (len(steps), 1))
+        return (steps * scales).astype(np.float32).reshape(rows, columns)
+
+    def _blocks(self, type, number, spread):
+        blocks = self.rng.integers(0, 256, (number, type.block_bytes), np.uint8)
+        sizes = self.rng.uniform(0.5, 1.5, (number, 1)) * self.rng.choice([-1, 1], (number, 1))
+
+        def set_scales(scale):
+            for at, ratio in _SCALES[type].items():
+                blocks[:, at : at + 2] = (sizes * scale * ratio).astype("<f2").view(np.uint8)
+
+        set_scales(1.0)
+        set_scales(spread / float(gguf.dequantize(blocks[:64], _ggml(type)).std()))
+        return blocks
+
+
+def _ggml(type):
+    return gguf.GGMLQuantizationType[type.name]
 
 
 class Loaded:
     def __init__(self, executor, graph):
         self.executor = executor
-        self._outputs = [b.name for b in graph.buffers.values() if b.kind is BufferKind.OUTPUT]
+        self.outputs = [b.name for b in graph.buffers.values() if b.kind is BufferKind.OUTPUT]
         self._steps = count()
 
     def job(self, runs, inputs, timed=True):
-        return Job(next(self._steps), runs, dict(inputs), frozenset(self._outputs), timed)
+        return Job(next(self._steps), runs, dict(inputs), frozenset(self.outputs), timed)
 
     def step(self, runs, inputs, timed=True):
         """The finished job."""
@@ -39,9 +151,66 @@ class Loaded:
 def load(gpu, graph, stored=None, limits=LIMITS):
     """`stored` holds the bytes of the weights that are not inline, by sha256."""
     graph.validate()
+    stored = stored or getattr(graph, "stored", {})
     with Executor(gpu, graph.nodes, graph.buffers, limits) as executor:
         for weight, offset, size in executor.pieces():
             data = graph.inline_weights.get(weight.name) or stored[weight.sha256]
             executor.write(weight, offset, np.frombuffer(data, np.uint8, size, offset))
         executor.finish_loading()
         yield Loaded(executor, graph)
+
+
+def run_of(count, position=0, pages=range(LIMITS.kv_pages), **fields):
+    """A run that uses as many of `pages` as it needs."""
+    needed = tuple(pages)[: pages_for(position + count)]
+    return Run(position=position, count=count, pages=needed, **fields)
+
+
+def run_steps(gpu, graph, steps, stored=None, limits=LIMITS):
+    """The finished jobs. Each step is its runs, or a token count, and its inputs."""
+    with load(gpu, graph, stored, limits) as loaded:
+        return [
+            loaded.step([run_of(runs)] if isinstance(runs, int) else runs, inputs)
+            for runs, inputs in steps
+        ]
+
+
+def assert_close(actual, expected, tolerance, subject=""):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), subject
+    if expected.dtype.kind == "i" or not tolerance or not expected.size:
+        np.testing.assert_array_equal(actual, expected, subject)
+        return
+    peaks = np.abs(expected).max(-1, keepdims=True).clip(1e-30)
+    error = (np.abs(actual - expected) / peaks).max()
+    assert error <= tolerance, f"{subject} is off by {error:.2g} of its row's peak"
+
+
+def assert_same_outputs(jobs, expected_jobs, tolerance, names=None, subject=""):
+    for job, expected in zip(jobs, expected_jobs, strict=True):
+        for name in names or expected.wanted:
+            where = f"{subject} step {job.step}: {name!r}"
+            assert_close(job.values[name], expected.values[name], tolerance, where)
+
+
+def compare(gpu, graph, steps, tolerance, stored=None, limits=LIMITS, names=None):
+    """Checks the outputs against NumPy's, and returns the GPU's jobs."""
+    jobs = run_steps(gpu, graph, steps, stored, limits)
+    assert_same_outputs(jobs, run_steps(None, graph, steps, stored, limits), tolerance, names)
+    return jobs
+
+
+def compare_variants(gpu, graph, steps, tolerance):
+    """Like `compare`, for each variant in turn. Returns the jobs of the last."""
+    expected = run_steps(None, graph, steps)
+    for forced in each_variant(gpu):
+        jobs = run_steps(forced, graph, steps)
+        number, offered = forced.tuner.number, forced.tuner.offered
+        chosen = {problem: found[number % len(found)] for problem, found in offered.items()}
+        assert_same_outputs(jobs, expected, tolerance, subject=str(chosen))
+    return jobs
+
+
+def groups_of(graph, job):
+    """The names of the nodes that ran together, in order."""
+    groups = dict.fromkeys(dispatch.nodes for dispatch in job.dispatches)
+    return [[graph.nodes[id].name for id in ids] for ids in groups]

@@ -1,10 +1,10 @@
 """An open Vulkan device, measured and ready to run sections."""
 
 import contextlib
+import copy
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 
 from lahar.protocol.graph import Buffer, HardwareInfo
 from lahar.protocol.messages import DeviceReport
@@ -33,6 +33,13 @@ class Gpu:
         self.tuner = Tuner(device.info)
         self.bandwidth_gbps = _bandwidth_gbps(device)
 
+    def untuned(self) -> "Gpu":
+        """The same device, for work that is not worth measuring."""
+        other = copy.copy(self)
+        other.tuner = Tuner(self.device.info)
+        other.tuner.measures = False
+        return other
+
     def report(self) -> DeviceReport:
         info = self.device.info
         return DeviceReport(
@@ -51,13 +58,20 @@ class Gpu:
         )
 
     def prepare(
-        self, sections: Sequence[Section], buffers: Mapping[str, Buffer], limits: Limits, stack: ExitStack
+        self,
+        sections: Sequence[Section],
+        buffers: Mapping[str, Buffer],
+        limits: Limits,
+        stack: ExitStack,
     ) -> tuple[list[GpuSegment], Uploader]:
         """A segment for each section, which `stack` owns, and the way to their weights."""
-        used = dict.fromkeys(name for part in sections for node in part.nodes for name in node.inputs)
+        used = dict.fromkeys(
+            name for part in sections for node in part.nodes for name in node.inputs
+        )
         store = stack.enter_context(GpuStore(self.device, (buffers[name] for name in used), limits))
         segments = [
-            stack.enter_context(GpuSegment(self, section, buffers, store, limits)) for section in sections
+            stack.enter_context(GpuSegment(self, section, buffers, store, limits))
+            for section in sections
         ]
         return segments, Uploader(self.device, store)
 
@@ -80,8 +94,8 @@ def _bandwidth_gbps(device: Device) -> float:
             return remembered
     size = max(2**20, min(_PROBE_BYTES, device.info.free_bytes // 32) // 4 * 4)
     with Pool(device.memory, Home.DEVICE) as pool:
-        copy = Copy(pool.region(size), pool.region(size))
-        there_and_back = [copy, replace(copy, source=copy.target, target=copy.source)]
+        there = Copy(pool.region(size), pool.region(size))
+        there_and_back = [there, Copy(there.target, there.source)]
         with Recording(device, there_and_back * (_PROBE_COPIES // 2)) as recording:
             best_ns = min(_time_ns(recording) for _ in range(_PROBE_RUNS))
     measured = round(2 * _PROBE_COPIES * size / best_ns, 2)

@@ -39,6 +39,7 @@ _Key: TypeAlias = tuple[StepShape, frozenset[str]]
 class _Replay:
     plan: Plan
     recording: Recording
+    arena: Region
     upload: Region
     download: Region
 
@@ -58,7 +59,12 @@ class _Slot:
 
 class GpuSegment:
     def __init__(
-        self, gpu: "Gpu", section: Section, buffers: Mapping[str, Buffer], store: GpuStore, limits: Limits
+        self,
+        gpu: "Gpu",
+        section: Section,
+        buffers: Mapping[str, Buffer],
+        store: GpuStore,
+        limits: Limits,
     ) -> None:
         self._gpu = gpu
         self._section = section
@@ -68,17 +74,21 @@ class GpuSegment:
         self._made = frozenset(node.outputs[0] for node in section.nodes)
         self._plans: dict[_Key, Plan] = {}
         device = gpu.device
-        self._wait_slice_ns = _SOFTWARE_WAIT_SLICE_NS if device.info.kind == "software" else _WAIT_SLICE_NS
+        self._wait_slice_ns = (
+            _SOFTWARE_WAIT_SLICE_NS if device.info.kind == "software" else _WAIT_SLICE_NS
+        )
         self._can_tile = all(
             tile_keys(device.info, int(node.params["head_dim"]))
             for node in section.nodes
             if node.op is OpType.FLASH_ATTN
         )
         self._stack = ExitStack()
-        self._arena = self._stack.enter_context(Pool(device.memory, Home.DEVICE))
+        self._arena_pool = self._stack.enter_context(Pool(device.memory, Home.DEVICE))
+        self._arena: Region | None = None
         self._release, self._idle = trio.open_memory_channel[_Slot](_SLOTS)
         for _ in range(_SLOTS):
-            slot = _Slot(*(self._stack.enter_context(Pool(device.memory, Home.HOST)) for _ in "ud"))
+            up, down = (self._stack.enter_context(Pool(device.memory, Home.HOST)) for _ in range(2))
+            slot = _Slot(up, down)
             self._stack.callback(slot.forget)
             self._release.send_nowait(slot)
 
@@ -96,7 +106,7 @@ class GpuSegment:
         shape = shape_of(job.runs, self._limits, self._can_tile)
         key = shape, self._made & (job.wanted | self._section.passes_on)
         replay = slot.replays.get((key, job.timed))
-        if replay is None:
+        if replay is None or replay.arena is not self._arena:
             started_ns = time.monotonic_ns()
             replay = await trio.to_thread.run_sync(self._record, key, slot, job)
             job.setup_ns += time.monotonic_ns() - started_ns
@@ -111,7 +121,9 @@ class GpuSegment:
         for name in key[1]:
             buffer = self._buffers[name]
             data = download[replay.plan.exports.get(name, slice(0))][: buffer.nbytes(extents)]
-            job.values[name] = data.view(NUMPY_TYPES[buffer.type]).reshape(buffer.sized(extents)).copy()
+            job.values[name] = (
+                data.view(NUMPY_TYPES[buffer.type]).reshape(buffer.sized(extents)).copy()
+            )
         if intervals_ns := replay.recording.intervals_ns():
             job.gpu_ns = (job.gpu_ns or 0) + sum(intervals_ns)
             if job.timed:
@@ -139,16 +151,30 @@ class GpuSegment:
         plan = self._plans[key]
         upload = slot.uploads.at_least(plan.upload_bytes)
         download = slot.downloads.at_least(plan.download_bytes)
-        arena = self._arena.at_least(plan.arena_bytes)
+        arena = self._arena_of(plan.arena_bytes)
         recording = self._recording(plan, arena, upload, download, job.timed)
+        if outdated := slot.replays.pop((key, job.timed), None):
+            outdated.recording.close()
         slot.forget(keep=_MAX_REPLAYS_PER_SLOT - 1)
-        slot.replays[key, job.timed] = replay = _Replay(plan, recording, upload, download)
+        slot.replays[key, job.timed] = replay = _Replay(plan, recording, arena, upload, download)
         return replay
+
+    def _arena_of(self, size: int) -> Region:
+        """Growing frees the old arena first, which outdates every replay made so far."""
+        if self._arena and self._arena.size < size:
+            with Recording(self._gpu.device, []) as after_steps_in_flight:
+                after_steps_in_flight.run()
+            self._arena = None
+            self._arena_pool.clear()
+        self._arena = self._arena or self._arena_pool.at_least(size)
+        return self._arena
 
     def _lower(self, key: _Key, choose: Chooser) -> Plan:
         shape, exported = key
         store = self._store
-        target = Target(self._gpu.device.info, shape, self._buffers, store.resident, store.feed, choose)
+        target = Target(
+            self._gpu.device.info, shape, self._buffers, store.resident, store.feed, choose
+        )
         return Plan(self._section.nodes, exported, target)
 
     def _recording(
@@ -166,9 +192,8 @@ class GpuSegment:
         """Trials run the job itself. That is harmless: a step run twice writes the same state."""
         device = self._gpu.device
         device.pipelines.compile(d.kernel for plan in plans for d in plan.dispatches if d.kernel)
+        arena = self._arena_of(max(plan.arena_bytes for plan in plans))
         with ExitStack() as stack:
-            scratch = stack.enter_context(Pool(device.memory, Home.DEVICE))
-            arena = scratch.at_least(max(plan.arena_bytes for plan in plans))
             upload, download = stack.enter_context(Pool(device.memory, Home.HOST)).regions(
                 [max(plan.upload_bytes for plan in plans) + 4, plans[0].download_bytes + 4]
             )
@@ -179,6 +204,10 @@ class GpuSegment:
                 return recording.intervals_ns()[1:-1]
 
             yield [
-                partial(run, plan, stack.enter_context(self._recording(plan, arena, upload, download, True)))
+                partial(
+                    run,
+                    plan,
+                    stack.enter_context(self._recording(plan, arena, upload, download, True)),
+                )
                 for plan in plans
             ]

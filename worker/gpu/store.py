@@ -6,7 +6,7 @@ from itertools import cycle
 from typing import Self
 
 from lahar.protocol.errors import LaharError
-from lahar.protocol.graph import Buffer, BufferKind
+from lahar.protocol.graph import Buffer, BufferKind, Extents
 from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, PAGE_TOKENS, Limits
 from lahar.protocol.values import Array
 from lahar.worker.jobs import PIECE_BYTES
@@ -24,7 +24,7 @@ _REPACK_THREADS = 128
 class GpuStore:
     def __init__(self, device: Device, buffers: Iterable[Buffer], limits: Limits) -> None:
         self._pool = Pool(device.memory, Home.DEVICE)
-        extents = {"slots": limits.kv_pages * PAGE_TOKENS}
+        extents: Extents = {"slots": limits.kv_pages * PAGE_TOKENS}
         parts = [
             (buffer, rows)
             for buffer in buffers
@@ -34,19 +34,32 @@ class GpuStore:
         sizes = [len(rows) * device_row_bytes(buffer) for buffer, rows in parts]
         with ExitStack() as on_failure:
             on_failure.enter_context(self._pool)
-            self.feed, *regions = self._pool.regions([4 * MAX_STEPS_IN_FLIGHT * limits.step_rows, *sizes])
+            self.feed, *regions = self._pool.regions(
+                [4 * MAX_STEPS_IN_FLIGHT * limits.step_rows, *sizes]
+            )
             self.resident: dict[str, list[Slice]] = {}
             for (buffer, rows), region in zip(parts, regions, strict=True):
                 if buffer.kind is BufferKind.STATE and rows.start:
                     raise LaharError(f"{buffer} is too large for one binding; lower the context")
-                self.resident.setdefault(buffer.name, []).append(Slice(region, rows.start, len(rows)))
+                self.resident.setdefault(buffer.name, []).append(
+                    Slice(region, rows.start, len(rows))
+                )
+            _zero(device, self.feed)
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.__exit__()
+        self._pool.clear()
+
+
+def _zero(device: Device, region: Region) -> None:
+    with Pool(device.memory, Home.HOST) as staging:
+        zeros = staging.region(region.size)
+        zeros.view()[:] = 0
+        with Recording(device, [Copy(zeros, region)]) as upload:
+            upload.run()
 
 
 class _Lane:
@@ -72,6 +85,8 @@ class Uploader:
         self._store = store
         self._stack = ExitStack()
         self._scratch = self._stack.enter_context(Pool(device.memory, Home.DEVICE))
+        sizes = (sum(part.region.size for part in parts) for parts in store.resident.values())
+        self._piece_bytes = min(PIECE_BYTES, max(sizes, default=0))
         self._lanes = cycle([_Lane(device, self._stack) for _ in range(_UPLOADS_IN_FLIGHT)])
 
     def __enter__(self) -> Self:
@@ -86,7 +101,7 @@ class Uploader:
             return
         lane = next(self._lanes)
         lane.finish()
-        staged = lane.staging.at_least(max(len(data), PIECE_BYTES)).part(0, len(data))
+        staged = lane.staging.at_least(max(len(data), self._piece_bytes)).part(0, len(data))
         staged.view()[:] = data
         lane.upload = Recording(self._device, list(self._commands(weight, offset, staged)))
         lane.upload.submit()
@@ -100,13 +115,15 @@ class Uploader:
                 continue
             source = staged.part(start - offset, size)
             if weight.type.is_quantised:
-                yield from self._repack(weight, source, part, (start - part_offset) // weight.row_bytes)
+                yield from self._repack(
+                    weight, source, part, (start - part_offset) // weight.row_bytes
+                )
             else:
                 yield Copy(source, part.region.part(start - part_offset, size))
 
     def _repack(self, weight: Buffer, source: Region, part: Slice, row: int) -> Iterator[Command]:
         # Repacking gathers single bytes, which would be slow across the bus.
-        scratch = self._scratch.at_least(max(source.size, PIECE_BYTES))
+        scratch = self._scratch.at_least(max(source.size, self._piece_bytes))
         yield Copy(source, scratch.part(0, source.size))
         row_words = device_row_bytes(weight) // 4
         words = source.size // weight.row_bytes * row_words

@@ -40,4 +40,4 @@ def _gumbel(count: int, first_key: int, second_key: int) -> Array:
 def _scramble(bits: Array) -> Array:
     bits = (bits ^ bits >> 16) * np.uint32(0x7FEB352D)
     bits = (bits ^ bits >> 15) * np.uint32(0x846CA68B)
-    return bits ^ bits >> 16
+    return np.asarray(bits ^ bits >> 16)

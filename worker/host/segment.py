@@ -18,7 +18,11 @@ from lahar.worker.jobs import Finish, Job, Section
 _INLINE_BYTES = 2**18
 
 
-def to_f32(type: TensorType, data: Array) -> Array:
+def _widened(type: TensorType) -> str:
+    return "<i4" if type is TensorType.I32 else "<f4"
+
+
+def _decode(type: TensorType, data: Array) -> Array:
     """The values in whole rows or elements of stored bytes."""
     if type.is_quantised:
         import gguf  # Slow to import, and most workers never need it.
@@ -26,17 +30,17 @@ def to_f32(type: TensorType, data: Array) -> Array:
         return gguf.dequantize(data, gguf.GGMLQuantizationType[type.name])
     if type is TensorType.BF16:
         return (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
-    return data.view("<f2" if type is TensorType.F16 else "<f4").astype(np.float32)
+    return data.view("<f2" if type is TensorType.F16 else _widened(type))
 
 
 class HostStore:
-    """Weights are widened to f32 as they arrive."""
+    """Weights other than integers are widened to f32 as they arrive."""
 
     def __init__(self, buffers: Iterable[Buffer], limits: Limits) -> None:
         self.arrays = {
             buffer.name: np.zeros(
                 buffer.sized({"slots": limits.kv_pages * PAGE_TOKENS}),
-                np.float16 if buffer.kind is BufferKind.STATE else np.float32,
+                np.float16 if buffer.kind is BufferKind.STATE else _widened(buffer.type),
             )
             for buffer in buffers
             if buffer.kind in (BufferKind.WEIGHT, BufferKind.STATE)
@@ -44,7 +48,7 @@ class HostStore:
 
     def write(self, weight: Buffer, offset: int, data: Array) -> None:
         if weight.name in self.arrays:
-            values = to_f32(weight.type, data)
+            values = _decode(weight.type, data)
             start = offset // weight.type.block_bytes * weight.type.block_elements
             self.arrays[weight.name].reshape(-1)[start : start + len(values)] = values
 

@@ -84,7 +84,9 @@ def _in_tiles(heads: Heads, bindings: dict[str, Operand], target: Target) -> Dis
     )
 
 
-def _one_at_a_time(heads: Heads, bindings: dict[str, Operand], target: Target) -> Iterator[Dispatch]:
+def _one_at_a_time(
+    heads: Heads, bindings: dict[str, Operand], target: Target
+) -> Iterator[Dispatch]:
     tokens, lanes = target.shape.lone, min(target.device.subgroup_size, 64)
     problem = f"attention {tuple(heads)} tokens={tokens} depth={target.shape.depth}"
     spread = target.choose(problem, list(dict.fromkeys(_spreads(heads, target))))

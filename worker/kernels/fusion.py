@@ -100,7 +100,9 @@ def _residual(
     other = add.inputs[1 - add.inputs.index(plain.result)]
     if buffers[other].shape != buffers[plain.result].shape:
         return None
-    return replace(plain, nodes=body[:2], result=add.outputs[0], epilogue=Epilogue.RESIDUAL, extra=other)
+    return replace(
+        plain, nodes=body[:2], result=add.outputs[0], epilogue=Epilogue.RESIDUAL, extra=other
+    )
 
 
 def _gated(products: list[Node], body: Sequence[Node], _: object) -> Projection | None:
@@ -117,7 +119,9 @@ def _qkv(
     products: list[Node], body: Sequence[Node], buffers: Mapping[str, Buffer]
 ) -> Projection | None:
     ropes = {node.inputs[0]: node for node in body[3:7] if node.op is OpType.ROPE}
-    writes = {node.inputs[0]: node.outputs[0] for node in body[3:7] if node.op is OpType.KV_CACHE_WRITE}
+    writes = {
+        node.inputs[0]: node.outputs[0] for node in body[3:7] if node.op is OpType.KV_CACHE_WRITE
+    }
     if (len(products), len(ropes), len(writes)) != (3, 2, 2):
         return None
     q, k, v = (node.outputs[0] for node in products)

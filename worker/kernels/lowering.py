@@ -50,4 +50,6 @@ def _lower_projection(
 def _variants(product: Product, target: Target) -> list[Matvec | Matmul]:
     tiled = matmul_variants(product, target) if product.tokens >= _FEWEST_FOR_TILES else []
     needs_matvec = not tiled or product.tokens <= _MOST_FOR_MATVEC
-    return list(dict.fromkeys([*(matvec_variants(product, target) if needs_matvec else ()), *tiled]))
+    return list(
+        dict.fromkeys([*(matvec_variants(product, target) if needs_matvec else ()), *tiled])
+    )

@@ -42,7 +42,9 @@ def device_row_bytes(buffer: Buffer) -> int:
 def slice_rows(buffer: Buffer, rows: int, max_binding_bytes: int) -> list[range]:
     fit = max_binding_bytes // 16 * 16 // device_row_bytes(buffer)
     if not fit:
-        raise LaharError(f"one row of {buffer} is past the device's limit of {max_binding_bytes:,} bytes")
+        raise LaharError(
+            f"one row of {buffer} is past the device's limit of {max_binding_bytes:,} bytes"
+        )
     if _TILE_ROWS <= fit < rows:
         fit -= fit % _TILE_ROWS
     return [range(first, min(first + fit, rows)) for first in range(0, rows, fit)]

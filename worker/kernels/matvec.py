@@ -82,7 +82,9 @@ def matvec_variants(product: Product, target: Target) -> Iterator[Matvec]:
     own_x_bytes = units * _ROUNDED_BLOCK_BYTES + 4 * device.max_threads // lanes
     table = FLOAT if not int8 else ONE_TOKEN_INT8 if tokens == 1 else FEW_TOKENS_INT8
     for wanted_threads, waves, pairs, unroll, rounds_x in table:
-        team = min(lanes, max(floor_power_of_two(units), floor_power_of_two(2 * pairs * tokens - 1)))
+        team = min(
+            lanes, max(floor_power_of_two(units), floor_power_of_two(2 * pairs * tokens - 1))
+        )
         if pairs * tokens > team or (rounds_x and own_x_bytes > device.max_shared_bytes):
             continue
         threads = target.threads(wanted_threads)

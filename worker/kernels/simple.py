@@ -34,7 +34,9 @@ def _elementwise(node: Node, target: Target) -> Iterator[Dispatch]:
         return
     bindings = _bind(node, target, *"ab"[: len(node.inputs)], "result")
     push = {"count": target.elements(node.inputs[0]), "b_count": target.elements(node.inputs[-1])}
-    yield _per_element("elementwise", target, bindings, push, node.op, OP=_ELEMENTWISE.index(node.op))
+    yield _per_element(
+        "elementwise", target, bindings, push, node.op, OP=_ELEMENTWISE.index(node.op)
+    )
 
 
 def _rowwise(node: Node, target: Target) -> Iterator[Dispatch]:
@@ -95,7 +97,8 @@ def _sample(node: Node, target: Target) -> Iterator[Dispatch]:
     logits = target.buffers[node.inputs[0]]
     yield Dispatch(
         kernel("sample", target.threads(1024), VOCABULARY=logits.width),
-        _bind(node, target, "logits", "result") | {"rows": target.table("rows"), "feed": target.feed},
+        _bind(node, target, "logits", "result")
+        | {"rows": target.table("rows"), "feed": target.feed},
         (target.rows(logits.name), 1, 1),
     )
 

@@ -68,7 +68,9 @@ def shape_of(runs: Sequence[Run], limits: Limits, can_tile: bool) -> StepShape:
     )
 
 
-def fill_tables(step: int, runs: Sequence[Run], shape: StepShape, limits: Limits) -> dict[str, bytes]:
+def fill_tables(
+    step: int, runs: Sequence[Run], shape: StepShape, limits: Limits
+) -> dict[str, bytes]:
     tokens, lone, tiled = bytearray(), bytearray(), bytearray()
     pages: list[int] = []
     for run in runs:

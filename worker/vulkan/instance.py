@@ -14,8 +14,8 @@ _PORTABILITY = "VK_KHR_portability_enumeration"
 _KINDS: Any = {1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
 _NO_DRIVER = (
     "the Vulkan loader found no driver. Install your GPU's (on Debian or Ubuntu, "
-    "mesa-vulkan-drivers covers AMD and Intel). In a container, pass the GPU in: --device /dev/dri, "
-    "or --gpus all with NVIDIA_DRIVER_CAPABILITIES=all. Or use --device cpu"
+    "mesa-vulkan-drivers covers AMD and Intel). In a container, pass the GPU in: "
+    "--device /dev/dri, or --gpus all with NVIDIA_DRIVER_CAPABILITIES=all. Or use --device cpu"
 )
 
 

@@ -144,6 +144,9 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         while self._allocations:
             self._allocator.free(self._allocations.pop())
 
@@ -171,5 +174,7 @@ class Pool:
             end = round_up(end + size, info.alignment)
         wholes = [self.region(sum(block[-1])) for block in blocks]
         return [
-            whole.part(*place) for whole, block in zip(wholes, blocks, strict=True) for place in block
+            whole.part(*place)
+            for whole, block in zip(wholes, blocks, strict=True)
+            for place in block
         ]

@@ -95,13 +95,14 @@ class Pipelines:
         stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
         bindings = [
             vk.VkDescriptorSetLayoutBinding(slot, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, stage)
-            for slot in shader.bindings.values()
+            for slot in range(len(shader.slots))
         ]
         descriptors = vk.vkCreateDescriptorSetLayout(
             self._device, vk.VkDescriptorSetLayoutCreateInfo(pBindings=bindings), None
         )
         pipeline = vk.VkPipelineLayoutCreateInfo(
-            pSetLayouts=[descriptors], pPushConstantRanges=[vk.VkPushConstantRange(stage, 0, PUSH_BYTES)]
+            pSetLayouts=[descriptors],
+            pPushConstantRanges=[vk.VkPushConstantRange(stage, 0, PUSH_BYTES)],
         )
         module = vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code)
         return Layout(

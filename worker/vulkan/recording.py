@@ -174,7 +174,9 @@ class Recording:
         pipeline, layout = self._device.pipelines[launch.kernel]
         descriptors = self._describe(launch, layout.descriptors)
         lib.vkCmdBindPipeline(buffer, _COMPUTE, pipeline)
-        lib.vkCmdBindDescriptorSets(buffer, _COMPUTE, layout.pipeline, 0, 1, descriptors, 0, ffi.NULL)
+        lib.vkCmdBindDescriptorSets(
+            buffer, _COMPUTE, layout.pipeline, 0, 1, descriptors, 0, ffi.NULL
+        )
         if fields := launch.kernel.shader.push:
             push = struct.pack("".join(fields.values()), *(launch.push[name] for name in fields))
             stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
@@ -192,11 +194,11 @@ class Recording:
         check(lib.vkAllocateDescriptorSets(handle, allocate, made), "recording commands")
         # An unused binding repeats a used one of like access, and so adds no hazard.
         spare = {False: launch.reads[0], True: launch.writes[0]}
-        regions = [launch.bindings.get(n) or spare[n in shader.writes] for n in shader.bindings]
+        regions = [launch.bindings.get(n) or spare[n in shader.writes] for n in shader.slots]
         ranges = ffi.new(
             "VkDescriptorBufferInfo[]", [(r.allocation.buffer, r.offset, r.size) for r in regions]
         )
-        # Bindings are numbered from 0 without gaps, so one write runs on through all of them.
+        # The layout has no gaps, so one write runs on through all of its bindings.
         kind = vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
         write = (kind, ffi.NULL, made[0], 0, 0, len(regions), _STORAGE, ffi.NULL, ranges)
         lib.vkUpdateDescriptorSets(handle, 1, ffi.new("VkWriteDescriptorSet*", write), 0, ffi.NULL)

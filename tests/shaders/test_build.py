@@ -1,0 +1,35 @@
+import json
+import struct
+
+import pytest
+
+from lahar.shaders import MANIFEST, SPV, shaders
+from lahar.shaders.build import INCLUDES, SOURCES, source_digest
+from lahar.worker.vulkan.info import MAX_BINDINGS
+from lahar.worker.vulkan.pipelines import PUSH_BYTES
+
+
+def test_the_spirv_is_not_stale():
+    built = {name: entry["digest"] for name, entry in json.loads(MANIFEST.read_text()).items()}
+    current = {source.stem: source_digest(source) for source in SOURCES.glob("*.comp")}
+    assert built == current, "run `make shaders`"
+    assert {path.stem for path in SPV.glob("*.spv")} == current.keys()
+
+
+def test_a_digest_covers_nested_includes(tmp_path, monkeypatch):
+    for include in INCLUDES.iterdir():
+        (tmp_path / include.name).write_text(include.read_text())
+    monkeypatch.setattr("lahar.shaders.build.INCLUDES", tmp_path)
+    before = source_digest(SOURCES / "embed.comp")
+    (tmp_path / "layout.glsl").write_text("")
+    assert source_digest(SOURCES / "embed.comp") != before
+
+
+@pytest.mark.parametrize("name", shaders())
+def test_a_shader_fits_the_pipeline_layout(name):
+    shader = shaders()[name]
+    assert shader.code()[:4] == struct.pack("<I", 0x07230203)
+    assert len(shader.slots) <= MAX_BINDINGS
+    assert set() < set(shader.writes) < set(shader.bindings)
+    assert struct.calcsize("".join(shader.push.values())) <= PUSH_BYTES
+    assert len({0, *shader.constants.values()}) == 1 + len(shader.constants)

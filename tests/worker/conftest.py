@@ -1,0 +1,43 @@
+import pytest
+
+from lahar.worker.gpu.backend import open_gpu
+from lahar.worker.vulkan.info import choose_device
+from support.gpu import narrowed
+
+
+@pytest.fixture(scope="session")
+def _open_gpu(_private_cache):
+    with open_gpu(lambda devices: choose_device(devices, "auto")) as gpu:
+        yield gpu
+
+
+@pytest.fixture
+def gpu(_open_gpu):
+    """The device as it is, except that it takes each problem's first variant."""
+    yield narrowed(_open_gpu)
+    assert _open_gpu.device.memory.used_bytes == 0
+
+
+@pytest.fixture
+def float_gpu(gpu):
+    """All arithmetic is f32."""
+    return narrowed(gpu, int8_dot=False, tile=0)
+
+
+@pytest.fixture
+def wide_gpu(float_gpu):
+    """Gives lavapipe a real GPU's workgroup sizes, which it compiles and runs slowly."""
+    return narrowed(float_gpu, kind="discrete")
+
+
+@pytest.fixture
+def int8_gpu(float_gpu):
+    """Every Vulkan 1.3 device has the int8 dot product, accelerated or not."""
+    return narrowed(float_gpu, int8_dot=True)
+
+
+@pytest.fixture
+def tile_gpu(gpu):
+    if not gpu.device.info.tile:
+        pytest.skip("the device has no cooperative matrices")
+    return narrowed(gpu, int8_dot=False)

@@ -1,0 +1,146 @@
+"""Which nodes share a dispatch. Whatever fuses or does not, the results are NumPy's."""
+
+import pytest
+
+from support.gpu import F16, F32, RandomGraph, compare, groups_of, narrowed
+
+WIDTH = 32
+
+
+class Block(RandomGraph):
+    def __init__(self):
+        super().__init__()
+        self.input("x", ("tokens", WIDTH))
+
+    def node(self, name, op, *operands, **params):
+        return self.apply(op, *operands, name=name, **params)
+
+    def project(self, name, x="x", type="f32", rows=WIDTH):
+        return self.node(name, "dmmv", x, self.matrix(f"{name}.w", type, rows, WIDTH))
+
+    def norm(self):
+        return self.node("norm", "rms_norm_mul", "x", self.gain("gain", WIDTH))
+
+    def gated(self, op="swiglu", up_type="f32"):
+        x = self.norm()
+        return self.node("y", op, self.project("gate", x), self.project("up", x, up_type))
+
+    def attend(self, k_style="halves", k_frequencies="f", cached=("k_rope", "v")):
+        for name in "qkv":
+            self.project(name)
+        for name in "fg":
+            self.weight(name, self.rng.uniform(0, 1, 4))
+        self.node("q_rope", "rope", "q", "f")
+        self.node("k_rope", "rope", "k", k_frequencies, style=k_style)
+        keys = self.node("k_write", "kv_cache_write", cached[0], self.state("keys", WIDTH))
+        values = self.node("v_write", "kv_cache_write", cached[1], self.state("values", WIDTH))
+        return self.node("y", "flash_attn", "q_rope", keys, values, head_dim=8)
+
+    def fused_on(self, gpu, tolerance=F32):
+        """The groups of more than one node."""
+        self.output("y")
+        (job,) = compare(gpu, self, [(2, {"x": self.normal(2, WIDTH)})], tolerance)
+        groups = groups_of(self, job)
+        assert [name for group in groups for name in group] == [node.name for node in self.nodes]
+        return [" ".join(group) for group in groups if len(group) > 1]
+
+
+@pytest.fixture
+def block():
+    return Block()
+
+
+@pytest.mark.parametrize(
+    ("output", "fused"),
+    [("y", ["norm gate up y"]), ("norm", ["gate up y"]), ("gate", []), ("up", [])],
+)
+def test_an_output_is_never_fused_away(float_gpu, block, output, fused):
+    block.gated()
+    block.output(output)
+    assert block.fused_on(float_gpu) == fused
+
+
+@pytest.mark.parametrize("domain", ["gpu_compute", "cpu_host"])
+def test_nor_is_what_a_later_node_reads(float_gpu, block, domain):
+    block.gated()
+    block.output(block.node("later", "copy", "norm", domain=domain))
+    assert block.fused_on(float_gpu) == ["gate up y"]
+
+
+def test_only_swiglu_is_a_gated_epilogue(float_gpu, block):
+    block.gated("geglu")
+    assert block.fused_on(float_gpu) == []
+
+
+def test_quantised_and_plain_matrices_stay_apart(float_gpu, block):
+    block.gated(up_type="q8_0")
+    assert block.fused_on(float_gpu) == []
+
+
+def test_sliced_matrices_stay_apart(float_gpu, block):
+    block.gated()
+    assert block.fused_on(narrowed(float_gpu, max_binding_bytes=2048)) == []
+
+
+def test_a_sliced_matrix_keeps_its_norm_and_residual(float_gpu, block):
+    block.node("y", "add", block.project("p", block.norm()), "x")
+    assert block.fused_on(narrowed(float_gpu, max_binding_bytes=1500)) == ["norm p y"]
+
+
+def test_a_declared_dependency_inside_a_pattern_breaks_it(float_gpu, block):
+    block.gated()
+    block.add_dependency(block.node_id("up"), block.node_id("gate"))
+    assert block.fused_on(float_gpu) == []
+
+
+def test_a_host_sync_inside_a_pattern_breaks_it(float_gpu, block):
+    block.gated()
+    block.set_host_sync(block.node_id("norm"))
+    assert block.fused_on(float_gpu) == ["gate up y"]
+
+
+@pytest.mark.parametrize(
+    ("operands", "fused"),
+    [(("p", "x"), ["p y"]), (("x", "p"), ["p y"]), (("p", "p"), []), (("p", "bias"), [])],
+    ids=str,
+)
+def test_a_residual_is_another_buffer_of_the_same_shape(float_gpu, block, operands, fused):
+    block.project("p")
+    block.gain("bias", WIDTH)
+    block.node("y", "add", *operands)
+    assert block.fused_on(float_gpu) == fused
+
+
+def test_a_norm_that_is_also_the_residual_is_kept(float_gpu, block):
+    block.node("y", "add", block.project("p", block.norm()), "norm")
+    assert block.fused_on(float_gpu) == ["p y"]
+
+
+def test_a_norm_that_is_also_the_matrix_is_kept(float_gpu):
+    graph = RandomGraph()
+    normed = graph.apply("rms_norm_mul", graph.input("x", (3, WIDTH)), graph.gain("gain", WIDTH))
+    graph.output(graph.apply("matmul", normed, normed))
+    (job,) = compare(float_gpu, graph, [(1, {"x": graph.normal(3, WIDTH)})], F32)
+    assert len(groups_of(graph, job)) == 2
+
+
+def test_qkv_fuses_with_its_rotations_and_writes(float_gpu, block):
+    block.attend()
+    assert block.fused_on(float_gpu, F16) == ["q k v q_rope k_rope k_write v_write"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"k_style": "pairs"}, {"k_frequencies": "g"}, {"cached": ("k", "v")}, {"cached": "vv"}],
+    ids=str,
+)
+def test_anything_else_like_qkv_does_not(float_gpu, block, change):
+    block.attend(**change)
+    assert block.fused_on(float_gpu, F16) == []
+
+
+@pytest.mark.parametrize("output", ["q", "k", "v", "k_rope"])
+def test_qkv_keeps_its_outputs(float_gpu, block, output):
+    block.attend()
+    block.output(output)
+    assert block.fused_on(float_gpu, F16) == []

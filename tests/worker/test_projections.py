@@ -1,0 +1,200 @@
+"""The matrix kernels: each weight type, epilogue and variant."""
+
+import numpy as np
+import pytest
+
+from lahar.protocol.graph import TensorType
+from support.gpu import (
+    F16,
+    F32,
+    MATRIX_TYPES,
+    RandomGraph,
+    assert_close,
+    compare,
+    compare_variants,
+    groups_of,
+    narrowed,
+    run_of,
+    run_steps,
+)
+
+QUANTISED = [type for type in MATRIX_TYPES if type.is_quantised]
+EPILOGUES = ["plain", "residual", "gated", "qkv"]
+HEAD_DIM = 16
+
+
+def projection(epilogue, types, rows, columns, tokens, norm=False, style="halves"):
+    """A graph that fuses into one projection, and a step whose input rounds to int8 exactly."""
+    graph = RandomGraph()
+    x = graph.input("x", ("tokens", columns))
+    inputs = {"x": graph.int8_exact(tokens, columns + -columns % 32)[:, :columns]}
+    if norm:
+        x = graph.apply("rms_norm_mul", x, graph.gain("gain", columns), eps=0.1)
+        inputs["x"] = inputs["x"] / np.frombuffer(graph.inline_weights["gain"], np.float32)
+
+    def product(part, rows):
+        matrix = graph.matrix(f"w{part}", types[part % len(types)], rows, columns)
+        return graph.apply("matmul", x, matrix)
+
+    if epilogue == "plain":
+        y = product(0, rows)
+    elif epilogue == "residual":
+        y = graph.apply("add", graph.input("residual", ("tokens", rows)), product(0, rows))
+        inputs["residual"] = graph.normal(tokens, rows)
+    elif epilogue == "gated":
+        up, gate = product(0, rows), product(1, rows)
+        y = graph.apply("swiglu", gate, up)
+    else:
+        q, k, v = product(0, 9 * HEAD_DIM), product(1, 3 * HEAD_DIM), product(2, 3 * HEAD_DIM)
+        frequencies = graph.frequencies("frequencies", HEAD_DIM)
+        q, k = (graph.apply("rope", part, frequencies, style=style) for part in (q, k))
+        keys = graph.apply("kv_cache_write", k, graph.state("keys", k.width))
+        values = graph.apply("kv_cache_write", v, graph.state("values", v.width))
+        # Queries of its own keep attention's softmax flat, so that it shows every key and value.
+        probe = graph.input("probe", ("tokens", k.width))
+        inputs["probe"] = graph.normal(tokens, k.width) / 2
+        graph.output(graph.apply("flash_attn", probe, keys, values, head_dim=HEAD_DIM))
+        y = q
+    graph.output(y)
+    return graph, [([run_of(tokens, pages=(5, 2, 9, 1, 7))], inputs)]
+
+
+def check_variants(gpu, epilogue, types, rows, columns, tokens, tolerance, **options):
+    graph, steps = projection(epilogue, types, rows, columns, tokens, **options)
+    (job,) = compare_variants(gpu, graph, steps, F16 if epilogue == "qkv" else tolerance)
+    assert len(groups_of(graph, job)) == 1 + (epilogue == "qkv")
+
+
+def check_against_gguf(gpu, type, rows, columns, tokens, tolerance):
+    graph, steps = projection("plain", [type], rows, columns, tokens)
+    (job,) = run_steps(gpu, graph, steps)
+    expected = steps[0][1]["x"].astype(np.float64) @ graph.values_of(graph.buffers["w0"]).T
+    assert_close(job.values["matmul_0"], expected.astype(np.float32), tolerance)
+
+
+@pytest.mark.parametrize("type", MATRIX_TYPES)
+def test_each_type_in_f32(float_gpu, type):
+    check_against_gguf(float_gpu, type, 37, 5 * max(8, type.block_elements), 2, F32)
+
+
+@pytest.mark.parametrize("type", QUANTISED)
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_each_type_in_int8(int8_gpu, type, tokens):
+    check_against_gguf(int8_gpu, type, 37, 5 * type.block_elements, tokens, F32)
+
+
+@pytest.mark.parametrize("type", MATRIX_TYPES)
+def test_each_type_in_tiles(tile_gpu, type):
+    rows, columns = 5 * tile_gpu.device.info.tile, 5 * max(32, type.block_elements)
+    check_against_gguf(tile_gpu, type, rows, columns, 29, F32 if type is TensorType.F32 else F16)
+
+
+@pytest.mark.parametrize("type", ["f32", "f16", "bf16"])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (7, 131)])
+def test_rows_of_any_length(gpu, type, rows, columns):
+    graph, steps = projection("residual", [type], rows, columns, 2, norm=True)
+    compare(gpu, graph, steps, F32)
+
+
+@pytest.mark.parametrize(("epilogue", "tokens"), [*zip(EPILOGUES, [1, 3, 2, 1], strict=True)])
+def test_f32_variants(float_gpu, epilogue, tokens):
+    norm = epilogue != "residual"
+    types = ["f16", "bf16", "f32"]
+    check_variants(float_gpu, epilogue, types, 77, 2056, tokens, F32, norm=norm, style="pairs")
+
+
+@pytest.mark.parametrize(("epilogue", "tokens"), [("plain", 3), ("gated", 1), ("qkv", 1)])
+def test_f32_variants_on_quantised_matrices(float_gpu, epilogue, tokens):
+    check_variants(float_gpu, epilogue, ["q5_0", "q8_0"], 77, 1056, tokens, F32, norm=True)
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+def test_int8_variants(int8_gpu, epilogue, tokens):
+    # With one compute unit, each workgroup goes round several times.
+    gpu, norm = narrowed(int8_gpu, compute_units=1), epilogue != "residual"
+    # More blocks than a team takes in one pass, and not a multiple of that.
+    columns = 128 * gpu.device.info.subgroup_size + 256
+    check_variants(gpu, epilogue, ["q4_k", "q6_k"], 333, columns, tokens, F32, norm=norm)
+
+
+@pytest.mark.parametrize("int8_dot", [False, True])
+def test_variants_in_large_workgroups(wide_gpu, int8_dot):
+    gpu = narrowed(wide_gpu, int8_dot=int8_dot, compute_units=1)
+    check_variants(gpu, "plain", ["q4_0"], 333, 4352, 1, F32, norm=True)
+
+
+@pytest.mark.parametrize("device", ["float_gpu", "int8_gpu"])
+def test_variants_for_many_tokens_without_tiles(request, device):
+    type = "q4_0" if device == "int8_gpu" else "f16"
+    check_variants(request.getfixturevalue(device), "residual", [type], 35, 96, 21, F32)
+
+
+@pytest.mark.parametrize("tokens", [13, 29, 50, 130])
+@pytest.mark.parametrize(
+    ("epilogue", "types", "compute_units"),
+    [
+        ("plain", ["f16"], 1),
+        ("residual", ["q4_0"], 128),
+        ("gated", ["bf16", "f16"], 128),
+        ("qkv", ["q4_k", "q8_0", "q6_k"], 1),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_tile_variants(tile_gpu, epilogue, types, compute_units, tokens):
+    gpu, rows = narrowed(tile_gpu, compute_units=compute_units), 11 * tile_gpu.device.info.tile
+    check_variants(gpu, epilogue, types, rows, 1280, tokens, F16, norm=epilogue != "residual")
+
+
+def test_variants_where_tiles_and_matvec_compete(tile_gpu):
+    check_variants(tile_gpu, "plain", ["f16"], 3 * tile_gpu.device.info.tile, 256, 4, F16)
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_int8_rounds_to_the_nearest_step(int8_gpu, tokens):
+    graph = RandomGraph()
+    identity = np.zeros((64, 2, 34), np.uint8)
+    identity[..., :2] = np.ones(1, "<f2").view(np.uint8)
+    identity[..., 2:] = np.eye(64).reshape(64, 2, 32)
+    matrix = graph.store("w", "q8_0", (64, 64), identity)
+    graph.output(graph.apply("matmul", graph.input("x", ("tokens", 64)), matrix, name="y"))
+    x = graph.normal(tokens, 64)
+    x[0, :32] = 0
+    (job,) = run_steps(int8_gpu, graph, [(tokens, {"x": x})])
+    half_steps = np.abs(x).reshape(-1, 32).max(1, keepdims=True) / 254
+    assert (np.abs(job.values["y"] - x).reshape(-1, 32) <= half_steps * 1.001).all()
+
+
+@pytest.mark.parametrize(
+    ("device", "type", "tokens", "tolerance"),
+    [
+        ("float_gpu", "f16", 1, F32),
+        ("float_gpu", "q8_0", 2, F32),
+        ("int8_gpu", "q8_0", 1, F32),
+        ("int8_gpu", "q8_0", 2, F32),
+        ("tile_gpu", "f16", 29, F16),
+        ("tile_gpu", "q8_0", 29, F16),
+    ],
+)
+def test_values_outside_the_range_of_f16_survive(request, device, type, tokens, tolerance):
+    graph, [(runs, inputs)] = projection("plain", [type], 48, 160, tokens)
+    steps = [(runs, {"x": inputs["x"] * scale}) for scale in (1e-12, 1e5, 1e15)]
+    jobs = compare_variants(request.getfixturevalue(device), graph, steps, tolerance)
+    assert np.abs(jobs[1].values["matmul_0"]).max() > 65504
+
+
+def test_a_matrix_can_be_computed_and_x_can_have_any_rank(gpu):
+    graph = RandomGraph()
+    matrix = graph.apply("softmax", graph.input("m", (9, 12)))
+    graph.output(graph.apply("dmmv", graph.input("cube", ("tokens", 3, 12)), matrix))
+    graph.output(graph.apply("dmmv", graph.weight("vector", graph.normal(12)), matrix))
+    compare(gpu, graph, [(5, {"m": graph.normal(9, 12), "cube": graph.normal(5, 3, 12)})], F32)
+
+
+def test_rows_that_are_not_tokens_are_never_taken_for_padding(tile_gpu):
+    graph = RandomGraph()
+    matrix = graph.matrix("w", "f16", 32, 64)
+    graph.output(graph.apply("matmul", graph.input("fixed", (300, 64)), matrix))
+    graph.output(graph.apply("matmul", graph.input("cube", ("tokens", 100, 64)), matrix))
+    inputs = {"fixed": graph.normal(300, 64), "cube": graph.normal(3, 100, 64)}
+    compare(tile_gpu, graph, [(3, inputs)], F16)

@@ -1,0 +1,110 @@
+from itertools import product
+
+import numpy as np
+import pytest
+
+from lahar.protocol.steps import Limits, Run, Sampling
+from support.gpu import RandomGraph, run_steps
+
+ROWS = 500
+LIMITS = Limits(context=2**20, kv_pages=0, step_tokens=ROWS, step_rows=ROWS)
+FILTERS = [
+    {},
+    {"top_k": 1},
+    {"top_k": 5},
+    {"top_k": 10**6},
+    {"top_p": 0.6},
+    {"top_p": 1e-6},
+    {"min_p": 0.2},
+    {"min_p": 1.0},
+    {"top_k": 8, "top_p": 0.8, "min_p": 0.1},
+]
+
+
+def draws(gpu, *steps):
+    """Each step is its runs and its logits."""
+    graph = RandomGraph()
+    rows = graph.apply("select_rows", graph.input("logits", ("tokens", steps[0][1].shape[1])))
+    graph.output(graph.apply("sample", rows, name="token"))
+    jobs = run_steps(gpu, graph, [(runs, {"logits": x}) for runs, x in steps], limits=LIMITS)
+    return np.concatenate([job.values["token"] for job in jobs])
+
+
+def one_each(samplings):
+    return [Run(position=i, count=1, sampled=1, sampling=s) for i, s in enumerate(samplings)]
+
+
+def probabilities(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
+    order = np.argsort(-logits)[: top_k or None]
+    kept = np.exp(logits[order].astype(np.float64) / temperature)
+    kept /= kept.sum()
+    kept[(kept.cumsum() - kept >= top_p) | (kept < min_p * kept[0])] = 0
+    found = np.zeros(len(logits))
+    found[order] = kept / kept.sum()
+    return found
+
+
+@pytest.mark.parametrize("vocabulary", [1, 37, 20011])
+def test_the_gpu_draws_what_numpy_draws(wide_gpu, vocabulary):
+    samplings = [
+        Sampling(temperature=temperature, seed=seed, **filters)
+        for (temperature, seed), filters in product([(0, 1), (0.7, -5), (2, 2**64 - 1)], FILTERS)
+    ]
+    logits = 3 * RandomGraph().normal(len(samplings), vocabulary)
+    step = one_each(samplings), logits
+    assert draws(wide_gpu, step).tolist() == draws(None, step).tolist()
+
+
+@pytest.mark.parametrize("filters", FILTERS, ids=str)
+def test_draws_follow_the_filtered_softmax(gpu, filters):
+    logits = 1.5 * RandomGraph().normal(37)
+    sampling = Sampling(temperature=1.3, seed=11, **filters)
+    steps = [
+        (
+            [Run(position=at, count=ROWS, sampled=ROWS, sampling=sampling)],
+            np.tile(logits, (ROWS, 1)),
+        )
+        for at in range(0, 8 * ROWS, ROWS)
+    ]
+    expected = probabilities(logits, 1.3, **filters) * 8 * ROWS
+    counts = np.bincount(draws(gpu, *steps), minlength=37)
+    assert not counts[expected == 0].any()
+    assert counts[expected > 15].all()
+    assert (np.abs(counts - expected) <= 4 * np.sqrt(expected) + 1).all()
+
+
+def test_a_draw_depends_on_the_seed_and_position_but_not_the_row(gpu):
+    logits = np.zeros((40, 37), np.float32)
+    first, second = (one_each([Sampling(temperature=1, seed=seed)] * 40) for seed in (1, 2))
+    drawn = draws(gpu, (first, logits), (first[::-1], logits), (second, logits)).reshape(3, 40)
+    assert drawn[0].tolist() == drawn[1, ::-1].tolist()
+    assert (drawn[0] == drawn[2]).sum() < 8
+    assert len(set(drawn[0])) > 15
+
+
+def test_greedy_takes_the_lowest_id_of_a_tie(wide_gpu):
+    logits = np.zeros((2, 20011), np.float32)
+    logits[0, [20010, 1030, 1029, 17000]] = 1
+    step = one_each([None, Sampling(temperature=1e-9)]), logits
+    assert draws(wide_gpu, step).tolist() == draws(None, step).tolist() == [1029, 0]
+
+
+@pytest.mark.parametrize("banned", [-np.inf, np.nan])
+def test_banned_and_broken_logits_are_never_drawn(gpu, banned):
+    samplings = [
+        Sampling(temperature=t, **filters) for t, filters in product([0, 1, 3, 100], FILTERS)
+    ]
+    logits = RandomGraph().normal(len(samplings), 37)
+    logits[:, np.arange(37) % 6 != 3] = banned
+    step = one_each(samplings), logits
+    drawn = draws(gpu, step)
+    assert (drawn % 6 == 3).all()
+    assert drawn.tolist() == draws(None, step).tolist()
+
+
+@pytest.mark.parametrize("value", [-np.inf, np.inf, np.nan])
+def test_hopeless_logits_still_give_a_token(gpu, value):
+    samplings = [Sampling(temperature=1, **filters) for filters in FILTERS]
+    step = one_each(samplings), np.full((len(samplings), 37), value, np.float32)
+    for device in (gpu, None):
+        assert set(draws(device, step)) <= set(range(37))

@@ -1,0 +1,102 @@
+from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from lahar.protocol.paths import cache_dir
+from lahar.worker.gpu.backend import open_gpu
+from lahar.worker.kernels.tuning import Tuner
+from support.gpu import F16, RandomGraph, compare, narrowed, run_of
+
+COSTS_NS = {
+    "a": {"slow": 9, "fast": 2, "middling": 5},
+    "b": {"good": 1, "bad": 7},
+    "c": {"only": 3},
+}
+BEST = ["fast", "good", "only"]
+
+
+@pytest.fixture(autouse=True)
+def _empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAHAR_CACHE", str(tmp_path))
+
+
+@pytest.fixture
+def info(gpu):
+    return replace(gpu.device.info, kind="discrete", timestamp_bits=64)
+
+
+def tune(info, costs_ns=COSTS_NS):
+    """What a new tuner picks, and whether it measured anything."""
+    measured = []
+
+    def lower(choose):
+        picks = [SimpleNamespace(problem=p, variant=choose(p, [*c])) for p, c in costs_ns.items()]
+        return SimpleNamespace(dispatches=picks)
+
+    @contextmanager
+    def timers(plans):
+        measured.append(plans)
+        times = [[costs_ns[d.problem][d.variant] for d in plan.dispatches] for plan in plans]
+        yield [each.copy for each in times]
+
+    return [d.variant for d in Tuner(info).plan(lower, timers).dispatches], bool(measured)
+
+
+def test_winners_are_measured_once_for_each_device(info):
+    assert tune(info) == (BEST, True)
+    assert tune(info) == (BEST, False)
+    assert tune(replace(info, driver="newer")) == (BEST, True)
+
+
+def test_a_winner_that_is_no_longer_offered_is_replaced(info):
+    tune(info)
+    assert tune(info, {"a": {"slow": 9, "middling": 5}}) == (["middling"], True)
+    assert tune(info, {"b": COSTS_NS["b"]}) == (["good"], False)
+
+
+@pytest.mark.parametrize("change", [{"kind": "software"}, {"timestamp_bits": 0}], ids=str)
+def test_a_device_that_cannot_be_timed_takes_the_first_variants(info, change):
+    assert tune(replace(info, **change)) == (["slow", "good", "only"], False)
+
+
+@pytest.mark.parametrize(
+    "damage", [b"", b'{"a": "\'fa', b"\xff\xfe\x00", b"7", b"[1]", b'{"a": [], "b": null}'], ids=str
+)
+def test_a_damaged_cache_is_measured_again(info, damage):
+    tune(info)
+    (stored,) = cache_dir().glob("tuning/*")
+    stored.write_bytes(damage)
+    assert tune(info) == (BEST, True)
+    assert tune(info) == (BEST, False)
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(info):
+    (cache_dir() / "tuning").write_text("not a folder")
+    assert tune(info) == (BEST, True)
+
+
+def test_damaged_pipeline_and_bandwidth_caches_are_ignored(gpu):
+    graph = RandomGraph()
+    graph.output(graph.apply("softmax", graph.input("x", (5,))))
+    for _ in range(2):
+        with open_gpu(lambda _: replace(gpu.device.info, free_bytes=2**25)) as opened:
+            compare(opened, graph, [(1, {"x": graph.normal(5)})], F16)
+            assert opened.report().hardware.bandwidth_gbps > 0
+        for stored in cache_dir().glob("*/*"):
+            stored.write_bytes(stored.read_bytes()[:40] + b"\xff" * 99)
+
+
+def test_measuring_in_real_steps_leaves_their_results_alone(wide_gpu):
+    graph = RandomGraph()
+    x = graph.apply("matmul", graph.input("x", ("tokens", 512)), graph.matrix("w", "f16", 16, 512))
+    cache = graph.apply("kv_cache_write", x, graph.state("cache", 16))
+    graph.output(graph.apply("flash_attn", x, cache, cache, head_dim=8))
+    steps = [([run_of(1, at)], {"x": graph.normal(1, 512)}) for at in range(2)]
+    for measures in (True, False):
+        gpu = narrowed(wide_gpu)
+        gpu.tuner = Tuner(gpu.device.info)
+        compare(gpu, graph, steps, F16)
+        assert bool(gpu.tuner.timings_ns) == measures
+        assert all(len(timings) > 1 for timings in gpu.tuner.timings_ns.values())
