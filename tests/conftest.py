@@ -6,6 +6,8 @@ import pytest
 
 from support.models import tiny_checkpoint
 
+pytest_plugins = ["support.validation"]
+
 hypothesis.settings.register_profile(
     "quick",
     derandomize=True,
@@ -14,7 +16,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.register_profile("thorough", max_examples=2000, deadline=None)
-hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+hypothesis.settings.load_profile("thorough" if os.environ.get("LAHAR_THOROUGH") else "quick")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -5,6 +5,7 @@ import trio
 from lahar.protocol.logs import Logger
 from lahar.worker.config import WorkerConfig
 from lahar.worker.devices import SOFTWARE_ONLY, open_device
+from lahar.worker.selftest import self_test
 from lahar.worker.service import serve
 
 
@@ -13,4 +14,6 @@ def run_worker(config: WorkerConfig, log: Logger, turn: int = 0) -> None:
     with open_device(config, turn) as gpu:
         if gpu and gpu.device.info.kind == "software" and config.device == "auto" and turn == 0:
             log.warning(SOFTWARE_ONLY, device=gpu.device.info.name)
+        if gpu:
+            trio.run(self_test, gpu)
         trio.run(serve, config, gpu, log)

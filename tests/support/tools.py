@@ -23,9 +23,10 @@ def llama_quantize():
 
 
 def recent_lavapipe():
-    """The driver file of a lavapipe that has cooperative matrices."""
-    found = (TOOLS / "lavapipe").glob("share/vulkan/icd.d/lvp_icd*.json")
-    return need(next(found, None), "no recent lavapipe; see `make tools`")
+    """The environment for a lavapipe with cooperative matrices, and a layer that knows them."""
+    folder = TOOLS / "lavapipe" / "share" / "vulkan"
+    driver = need(next(folder.glob("icd.d/lvp_*"), None), "no recent lavapipe; see `make tools`")
+    return only_driver(driver) | {"VK_LAYER_PATH": str(folder / "explicit_layer.d")}
 
 
 def system_lavapipe():

@@ -170,3 +170,17 @@ def test_ctrl_c_ends_a_scheduler_and_a_worker_quietly(services):
         process.send_signal(signal.SIGINT)
         assert process.wait() == 130
         assert "Traceback" not in process.log()
+
+
+def test_a_worker_whose_device_computes_wrongly_does_not_join(services, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from lahar.worker.gpu.store import Uploader\n"
+        "write = Uploader.write\n"
+        "Uploader.write = lambda self, weight, at, data: write(self, weight, at, data * 0)\n"
+    )
+    scheduler = services.scheduler()
+    services.wait_for()
+    worker = services.worker("a", 'device = "auto"', env={"PYTHONPATH": str(tmp_path)})
+    assert worker.wait() == 2
+    assert "failed its self-test" in worker.log()
+    assert "joined" not in scheduler.log()

@@ -1,5 +1,6 @@
 """The `lahar` command. Results go to stdout; logs, progress and errors go to stderr."""
 
+import io
 import sys
 from importlib.metadata import version
 from typing import Annotated, NoReturn
@@ -43,6 +44,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="lahar")
     except LaharError as error:

@@ -1,10 +1,11 @@
 """Reads the TOML files that configure services."""
 
+import codecs
 import tomllib
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, field_validator
 
 from lahar.protocol.errors import LaharError, explain
 from lahar.protocol.values import Frozen
@@ -24,11 +25,18 @@ class ClusterConfig(Frozen):
     scheduler: SchedulerConfig = SchedulerConfig()
     workers: tuple[WorkerConfig, ...] = Field(default=(), max_length=MAX_WORKERS)
 
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _is_a_list(cls, workers: object) -> object:
+        if not isinstance(workers, list | tuple):
+            raise ValueError("write a [[workers]] table for each worker")
+        return workers
+
 
 def read_config(kind: type[_Config], path: Path | None, **flags: object) -> _Config:
     """The file's settings, under the flags that were given."""
     settings = _read_toml(path) if path else {}
-    if (version := settings.pop("version", VERSION)) != VERSION:
+    if (version := settings.pop("version", VERSION)) not in (VERSION, str(VERSION)):
         raise LaharError(f"{path} has format version {version!r}; this Lahar reads {VERSION}")
     if unknown := settings.keys() - kind.model_fields.keys():
         known = ", ".join(kind.model_fields)
@@ -47,8 +55,10 @@ def _read_toml(path: Path) -> dict[str, Any]:
         data = file.read(MAX_CONFIG_BYTES + 1)
     if len(data) > MAX_CONFIG_BYTES:
         raise LaharError(f"{path} is larger than the 1 MiB limit on configs")
+    # Windows PowerShell's `>` writes UTF-16.
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return tomllib.loads(data.decode("utf-8-sig"))
+        return tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
     except UnicodeDecodeError:
         raise LaharError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except ValueError as error:

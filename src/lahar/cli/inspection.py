@@ -66,7 +66,7 @@ def status(
     """Show a running scheduler's workers and graphs."""
     found = trio.run(_fetch_status, connect)
     if as_json:
-        print(found.model_dump_json())
+        print(json.dumps(found.model_dump()))
         return
     print(printable(f"{connect}: {counted(len(found.workers), 'worker')}"))
     if found.workers:

@@ -1,6 +1,5 @@
 """`lahar run`."""
 
-import io
 import json
 import secrets
 import sys
@@ -71,8 +70,6 @@ def run(
         _read_stdin() if prompt == "-" else prompt, raw, max_tokens, context, sampling
     )
     model, timings = Model(source), Timings(out)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
     result = trio.run(partial(_answer, model, question, where, timings, echo=not as_json))
     if as_json:
         print(json.dumps(result))

@@ -40,7 +40,7 @@ def up(
     cluster = read_config(ClusterConfig, config)
     if cluster.workers and (workers or device):
         raise LaharError(f"{config} lists the workers; leave out --workers and --device")
-    device = device or "auto"
+    device = (device or "auto").lower()
     members = _named(cluster) or worker_configs(workers or _count_gpus(device), device=device)
     given = cluster.scheduler.model_dump(exclude_unset=True) | (
         {"listen": listen} if listen else {}

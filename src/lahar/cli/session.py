@@ -1,6 +1,6 @@
 """What the commands that run a graph share: a cluster, a progress bar and the timings."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -86,8 +86,7 @@ class Session:
             self._local.library |= weight_bytes(graph, weights)
             await self._local.wait_for_expected()
         with timings.collecting(graph) if timings else nullcontext():
-            with _progress_bar() as bar:
-                task = bar.add_task("", total=None)
+            with _progress_bar() as on_progress:
                 program = await self._client.load(
                     graph,
                     weights=weights,
@@ -95,7 +94,7 @@ class Session:
                     sequences=sequences,
                     step_tokens=step_tokens,
                     on_timing=timings.add if timings else None,
-                    on_progress=lambda done, total: bar.update(task, completed=done, total=total),
+                    on_progress=on_progress,
                 )
             with program:
                 yield program
@@ -118,13 +117,13 @@ async def graph_of(model: Model) -> Graph:
     return await trio.to_thread.run_sync(lambda: model.graph, abandon_on_cancel=True)
 
 
-def _progress_bar() -> Progress:
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
     console = Console(stderr=True)
+    if not console.is_terminal:
+        yield None
+        return
     columns = ("Loading", BarColumn(), DownloadColumn(), TransferSpeedColumn())
-    return Progress(
-        *columns,
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        disable=not console.is_terminal,
-    )
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
