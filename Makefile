@@ -1,0 +1,73 @@
+# Each target sets up what it needs, in .venv/ and .tools/.
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Explain in two sentences why the sky is blue.
+# More flags for `lahar run` or pytest.
+ARGS ?=
+
+VENV := .venv
+BIN := $(VENV)/bin
+SETUP := sh scripts/setup.sh
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+LAVAPIPE := $(CURDIR)/.tools/lavapipe
+
+export MODEL PROMPT
+
+.PHONY: run test test-tiles lint shaders tools vulkan
+.NOTPARALLEL:
+
+# Stream an answer, and show where the time went.
+run: vulkan
+	@$(BIN)/lahar run "$$MODEL" "$$PROMPT" --temperature 0 -n 32 $(ARGS)
+
+test: $(VENV)/has-dev vulkan
+	@$(SETUP) test-packages
+	$(PYTEST) $(ARGS)
+
+# The kernel tests on a lavapipe that has cooperative matrices.
+test-tiles: $(VENV)/has-dev vulkan .tools/lavapipe/done
+	driver=$$(ls "$(LAVAPIPE)"/share/vulkan/icd.d/lvp_icd*.json) && \
+	VK_DRIVER_FILES="$$driver" VK_ICD_FILENAMES="$$driver" \
+	VK_LAYER_PATH="$(LAVAPIPE)/share/vulkan/explicit_layer.d" $(PYTEST) tests/worker $(ARGS)
+
+lint: $(VENV)/has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Rebuild the committed SPIR-V.
+shaders: $(VENV)/has-lahar .tools/shaderc/done
+	$(BIN)/python -m lahar.shaders.build .tools/shaderc/bin/glslc
+
+# The programs from conda-forge that a few tests need.
+tools: .tools/lavapipe/done .tools/llama/done
+
+vulkan: $(VENV)/has-lahar
+	@$(SETUP) vulkan $(VENV)
+
+$(BIN)/pip:
+	@$(SETUP) venv $(VENV)
+
+$(VENV)/has-lahar: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) -e .
+	@touch $@
+
+$(VENV)/has-dev: $(VENV)/has-lahar
+	$(INSTALL) -e '.[dev]'
+	@touch $@
+
+.tools/shaderc/done:
+	$(SETUP) conda $(@D) shaderc=2026.3 spirv-tools=2026.4
+	@touch $@
+
+.tools/llama/done:
+	$(SETUP) conda $(@D) 'llama.cpp=9222=cpu*'
+	@touch $@
+
+# The layer's manifest names its library without a folder, where the loader would not find it.
+.tools/lavapipe/done:
+	$(SETUP) conda $(@D) mesa-lavapipe=26.2 vulkan-validation-layers=1.4.341
+	sed -i 's|"libVkLayer|"../../../lib/libVkLayer|' $(@D)/share/vulkan/explicit_layer.d/*.json
+	@touch $@
