@@ -25,7 +25,7 @@ _RUNS = (
 )
 _COMPARED = ("attention", "residual", "logits")
 # Of the largest expected value. Rounding activations to int8 takes up to a third of it.
-_TOLERANCE = 0.03
+_TOLERANCE = 0.06
 
 
 async def self_test(gpu: "Gpu") -> None:

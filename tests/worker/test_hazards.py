@@ -1,6 +1,10 @@
 """The arena and the barriers, which decide what may share memory and what may overlap in time."""
 
+import os
+import subprocess
+import sys
 from itertools import combinations
+from pathlib import Path
 
 import numpy as np
 from hypothesis import given, settings
@@ -107,3 +111,37 @@ def test_validation_catches_a_missing_barrier_between_dispatches(gpu, validation
     monkeypatch.setattr(recording, "barriers_before", all_but_the_second_dispatch)
     run_steps(gpu, graph, steps)
     assert "SYNC-HAZARD-READ-AFTER-WRITE" in validation_log.take().replace("_", "-")
+
+
+_LEAKY_TEST = """
+import subprocess, sys
+
+LEAK = '''
+from lahar.worker.vulkan.device import Device
+from lahar.worker.vulkan.info import choose_device
+from lahar.worker.vulkan.instance import Instance
+from lahar.worker.vulkan.memory import Home
+with Instance() as instance, Device(instance, choose_device(instance.devices(), "auto")) as device:
+    device.memory.allocate(64, Home.DEVICE)
+'''
+
+def test_leaky():
+    assert subprocess.check_output([sys.executable, "-c", LEAK]) == b""
+
+def test_innocent():
+    pass
+"""
+
+
+def test_a_message_from_a_child_process_fails_its_test(validation_log, tmp_path):
+    (tmp_path / "test_leaky.py").write_text(_LEAKY_TEST)
+    paths = [str(Path(__file__).parents[1]), *sys.path]
+    report = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "support.validation"],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+        capture_output=True,
+        text=True,
+    ).stdout
+    assert "VUID-vkDestroyDevice" in report
+    assert "1 failed, 1 passed" in report

@@ -69,6 +69,10 @@ class Instance:
             threads = min(threads, v13.maxComputeWorkgroupSubgroups * subgroup)
         kind = _KINDS.get(basic.deviceType, "other")
         has_tiles = COOPERATIVE_MATRIX in extensions and pins and not problem
+        tile = self._tile(physical) if has_tiles else 0
+        if kind == "software" and tile != subgroup:
+            # Lavapipe offers tiles of 8 to wider subgroups too, and crashes compiling them.
+            tile = 0
         memory_bytes, free_bytes = _memory(physical, extensions)
         return DeviceInfo(
             index=index,
@@ -92,7 +96,7 @@ class Instance:
             timestamp_bits=families[family].timestampValidBits,
             timestamp_period_ns=limits.timestampPeriod,
             int8_dot=bool(v13.integerDotProduct4x8BitPackedSignedAccelerated),
-            tile=self._tile(physical) if has_tiles else 0,
+            tile=tile,
             extensions=extensions,
         )
 
