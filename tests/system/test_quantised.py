@@ -1,0 +1,48 @@
+"""A real Q4_K_M file on each family of kernels. `pytest -rP` shows the figures."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support.divergence import TEXT
+from support.tools import ROOT, llama_quantize, need, recent_lavapipe
+
+pytestmark = pytest.mark.hub
+
+MAX_MEAN_KL = 0.005
+TOKENS = 512 if os.environ.get("LAHAR_THOROUGH") else 64
+
+
+@pytest.fixture(scope="module")
+def q4_k_m(smollm2_f16):
+    need(TEXT.exists(), f"{TEXT} is missing")
+    path = smollm2_f16.with_name("smollm2-Q4_K_M.gguf")
+    # llama.cpp starts Vulkan too, and its use of it is not under test.
+    environment = {key: value for key, value in os.environ.items() if key != "VK_INSTANCE_LAYERS"}
+    command = [llama_quantize(), smollm2_f16, path, "Q4_K_M"]
+    subprocess.run(command, env=environment, check=True, capture_output=True)
+    yield path
+    path.unlink()
+
+
+@pytest.mark.parametrize(
+    ("path", "kernel"),
+    [
+        ("decode-float", "matvec_float"),
+        ("decode-int8", "matvec_int8"),
+        ("prefill-float", "matvec_float"),
+        ("prefill-int8", "matvec_int8"),
+        ("prefill-tiles", "matmul_tiles"),
+    ],
+)
+def test_predictions_stay_close_to_fp32(q4_k_m, path, kernel):
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    if path == "prefill-tiles":
+        environment |= recent_lavapipe()
+    command = [sys.executable, "-m", "support.divergence", q4_k_m, path, f"--tokens={TOKENS}"]
+    print(figures := json.loads(subprocess.check_output(command, env=environment)))
+    assert kernel in figures["kernels"]
+    assert 0 <= figures["mean_kl"] < MAX_MEAN_KL
