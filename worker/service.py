@@ -54,6 +54,7 @@ class _Membership:
         self._peers: dict[str, Socket] = {}
         self._own_address = ""
         self._stages: dict[tuple[int, int], tuple[Stage, trio.CancelScope]] = {}
+        self._stage_ended = trio.lowlevel.ParkingLot()
 
     async def run(self, registration: m.Register, inbox: Socket) -> None:
         self._own_address = registration.address
@@ -126,6 +127,9 @@ class _Membership:
         """A stage that fails takes down its program, and the worker only if the device is gone."""
         try:
             with scope, sole_error():
+                # The scheduler already counts a dropped stage's memory as free.
+                while any(other.cancel_called for _, other in self._stages.values()):
+                    await self._stage_ended.park()
                 await stage.run()
         except DeviceError:
             raise
@@ -138,6 +142,7 @@ class _Membership:
             self.to_scheduler(m.StageFailed(epoch=spec.epoch, stage=spec.stage, reason=reason))
         finally:
             del self._stages[spec.epoch, spec.stage]
+            self._stage_ended.unpark_all()
             self._close_unused_peers()
 
     def _close_unused_peers(self) -> None:

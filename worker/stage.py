@@ -94,7 +94,8 @@ class Stage:
         nodes, buffers = await self._pull_batches()
         self._sample_result = next((n.outputs[0] for n in nodes if n.op is OpType.SAMPLE), None)
         limits = self._spec.limits
-        with await trio.to_thread.run_sync(Executor, self._gpu, nodes, buffers, limits) as executor:
+        executor = await trio.to_thread.run_sync(Executor, self._gpu, nodes, buffers, limits)
+        try:
             await self._pull_weights(executor)
             self._links.to_scheduler(m.StageReady(**self._ids))
             launched, to_retire = trio.open_memory_channel[_Launched](MAX_STEPS_IN_FLIGHT)
@@ -102,6 +103,10 @@ class Stage:
                 nursery.start_soon(self._retire_steps, to_retire)
                 while True:
                     await launched.send(await self._launch_next(executor))
+        finally:
+            # Closing waits for the steps in flight, and heartbeats must go on meanwhile.
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(executor.__exit__)
 
     def _is_due(self, step: int) -> bool:
         return 0 <= step - self._next_step <= MAX_STEPS_IN_FLIGHT

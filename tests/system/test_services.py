@@ -184,3 +184,20 @@ def test_a_worker_whose_device_computes_wrongly_does_not_join(services, tmp_path
     assert worker.wait() == 2
     assert "failed its self-test" in worker.log()
     assert "joined" not in scheduler.log()
+
+
+def test_a_stage_that_is_slow_to_close_is_neither_silence_nor_free_memory(services, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import time\n"
+        "from lahar.worker.executor import Executor\n"
+        "Executor.__exit__ = lambda *_: (time.sleep(5), print('closed', flush=True))\n"
+    )
+    services.scheduler("worker_timeout_s = 4")
+    worker = services.worker("a", env={"PYTHONPATH": str(tmp_path)})
+    services.wait_for("a")
+    with lahar.connect(services.address) as client:
+        kept = client.load(mixed_graph())
+        client.load(mixed_graph()).close()
+        client.load(mixed_graph())
+        assert "closed" in worker.log()
+        check_mixed(kept.step({"x": X}))
