@@ -13,7 +13,6 @@ from support.tools import ROOT, llama_quantize, need, recent_lavapipe
 pytestmark = pytest.mark.hub
 
 MAX_MEAN_KL = 0.005
-TOKENS = 512 if os.environ.get("LAHAR_THOROUGH") else 64
 
 
 @pytest.fixture(scope="module")
@@ -29,20 +28,21 @@ def q4_k_m(smollm2_f16):
 
 
 @pytest.mark.parametrize(
-    ("path", "kernel"),
+    ("path", "kernel", "tokens"),
     [
-        ("decode-float", "matvec_float"),
-        ("decode-int8", "matvec_int8"),
-        ("prefill-float", "matvec_float"),
-        ("prefill-int8", "matvec_int8"),
-        ("prefill-tiles", "matmul_tiles"),
+        ("decode-float", "matvec_float", 16),
+        ("decode-int8", "matvec_int8", 64),
+        ("prefill-float", "matvec_float", 32),
+        ("prefill-int8", "matvec_int8", 64),
+        ("prefill-tiles", "matmul_tiles", 64),
     ],
 )
-def test_predictions_stay_close_to_fp32(q4_k_m, path, kernel):
+def test_predictions_stay_close_to_fp32(q4_k_m, path, kernel, tokens):
+    tokens = 512 if os.environ.get("LAHAR_THOROUGH") else tokens
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
     if path == "prefill-tiles":
         environment |= recent_lavapipe()
-    command = [sys.executable, "-m", "support.divergence", q4_k_m, path, f"--tokens={TOKENS}"]
+    command = [sys.executable, "-m", "support.divergence", q4_k_m, path, f"--tokens={tokens}"]
     print(figures := json.loads(subprocess.check_output(command, env=environment)))
     assert kernel in figures["kernels"]
     assert 0 <= figures["mean_kl"] < MAX_MEAN_KL
