@@ -14,7 +14,9 @@ SOURCES = Path(__file__).parent
 INCLUDES = SOURCES / "include"
 
 _INCLUDE = re.compile(r'#include "(.+)"')
-_BINDING = re.compile(r"binding = (\d+)\) (readonly|writeonly)? ?buffer \w+ \{ \w+ (\w+)\[")
+_BINDING = re.compile(
+    r"binding = (\d+)\) (?:coherent )?(readonly|writeonly)? ?buffer \w+ \{ \w+ (\w+)\["
+)
 _CONSTANT = re.compile(r"constant_id = (\d+)\) const \w+ (\w+)")
 _PUSH = re.compile(r"push_constant\) uniform \w+ \{([^}]*)\}")
 

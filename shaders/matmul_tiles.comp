@@ -24,6 +24,8 @@ layout(binding = 4) readonly buffer Rounded { uvec4 rounded[]; };
 layout(binding = 5) writeonly buffer Partials { float partials[]; };
 layout(push_constant) uniform Push { uint padded_tokens; };
 
+#include "halves.glsl"
+
 const uint OCTETS = STRIDE / 8;
 const uint PITCH = OCTETS + 1;  // The spare octet spreads rows over the memory banks.
 shared uvec4 weight_tile[GROUP_ROWS * PITCH];
@@ -62,20 +64,6 @@ void fetch(uint part, uint first_row, uint first_token, uint stride) {
         const uint token = first_token + item / OCTETS;
         next_tokens[i] = rounded[token * (COLUMNS / 8) + stride * OCTETS + item % OCTETS];
     }
-}
-
-// Putting a byte under the exponent of 1024 converts it to f16 with no conversion instruction.
-uvec2 quad_halves(uint type, Block block, uint quad) {
-    const uint bytes = block_quad(type, block, quad);
-    const f16vec2 scale = f16vec2(block_scales(type, block)[quad / 4]);
-    const f16vec2 offset = f16vec2(-block_minimum(type, block));
-    uvec2 halves;
-    UNROLLED(i, 2) {
-        const f16vec2 biased = unpackFloat2x16((bytes >> 8 * i & 0x00FF00FFu) ^ 0x64806480u);
-        precise const f16vec2 value = biased - f16vec2(1024 + 128);
-        halves[i] = packFloat2x16(fma(value, scale, offset));
-    }
-    return halves;
 }
 
 void stage(uint type) {

@@ -3,6 +3,9 @@
 #include "common.glsl"
 #include "matvec.glsl"
 
+// Whether the next span of unquantised weights waits in registers while this one is multiplied.
+layout(constant_id = 19) const bool AHEAD = false;
+
 layout(binding = 8) readonly buffer XByOne { float x_by1[]; };
 layout(binding = 9) readonly buffer GainByOne { float gain_by1[]; };
 
@@ -31,24 +34,33 @@ void add_blocks(uint part, uint first_pair) {
     }
 }
 
+const uint OCTETS = COLUMNS / 8, SPAN = TEAM * UNROLL;
+Octet octets[UNROLL][PAIRS][2], next[UNROLL][PAIRS][2];
+
+void fetch_span(uint part, uint first_pair, uint start) {
+    UNROLLED(u, UNROLL) UNROLLED(p, PAIRS) {
+        const uint wanted = start + u * TEAM + MEMBER;
+        const uint index = OCTETS % SPAN == 0 ? wanted : min(wanted, OCTETS - 1);
+        const uvec2 rows = pair_rows(part, first_pair + p);
+        next[u][p][0] = fetch_octet(part, rows.x, index);
+        next[u][p][1] = fetch_octet(partner_of(part), rows.y, index);
+    }
+}
+
 void add_octets(uint part, uint first_pair) {
-    const uint OCTETS = COLUMNS / 8, SPAN = TEAM * UNROLL;
-    for (uint start = MEMBER; start < OCTETS; start += SPAN) {
-        vec4 weights[UNROLL][PAIRS][4];
-        UNROLLED(u, UNROLL) UNROLLED(p, PAIRS) {
-            const uint index = OCTETS % SPAN == 0 ? start + u * TEAM : min(start + u * TEAM, OCTETS - 1);
-            const uvec2 rows = pair_rows(part, first_pair + p);
-            fetch_octet(part, rows.x, index, weights[u][p][0], weights[u][p][1]);
-            fetch_octet(partner_of(part), rows.y, index, weights[u][p][2], weights[u][p][3]);
-        }
+    if (AHEAD) fetch_span(part, first_pair, 0);
+    [[dont_unroll]] for (uint start = 0; start < OCTETS; start += SPAN) {
+        if (!AHEAD) fetch_span(part, first_pair, start);
+        UNROLLED(u, UNROLL) UNROLLED(p, PAIRS) UNROLLED(i, 2) octets[u][p][i] = next[u][p][i];
+        if (AHEAD && start + SPAN < OCTETS) fetch_span(part, first_pair, start + SPAN);
         UNROLLED(u, UNROLL) {
-            const uint index = start + u * TEAM;
+            const uint index = start + u * TEAM + MEMBER;
             if (OCTETS % SPAN != 0 && index >= OCTETS) continue;
             UNROLLED(t, TOKENS) UNROLLED(i, 2) {
                 const vec4 values = read_x(t, 2 * index + i);
-                UNROLLED(p, PAIRS) {
-                    sums[p][t] += vec2(dot(values, weights[u][p][i]), dot(values, weights[u][p][2 + i]));
-                }
+                UNROLLED(p, PAIRS) sums[p][t] += vec2(
+                    dot(values, octet_values(type_of(part), octets[u][p][0], i)),
+                    dot(values, octet_values(type_of(partner_of(part)), octets[u][p][1], i)));
             }
         }
     }
@@ -69,16 +81,12 @@ void add_singly(uint part, uint first_pair) {
 
 void multiply(const uint part, uint first_pair) {
     for (uint round = 0; round < ROUNDS; round++, first_pair += PAIRS_PER_ROUND) {
-        const Tail tail = begin_round(part, first_pair);
+        begin_round(part, first_pair);
         UNROLLED(t, TOKENS) squares[t] = 0.0;
         if (type_of(part) >= Q8_0) add_blocks(part, first_pair);
         else if (COLUMNS % 8 == 0) add_octets(part, first_pair);
         else add_singly(part, first_pair);
-        float factor = 1.0;
-        if (NORM) UNROLLED(t, TOKENS) {
-            const float of_token = inverse_rms(team_sum(squares[t], TEAM));
-            if (MEMBER / PAIRS == t) factor = of_token;
-        }
-        end_round(part, tail, factor);
+        if (NORM) UNROLLED(t, TOKENS) norms[t] = inverse_rms(whole_team_sum(vec2(squares[t])).x);
+        end_round(part);
     }
 }

@@ -1,6 +1,8 @@
 #version 460
 // Quantised matrices times a few tokens, through the integer dot product.
 #extension GL_EXT_integer_dot_product : require
+// Compilers move plain loads down to their first use, past the rounding that should hide them.
+#define MATRIX_ACCESS coherent readonly
 #include "common.glsl"
 #include "matvec.glsl"
 #include "int8.glsl"
@@ -94,9 +96,9 @@ void add_span(uint part, uint start) {
 void multiply(const uint part, uint first_pair) {
     // The first weights are on their way while x is rounded.
     fetch_span(part, first_pair, 0);
-    const float factor = ROUNDS_X ? round_x() : 1.0;
+    if (ROUNDS_X) norms[0] = round_x();
     [[dont_unroll]] for (uint round = 1; round <= ROUNDS; round++) {
-        const Tail tail = begin_round(part, first_pair);
+        begin_round(part, first_pair);
         add_span(part, 0);
         for (uint start = SPAN; start < BLOCKS; start += SPAN) {
             fetch_span(part, first_pair, start);
@@ -104,6 +106,6 @@ void multiply(const uint part, uint first_pair) {
         }
         first_pair += PAIRS_PER_ROUND;
         if (round < ROUNDS) fetch_span(part, first_pair, 0);
-        end_round(part, tail, factor);
+        end_round(part);
     }
 }

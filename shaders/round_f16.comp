@@ -6,6 +6,8 @@
 
 layout(constant_id = 3) const uint COLUMNS = 32;
 layout(constant_id = 4) const bool NORM = false;
+// Whether to write in the order that matmul_fragments reads, rather than row by row.
+layout(constant_id = 5) const bool FRAGMENTS = false;
 
 layout(binding = 0) readonly buffer X { vec4 x[]; };
 layout(binding = 1) readonly buffer Gain { vec4 gain[]; };
@@ -15,6 +17,12 @@ layout(push_constant) uniform Push { uint token_count; float eps; };
 
 const uint QUADS = COLUMNS / 4, PASSES = CEIL_DIV(QUADS, THREADS);
 const float PEAK = 1024.0;
+
+uint quad_at(uint token, uint quad) {
+    if (!FRAGMENTS) return token * QUADS + quad;
+    const uint stride = token / 8 * (QUADS / 32) + quad / 32, octet = quad % 8 / 2, block = quad / 8 % 4;
+    return ((stride * 4 + octet) * 32 + token % 8 * 4 + block) * 2 + quad % 2;
+}
 
 void main() {
     const uint token = long_x();
@@ -32,7 +40,7 @@ void main() {
     UNROLLED(pass, PASSES) {
         const uint at = pass * THREADS + THREAD;
         const vec4 scaled = values[pass] * (PEAK / peak);
-        if (at < QUADS) rounded[token * QUADS + at] = uvec2(packHalf2x16(scaled.xy), packHalf2x16(scaled.zw));
+        if (at < QUADS) rounded[quad_at(token, at)] = uvec2(packHalf2x16(scaled.xy), packHalf2x16(scaled.zw));
     }
     const float norm = NORM ? inversesqrt(workgroup_sum(square) / COLUMNS + eps) : 1.0;
     if (THREAD == 0) factors[token] = norm * peak / PEAK;

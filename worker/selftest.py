@@ -17,7 +17,7 @@ from lahar.worker.jobs import Job
 if TYPE_CHECKING:
     from lahar.worker.gpu.backend import Gpu
 
-_WIDTH, _HEAD_DIM, _VOCABULARY, _PROMPT = 32, 16, 48, 17
+_WIDTH, _HEAD_DIM, _VOCABULARY, _PROMPT = 128, 16, 48, 17
 _LIMITS = Limits(context=64, kv_pages=2, step_tokens=32, step_rows=1)
 _RUNS = (
     Run(position=0, count=_PROMPT, pages=(1,), sampled=1),
@@ -72,16 +72,18 @@ def _layer(quantised: bool) -> tuple[Graph, dict[str, bytes]]:
     graph, stored, rng = Graph("self-test"), {}, np.random.default_rng(0)
 
     def matrix(name: str, rows: int) -> Buffer:
-        scale, steps = np.float16(2**-9), rng.integers(-127, 128, (rows, _WIDTH), np.int8)
+        scale, steps = np.float16(2**-10), rng.integers(-127, 128, (rows, _WIDTH), np.int8)
         if not quantised:
             return graph.weight(name, steps * np.float32(scale))
-        stored[name] = b"".join(scale.tobytes() + block.tobytes() for block in steps)
+        stored[name] = b"".join(
+            scale.tobytes() + block.tobytes() for block in steps.reshape(-1, 32)
+        )
         digest = hashlib.sha256(stored[name]).hexdigest()
         return graph.stored_weight(name, steps.shape, TensorType.Q8_0, digest)
 
     gain = graph.weight("gain", rng.uniform(0.5, 1.5, _WIDTH))
     frequencies = graph.weight("frequencies", 0.5 ** np.arange(_HEAD_DIM // 2))
-    halves = graph.weight("halves", rng.normal(0, 0.2, (_WIDTH, _WIDTH)).astype(np.float16))
+    halves = graph.weight("halves", rng.normal(0, 0.1, (_WIDTH, _WIDTH)).astype(np.float16))
     x = graph.apply("embed", graph.input("tokens", ("tokens",), "i32"), matrix("e", _VOCABULARY))
     normed = graph.apply("rms_norm_mul", x, gain)
     q, k, v = (graph.apply("matmul", normed, matrix(name, _WIDTH)) for name in "qkv")

@@ -6,11 +6,14 @@ layout(constant_id = 4) const uint TYPE0 = 0;
 layout(constant_id = 5) const uint TYPE1 = 0;
 layout(constant_id = 6) const uint TYPE2 = 0;
 
+#ifndef MATRIX_ACCESS
+#define MATRIX_ACCESS readonly
+#endif
 #define MATRIX(slot, name) \
-    layout(binding = slot) readonly buffer name##By16 { uvec4 name[]; }; \
-    layout(binding = slot) readonly buffer name##By8 { uvec2 name##_by8[]; }; \
-    layout(binding = slot) readonly buffer name##By4 { uint name##_by4[]; }; \
-    layout(binding = slot) readonly buffer name##By2 { uint16_t name##_by2[]; };
+    layout(binding = slot) MATRIX_ACCESS buffer name##By16 { uvec4 name[]; }; \
+    layout(binding = slot) MATRIX_ACCESS buffer name##By8 { uvec2 name##_by8[]; }; \
+    layout(binding = slot) MATRIX_ACCESS buffer name##By4 { uint name##_by4[]; }; \
+    layout(binding = slot) MATRIX_ACCESS buffer name##By2 { uint16_t name##_by2[]; };
 MATRIX(0, matrix0)
 MATRIX(1, matrix1)
 MATRIX(2, matrix2)
@@ -25,16 +28,17 @@ uint load2(uint part, uint i) {
 }
 
 // A block as it is stored. Fetching is apart from decoding so that many loads can be in flight.
-struct Block { uvec4 low; uvec4 extra; uint scales; uint supers; };
+// Even widening a 16-bit value would wait for its load, so `scales` holds a neighbour's too.
+struct Block { uvec4 low; uvec4 extra; uint scales; uint scales_shift; uint supers; };
 
 Block fetch_block(uint part, uint row, uint index) {
     const uint type = type_of(part);
     const uint start = row * (row_bytes(type) / 16);
-    Block block = Block(load16(part, start + index), uvec4(0), 0, 0);
+    Block block = Block(load16(part, start + index), uvec4(0), 0, index % 2 * 16, 0);
     if (type == Q8_0) block.extra = load16(part, start + EXTRA_AT / 16 + index);
     if (type == Q6_K) block.extra.xy = load8(part, 2 * start + EXTRA_AT / 8 + index);
     if (type == Q5_0) block.extra.x = load4(part, 4 * start + EXTRA_AT / 4 + index);
-    block.scales = load2(part, 8 * start + scales_at(type) / 2 + index);
+    block.scales = load4(part, 4 * start + scales_at(type) / 4 + index / 2);
     if (has_supers(type)) block.supers = load4(part, 4 * start + supers_at(type) / 4 + index / 8);
     return block;
 }
@@ -51,17 +55,19 @@ uint block_quad(uint type, Block block, uint quad) {
 }
 
 vec2 block_scales(uint type, Block block) {
-    if (type == Q4_K) return vec2(unpackHalf2x16(block.supers).x * float(block.scales & 0xFF));
+    const uint own = block.scales >> block.scales_shift;
+    if (type == Q4_K) return vec2(unpackHalf2x16(block.supers).x * float(own & 0xFF));
     if (type == Q6_K) {
-        const int both = int(block.scales);
+        const int both = int(own);
         const vec2 scales = vec2(bitfieldExtract(both, 0, 8), bitfieldExtract(both, 8, 8));
         return unpackHalf2x16(block.supers).x / 4 * scales;
     }
-    return vec2(unpackHalf2x16(block.scales).x / (type == Q4_0 ? 16 : type == Q5_0 ? 8 : 1));
+    return vec2(unpackHalf2x16(own).x / (type == Q4_0 ? 16 : type == Q5_0 ? 8 : 1));
 }
 
 float block_minimum(uint type, Block block) {
-    return type == Q4_K ? unpackHalf2x16(block.supers).y * float(block.scales >> 8) : 0.0;
+    const uint own = block.scales >> block.scales_shift;
+    return type == Q4_K ? unpackHalf2x16(block.supers).y * float(own >> 8 & 0xFF) : 0.0;
 }
 
 vec4 quad_values(uint type, Block block, uint quad) {
@@ -71,19 +77,20 @@ vec4 quad_values(uint type, Block block, uint quad) {
 
 vec2 unpack_bf16(uint pair) { return uintBitsToFloat(uvec2(pair << 16, pair & 0xFFFF0000u)); }
 
-// Eight weights of an unquantised row that is a multiple of eight long.
-void fetch_octet(uint part, uint row, uint index, out vec4 low, out vec4 high) {
+// Eight weights of an unquantised row that is a multiple of eight long, as they are stored.
+struct Octet { uvec4 first; uvec4 second; };
+
+Octet fetch_octet(uint part, uint row, uint index) {
     const uint at = row * (COLUMNS / 8) + index;
-    if (type_of(part) == F32) {
-        low = uintBitsToFloat(load16(part, 2 * at));
-        high = uintBitsToFloat(load16(part, 2 * at + 1));
-    } else if (type_of(part) == F16) {
-        unpack_halves(load16(part, at), low, high);
-    } else {
-        const uvec4 pairs = load16(part, at);
-        low = vec4(unpack_bf16(pairs.x), unpack_bf16(pairs.y));
-        high = vec4(unpack_bf16(pairs.z), unpack_bf16(pairs.w));
-    }
+    if (type_of(part) == F32) return Octet(load16(part, 2 * at), load16(part, 2 * at + 1));
+    return Octet(load16(part, at), uvec4(0));
+}
+
+vec4 octet_values(uint type, Octet octet, uint quad) {
+    if (type == F32) return uintBitsToFloat(quad == 0 ? octet.first : octet.second);
+    const uvec2 pairs = quad == 0 ? octet.first.xy : octet.first.zw;
+    if (type == F16) return vec4(unpackHalf2x16(pairs.x), unpackHalf2x16(pairs.y));
+    return vec4(unpack_bf16(pairs.x), unpack_bf16(pairs.y));
 }
 
 // Any one weight, slowly.

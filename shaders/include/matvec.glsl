@@ -3,13 +3,15 @@
 #include "matrices.glsl"
 #include "epilogue.glsl"
 
-layout(constant_id = 13) const uint TEAM = 1;  // At least PAIRS * TOKENS, at most LANES.
+layout(constant_id = 13) const uint TEAM = 1;  // It may span subgroups.
 layout(constant_id = 14) const uint PAIRS = 1;
 layout(constant_id = 15) const uint TOKENS = 1;
 layout(constant_id = 16) const uint ROUNDS = 1;
 layout(constant_id = 17) const uint UNROLL = 1;
 // Whether to apply an RMS norm, and `gain`, to x first.
 layout(constant_id = 18) const bool NORM = false;
+// Whether the rows of x are the step's tokens, so that padding can be skipped.
+layout(constant_id = 20) const bool PER_TOKEN = false;
 
 layout(binding = 8) readonly buffer X { vec4 x[]; };
 layout(binding = 9) readonly buffer Gain { vec4 gain[]; };
@@ -21,20 +23,45 @@ vec2 sums[PAIRS][TOKENS];
 
 uint token_at(uint t) { return min(long_y() * TOKENS + t, token_count - 1); }
 
-// Each member finishes one of its team's pairs for one token.
-Tail begin_round(uint part, uint first_pair) {
+// The members share out the finishing of their team's pairs, for each token.
+const uint TAILS = CEIL_DIV(PAIRS * TOKENS, TEAM);
+Tail tails[TAILS];
+float norms[TOKENS];
+
+void begin_round(uint part, uint first_pair) {
     UNROLLED(p, PAIRS) UNROLLED(t, TOKENS) sums[p][t] = vec2(0);
-    const uint token = MEMBER < PAIRS * TOKENS ? long_y() * TOKENS + MEMBER / PAIRS : token_count;
-    return fetch_tail(part, first_pair + MEMBER % PAIRS, token);
+    UNROLLED(i, TAILS) {
+        const uint item = i * TEAM + MEMBER;
+        const uint token = item < PAIRS * TOKENS ? long_y() * TOKENS + item / PAIRS : token_count;
+        tails[i] = fetch_tail(part, first_pair + item % PAIRS, token);
+    }
 }
 
-void end_round(uint part, Tail tail, float factor) {
-    vec2 mine = vec2(0);
+const uint BANDS = CEIL_DIV(TEAM, LANES);
+shared vec2 band_sums[BANDS > 1 ? THREADS / LANES : 1];
+
+// Every thread of the workgroup must call this.
+vec2 whole_team_sum(vec2 value) {
+    const uint lanes = BANDS > 1 ? LANES : TEAM;
+    value = vec2(team_sum(value.x, lanes), team_sum(value.y, lanes));
+    if (BANDS == 1) return value;
+    barrier();
+    if (THREAD % LANES == 0) band_sums[THREAD / LANES] = value;
+    barrier();
+    value = vec2(0);
+    UNROLLED(band, BANDS) value += band_sums[THREAD / TEAM * BANDS + band];
+    return value;
+}
+
+void end_round(uint part) {
+    vec2 mine[TAILS];
+    UNROLLED(i, TAILS) mine[i] = vec2(0);
     UNROLLED(p, PAIRS) UNROLLED(t, TOKENS) {
-        const vec2 total = vec2(team_sum(sums[p][t].x, TEAM), team_sum(sums[p][t].y, TEAM));
-        if (MEMBER == t * PAIRS + p) mine = total;
+        const vec2 total = whole_team_sum(sums[p][t]);
+        const uint item = t * PAIRS + p;
+        if (MEMBER == item % TEAM) mine[item / TEAM] = NORM ? total * norms[t] : total;
     }
-    finish(part, tail, mine * factor);
+    UNROLLED(i, TAILS) finish(part, tails[i], mine[i]);
 }
 
 float inverse_rms(float sum_of_squares) { return inversesqrt(sum_of_squares / COLUMNS + eps); }
@@ -42,6 +69,7 @@ float inverse_rms(float sum_of_squares) { return inversesqrt(sum_of_squares / CO
 void multiply(const uint part, uint first_pair);
 
 void main() {
+    if (PER_TOKEN && tokens[token_at(0)].live == 0) return;
     const uint per_group = PAIRS_PER_ROUND * ROUNDS;
     const uint groups0 = CEIL_DIV(pairs_of(0), per_group), groups1 = CEIL_DIV(pairs_of(1), per_group);
     const uint group = gl_WorkGroupID.x, mine = THREAD / TEAM * PAIRS;

@@ -40,4 +40,11 @@ def int8_gpu(float_gpu):
 def tile_gpu(gpu):
     if not gpu.device.info.tile:
         pytest.skip("the device has no cooperative matrices")
+    return narrowed(gpu, int8_dot=False, fragments=False)
+
+
+@pytest.fixture
+def fragment_gpu(gpu):
+    if not gpu.device.info.fragments:
+        pytest.skip("the device has no 16 x 8 x 16 cooperative matrices")
     return narrowed(gpu, int8_dot=False)

@@ -117,7 +117,7 @@ def test_steps_of_one_shape_replay_their_recording(gpu):
     graph = doubling()
     steps = [(count, {"x": graph.normal(count, 5)}) for count in (8, 5, 7, 6, 8, 5)]
     jobs = compare(gpu, graph, steps, 0)
-    assert [job.setup_ns > 0 for job in jobs] == [True] * 3 + [False] * 3
+    assert [job.setup_ns > 0 for job in jobs] == [True] + [False] * 5
 
 
 def test_forgotten_plans_and_recordings_are_made_again(gpu, monkeypatch):

@@ -146,6 +146,39 @@ def test_tile_variants(tile_gpu, epilogue, types, compute_units, tokens):
     check_variants(gpu, epilogue, types, rows, 1280, tokens, F16, norm=epilogue != "residual")
 
 
+@pytest.mark.parametrize("type", QUANTISED)
+def test_each_type_in_fragments(fragment_gpu, type):
+    check_against_gguf(fragment_gpu, type, 37, 5 * max(128, type.block_elements), 29, F16)
+
+
+@pytest.mark.parametrize("tokens", [7, 13, 29, 70, 300])
+@pytest.mark.parametrize(
+    ("epilogue", "types", "columns"),
+    [
+        ("plain", ["q5_0"], 384),
+        ("residual", ["q4_0"], 4480),
+        ("gated", ["q4_k", "q6_k"], 4864),
+        ("qkv", ["q4_k", "q8_0", "q6_k"], 1280),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_fragment_variants(fragment_gpu, epilogue, types, columns, tokens):
+    graph, steps = projection(epilogue, types, 77, columns, tokens, norm=epilogue != "residual")
+    (job,) = compare_variants(fragment_gpu, graph, steps, F16)
+    assert f"matmul_fragments.{epilogue}" in {dispatch.kernel for dispatch in job.dispatches}
+
+
+def test_the_probe_accepts_every_nvidia_gpu_with_cooperative_matrices(gpu):
+    info = gpu.device.info
+    if not (info.tile and "NVIDIA" in info.driver):
+        pytest.skip("only NVIDIA's driver is known to arrange elements that way")
+    assert info.fragments
+
+
+def test_a_large_matrix_with_more_results_than_a_team_has_threads(float_gpu):
+    check_variants(float_gpu, "gated", ["f16"], 259, 520, 19, F32, norm=True)
+
+
 def test_variants_where_tiles_and_matvec_compete(tile_gpu):
     check_variants(tile_gpu, "plain", ["f16"], 3 * tile_gpu.device.info.tile, 256, 4, F16)
 
@@ -174,10 +207,11 @@ def test_int8_rounds_to_the_nearest_step(int8_gpu, tokens):
         ("int8_gpu", "q8_0", 2, F32),
         ("tile_gpu", "f16", 29, F16),
         ("tile_gpu", "q8_0", 29, F16),
+        ("fragment_gpu", "q8_0", 29, F16),
     ],
 )
 def test_values_outside_the_range_of_f16_survive(request, device, type, tokens, tolerance):
-    graph, [(runs, inputs)] = projection("plain", [type], 48, 160, tokens)
+    graph, [(runs, inputs)] = projection("plain", [type], 48, 128, tokens)
     steps = [(runs, {"x": inputs["x"] * scale}) for scale in (1e-12, 1e5, 1e15)]
     jobs = compare_variants(request.getfixturevalue(device), graph, steps, tolerance)
     assert np.abs(jobs[1].values["matmul_0"]).max() > 65504

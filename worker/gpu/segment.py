@@ -85,12 +85,14 @@ class GpuSegment:
         self._stack = ExitStack()
         self._arena_pool = self._stack.enter_context(Pool(device.memory, Home.DEVICE))
         self._arena: Region | None = None
-        self._release, self._idle = trio.open_memory_channel[_Slot](_SLOTS)
+        # The last one out goes first, so that steps which never overlap record only once.
+        self._idle: list[_Slot] = []
+        self._has_idle = trio.Semaphore(_SLOTS)
         for _ in range(_SLOTS):
             up, down = (self._stack.enter_context(Pool(device.memory, Home.HOST)) for _ in range(2))
             slot = _Slot(up, down)
             self._stack.callback(slot.forget)
-            self._release.send_nowait(slot)
+            self._idle.append(slot)
 
     def __enter__(self) -> Self:
         return self
@@ -100,9 +102,10 @@ class GpuSegment:
 
     async def launch(self, job: Job) -> Finish:
         try:
-            slot = self._idle.receive_nowait()
+            self._has_idle.acquire_nowait()
         except trio.WouldBlock:
-            slot = await self._idle.receive()
+            await self._has_idle.acquire()
+        slot = self._idle.pop()
         shape = shape_of(job.runs, self._limits, self._can_tile)
         key = shape, self._made & (job.wanted | self._section.passes_on)
         replay = slot.replays.get((key, job.timed))
@@ -130,7 +133,8 @@ class GpuSegment:
                 job.dispatch_ns += intervals_ns[1:-1]
                 job.dispatches += replay.plan.infos
                 job.shapes.append(key)
-        self._release.send_nowait(slot)
+        self._idle.append(slot)
+        self._has_idle.release()
 
     def _fill(self, plan: Plan, upload: Region, shape: StepShape, job: Job) -> None:
         view = upload.view().data

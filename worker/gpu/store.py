@@ -1,9 +1,12 @@
 """A stage's weights and state in device memory, and the staged uploads that fill it."""
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import cycle
 from typing import Self
+
+import numpy as np
 
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Buffer, BufferKind, Extents
@@ -19,6 +22,7 @@ from lahar.worker.vulkan.recording import Recording
 
 _UPLOADS_IN_FLIGHT = 3
 _REPACK_THREADS = 128
+_COPYING_THREADS, _SHARED_COPY_BYTES = 4, 2**20
 
 
 class GpuStore:
@@ -67,26 +71,20 @@ class _Lane:
 
     def __init__(self, device: Device, stack: ExitStack) -> None:
         self.staging = stack.enter_context(Pool(device.memory, Home.HOST))
-        self.upload: Recording | None = None
-        stack.callback(self.finish)
-
-    def finish(self) -> None:
-        if upload := self.upload:
-            self.upload = None
-            with upload:
-                upload.wait()
+        self.upload = stack.enter_context(Recording(device, []))
+        stack.callback(self.upload.wait)
 
 
 class Uploader:
     """Copies pieces of weights into a store, repacking quantised ones on the way."""
 
     def __init__(self, device: Device, store: GpuStore) -> None:
-        self._device = device
         self._store = store
         self._stack = ExitStack()
         self._scratch = self._stack.enter_context(Pool(device.memory, Home.DEVICE))
         sizes = (sum(part.region.size for part in parts) for parts in store.resident.values())
         self._piece_bytes = min(PIECE_BYTES, max(sizes, default=0))
+        self._threads = self._stack.enter_context(ThreadPoolExecutor(_COPYING_THREADS))
         self._lanes = cycle([_Lane(device, self._stack) for _ in range(_UPLOADS_IN_FLIGHT)])
 
     def __enter__(self) -> Self:
@@ -100,11 +98,19 @@ class Uploader:
         if weight.name not in self._store.resident:
             return
         lane = next(self._lanes)
-        lane.finish()
+        lane.upload.wait()
         staged = lane.staging.at_least(max(len(data), self._piece_bytes)).part(0, len(data))
-        staged.view()[:] = data
-        lane.upload = Recording(self._device, list(self._commands(weight, offset, staged)))
+        self._copy(staged.view(), data)
+        lane.upload.record(list(self._commands(weight, offset, staged)))
         lane.upload.submit()
+
+    def _copy(self, target: Array, data: Array) -> None:
+        """One thread cannot keep up with the bus while it faults in the pages of a file."""
+        if len(data) < _SHARED_COPY_BYTES:
+            target[:] = data
+        else:
+            parts = (np.array_split(array, _COPYING_THREADS) for array in (target, data))
+            list(self._threads.map(np.copyto, *parts))
 
     def _commands(self, weight: Buffer, offset: int, staged: Region) -> Iterator[Command]:
         for part in self._store.resident[weight.name]:

@@ -21,7 +21,7 @@ _MIN_KEYS_PER_SPLIT = 64
 _MAX_SPLITS = 64
 
 # Threads, the most query heads in a workgroup, workgroups per compute unit to aim for, unroll.
-SPREADS = ((256, 4, 2, 4), (512, 1, 0, 4), (256, 1, 2, 4), (128, 4, 4, 4))
+SPREADS = ((256, 4, 2, 4), (1024, 1, 0, 2), (512, 2, 0, 4), (256, 1, 2, 4), (256, 2, 0, 2))
 TILE_KEYS = (64, 32, 16)
 
 

@@ -13,7 +13,7 @@ from lahar.worker.vulkan.memory import round_up
 _Tiling: TypeAlias = tuple[int, int, int, int, int, int]
 
 _MAX_SPLITS = 16
-_MAX_COLUMNS = 2**16
+MAX_COLUMNS = 2**16
 _FINISH_PAIRS_EACH = 4
 
 # By the most tokens that they suit. A workgroup's rows, tokens and stride; a subgroup's rows and
@@ -67,19 +67,10 @@ class Matmul:
     def dispatches(self, product: Product, target: Target) -> Iterator[Dispatch]:
         padded = self.padded_tokens(product)
         push = product.push | {"padded_tokens": padded}
-        rounded, factors = Temp(padded * product.columns * 2), Temp(product.tokens * 4)
+        rounding = round_to_f16(product, target, padded, fragments=False)
+        rounded, factors = rounding.bindings["rounded"], rounding.bindings["factors"]
         partials = Temp(self.partial_bytes(product))
-        yield Dispatch(
-            kernel(
-                "round_f16",
-                target.threads(1024 if product.tokens < target.compute_units else 256),
-                COLUMNS=product.columns,
-                NORM=product.has_norm,
-            ),
-            product.source | {"rounded": rounded, "factors": factors},
-            long_x(product.tokens),
-            push,
-        )
+        yield rounding
         tile = target.device.tile
         skips_padding = product.per_token and padded > self.group_tokens
         tokens = {"tokens": target.table("tokens")} if skips_padding else {}
@@ -113,10 +104,29 @@ class Matmul:
         )
 
 
+def round_to_f16(
+    product: Product, target: Target, padded_tokens: int, *, fragments: bool
+) -> Dispatch:
+    threads = target.threads(1024 if product.tokens < target.compute_units else 256)
+    rounded, factors = Temp(padded_tokens * product.columns * 2), Temp(product.tokens * 4)
+    return Dispatch(
+        kernel(
+            "round_f16",
+            threads,
+            COLUMNS=product.columns,
+            NORM=product.has_norm,
+            FRAGMENTS=fragments,
+        ),
+        product.source | {"rounded": rounded, "factors": factors},
+        long_x(product.tokens),
+        product.push,
+    )
+
+
 def matmul_variants(product: Product, target: Target) -> list[Matmul]:
     """None for f32 matrices, whose users expect f32 arithmetic."""
     tile = target.device.tile
-    if not tile or TensorType.F32 in product.types or product.columns > _MAX_COLUMNS:
+    if not tile or TensorType.F32 in product.types or product.columns > MAX_COLUMNS:
         return []
     if any(rows % tile for rows in product.rows):
         return []

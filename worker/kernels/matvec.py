@@ -1,7 +1,8 @@
 """Matrices times a few tokens. It is also the fallback for any number, on any device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lahar.worker.kernels.dispatch import (
     Dispatch,
@@ -19,15 +20,37 @@ from lahar.worker.vulkan.info import MAX_GROUPS_PER_AXIS
 _MAX_TOKENS_AT_ONCE = 8
 _ROUNDED_BLOCK_BYTES = 32 + 8
 
-# Threads, workgroups per compute unit (0: as many as it takes), pairs, unroll, rounds its own x.
+
+class Recipe(NamedTuple):
+    threads: int
+    unroll: int
+    pairs: int = 1
+    waves: int = 0
+    """Workgroups per compute unit. 0 is as many as it takes."""
+    subgroups: int = 1
+    """In a team. Several keep a large GPU busy on a matrix with few rows."""
+    rounds_x: bool = False
+    ahead: bool = False
+
+
 ONE_TOKEN_INT8 = (
-    (256, 4, 1, 2, True),
-    (512, 1, 1, 4, True),
-    (512, 2, 1, 2, True),
-    (128, 0, 1, 4, False),
+    Recipe(512, 2, rounds_x=True),
+    Recipe(512, 4, rounds_x=True),
+    Recipe(1024, 2, rounds_x=True),
+    Recipe(256, 4, waves=4, rounds_x=True),
+    Recipe(128, 4),
 )
-FEW_TOKENS_INT8 = ((128, 0, 1, 2, False), (128, 0, 2, 1, False), (128, 0, 2, 2, False))
-FLOAT = ((128, 0, 1, 4, False), (256, 0, 1, 8, False), (128, 0, 2, 4, False))
+FEW_TOKENS_INT8 = (Recipe(128, 2), Recipe(64, 2), Recipe(256, 1, pairs=2))
+FLOAT = (
+    Recipe(256, 4),
+    Recipe(256, 2, pairs=2, ahead=True),
+    Recipe(256, 2, subgroups=2, ahead=True),
+    Recipe(256, 2, subgroups=4),
+)
+# Loads are what a software device pays for. Sharing x among more rows repays the longer compile
+# from this many weights on.
+SOFTWARE = (Recipe(64, 1, pairs=4),)
+_SOFTWARE_WEIGHTS = 2**18
 
 
 @dataclass(frozen=True)
@@ -42,13 +65,16 @@ class Matvec:
     tokens: int
     rounds: int
     unroll: int
+    ahead: bool
 
     def dispatches(self, product: Product, target: Target) -> Iterator[Dispatch]:
         source = product.source
-        constants = {"ROUNDS_X": self.rounds_x} if self.int8 else {}
+        constants = {"ROUNDS_X": self.rounds_x} if self.int8 else {"AHEAD": self.ahead}
         if self.int8 and not self.rounds_x:
             source, rounding = _round_to_int8(product, target)
             yield rounding
+        skips_padding = product.per_token and product.tokens > self.tokens
+        tokens = {"tokens": target.table("tokens")} if skips_padding else {}
         per_group = self.threads // self.team * self.pairs * self.rounds
         yield Dispatch(
             kernel(
@@ -61,8 +87,9 @@ class Matvec:
                 ROUNDS=self.rounds,
                 UNROLL=self.unroll,
                 NORM="gain" in source,
+                PER_TOKEN=skips_padding,
             ),
-            product.matrices | source | product.ending,
+            product.matrices | source | tokens | product.ending,
             long_y(
                 sum(ceil_div(pairs, per_group) for pairs in product.pairs),
                 ceil_div(product.tokens, self.tokens),
@@ -77,21 +104,29 @@ def matvec_variants(product: Product, target: Target) -> Iterator[Matvec]:
     is_quantised = product.types[0].is_quantised
     int8 = is_quantised and device.int8_dot
     lanes = min(device.subgroup_size, 64)
-    tokens = min(product.tokens, _MAX_TOKENS_AT_ONCE, lanes)
+    tokens = min(product.tokens, _MAX_TOKENS_AT_ONCE)
     units = ceil_div(product.columns, 32 if is_quantised else 8)
     own_x_bytes = units * _ROUNDED_BLOCK_BYTES + 4 * device.max_threads // lanes
-    table = FLOAT if not int8 else ONE_TOKEN_INT8 if tokens == 1 else FEW_TOKENS_INT8
-    for wanted_threads, waves, pairs, unroll, rounds_x in table:
-        team = min(
-            lanes, max(floor_power_of_two(units), floor_power_of_two(2 * pairs * tokens - 1))
-        )
-        if pairs * tokens > team or (rounds_x and own_x_bytes > device.max_shared_bytes):
+    table: Sequence[Recipe] = (
+        FLOAT if not int8 else ONE_TOKEN_INT8 if tokens == 1 else FEW_TOKENS_INT8
+    )
+    is_large = sum(product.rows) * product.columns >= _SOFTWARE_WEIGHTS
+    if device.kind == "software" and is_large and not int8:
+        table = SOFTWARE
+    for recipe in table:
+        if recipe.rounds_x and own_x_bytes > device.max_shared_bytes:
             continue
-        threads = target.threads(wanted_threads)
-        groups = waves * target.compute_units or MAX_GROUPS_PER_AXIS - len(product.pairs)
+        threads, pairs = target.threads(recipe.threads), recipe.pairs
+        useful = max(
+            floor_power_of_two(units), min(lanes, floor_power_of_two(2 * pairs * tokens - 1))
+        )
+        team = min(lanes * recipe.subgroups, useful, threads)
+        groups = recipe.waves * target.compute_units or MAX_GROUPS_PER_AXIS - len(product.pairs)
         rounds = ceil_div(sum(product.pairs), threads // team * pairs * groups)
-        unroll = min(unroll, ceil_div(units, team))
-        yield Matvec(int8, rounds_x, threads, team, pairs, tokens, rounds, unroll)
+        unroll = min(recipe.unroll, ceil_div(units, team))
+        yield Matvec(
+            int8, recipe.rounds_x, threads, team, pairs, tokens, rounds, unroll, recipe.ahead
+        )
 
 
 def _round_to_int8(product: Product, target: Target) -> tuple[dict[str, Operand], Dispatch]:

@@ -7,7 +7,7 @@ from lahar.worker.vulkan.api import check, ffi, lib, translated, vk
 from lahar.worker.vulkan.info import DeviceInfo
 from lahar.worker.vulkan.instance import COOPERATIVE_MATRIX, Instance, chained
 from lahar.worker.vulkan.memory import Allocator
-from lahar.worker.vulkan.pipelines import Pipelines
+from lahar.worker.vulkan.pipelines import ROBUSTNESS, Pipelines
 
 _PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 
@@ -55,6 +55,9 @@ def _create_device(physical: Any, info: DeviceInfo) -> Any:
     if tiles:
         features.append(vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(cooperativeMatrix=True))
         extensions.append(COOPERATIVE_MATRIX)
+    if ROBUSTNESS in info.extensions:
+        features.append(vk.VkPhysicalDevicePipelineRobustnessFeaturesEXT(pipelineRobustness=True))
+        extensions.append(ROBUSTNESS)
     queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=info.queue_family, pQueuePriorities=[1.0])
     create = vk.VkDeviceCreateInfo(pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions)
     return vk.vkCreateDevice(physical, chained(create, *features), None)

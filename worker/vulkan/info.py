@@ -38,6 +38,8 @@ class DeviceInfo:
     """Whether packed 8-bit dot products are accelerated."""
     tile: int
     """The side of its square f16 cooperative matrices, or 0."""
+    fragments: bool
+    """Whether it has 16 x 8 x 16 cooperative matrices too. A probe can still rule them out."""
     extensions: frozenset[str]
 
 

@@ -11,6 +11,7 @@ COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
 
 _VERSION = vk.VK_MAKE_VERSION(1, 3, 0)
 _PORTABILITY = "VK_KHR_portability_enumeration"
+_F16, _F32 = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
 _KINDS: Any = {1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
 _NO_DRIVER = (
     "the Vulkan loader found no driver. Install your GPU's (on Debian or Ubuntu, "
@@ -69,7 +70,8 @@ class Instance:
             threads = min(threads, v13.maxComputeWorkgroupSubgroups * subgroup)
         kind = _KINDS.get(basic.deviceType, "other")
         has_tiles = COOPERATIVE_MATRIX in extensions and pins and not problem
-        tile = self._tile(physical) if has_tiles else 0
+        shapes = self._matrix_shapes(physical) if has_tiles else set()
+        tile = next((n for n in (16, 8) if {(n, n, n, _F16), (n, n, n, _F32)} <= shapes), 0)
         if kind == "software" and tile != subgroup:
             # Lavapipe offers tiles of 8 to wider subgroups too, and crashes compiling them.
             tile = 0
@@ -97,15 +99,17 @@ class Instance:
             timestamp_period_ns=limits.timestampPeriod,
             int8_dot=bool(v13.integerDotProduct4x8BitPackedSignedAccelerated),
             tile=tile,
+            fragments=subgroup == 32 and (16, 8, 16, _F32) in shapes,
             extensions=extensions,
         )
 
-    def _tile(self, physical: Any) -> int:
+    def _matrix_shapes(self, physical: Any) -> set[tuple[int, int, int, int]]:
+        """M, N, K and the type of the sums, for each cooperative product of f16 matrices."""
         matrices = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()
         v12 = vk.VkPhysicalDeviceVulkan12Features()
         _fill_features(physical, matrices, v12)
         if not (matrices.cooperativeMatrix and v12.shaderFloat16 and v12.vulkanMemoryModel):
-            return 0
+            return set()
         # The wrapper's version of this call leaves sType unset.
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
         query = ffi.cast(f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(self._handle, name.encode()))
@@ -114,15 +118,12 @@ class Instance:
         blank = {"sType": vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR}
         shapes = ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank] * count[0])
         query(physical, count, shapes)
-        f16, f32 = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
-        offered = {
+        return {
             (shape.MSize, shape.NSize, shape.KSize, shape.CType)
             for shape in shapes
-            if shape.AType == shape.BType == f16 and shape.CType == shape.ResultType
+            if shape.AType == shape.BType == _F16 and shape.CType == shape.ResultType
             if shape.scope == vk.VK_SCOPE_SUBGROUP_KHR
         }
-        usable = (n for n in (16, 8) if {(n, n, n, f16), (n, n, n, f32)} <= offered)
-        return next(usable, 0)
 
 
 def chained(*structs: Any) -> Any:

@@ -14,9 +14,11 @@ from lahar.worker.vulkan.api import ffi, lib, translated, vk
 from lahar.worker.vulkan.info import DeviceInfo
 
 PUSH_BYTES = 32
+ROBUSTNESS = "VK_EXT_pipeline_robustness"
 
 _MAX_CACHE_BYTES = 256 * 2**20
 _DIGEST_BYTES = 32
+_ROBUSTNESS_DISABLED = 1
 # A VkPipelineShaderStageCreateFlagBits value that the wrapper lacks.
 _REQUIRE_FULL_SUBGROUPS = 2
 
@@ -130,7 +132,13 @@ class Pipelines:
             pName="main",
             pSpecializationInfo=specialization,
         )
-        create = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout.pipeline)
+        # Some drivers check the bounds of every load unless they are told not to.
+        unchecked = vk.VkPipelineRobustnessCreateInfoEXT(storageBuffers=_ROBUSTNESS_DISABLED)
+        create = vk.VkComputePipelineCreateInfo(
+            pNext=unchecked if ROBUSTNESS in self._info.extensions else None,
+            stage=stage,
+            layout=layout.pipeline,
+        )
         made = vk.vkCreateComputePipelines(self._device, self._cache, 1, [create], None)
         self._pipelines[kernel] = made[0]
 

@@ -45,16 +45,19 @@ class Recording:
         stamps: range = range(0),
         cuts: Sequence[int] = (),
     ) -> None:
-        launches = [command for command in commands if isinstance(command, Launch)]
-        device.pipelines.compile(launch.kernel for launch in launches)
         self._device = device
+        self._stamps, self._cuts = stamps, set(cuts)
         self._in_flight = False
         self._stamp_count = len(stamps) + 2 if device.info.timestamp_bits else 0
         self._ticks = np.zeros(self._stamp_count, np.uint64)
         self._ticks_pointer = ffi.from_buffer(self._ticks)
         with translated("recording commands"):
-            self._create_objects(len(launches), len(cuts) + 1)
-            self._record(commands, stamps, set(cuts))
+            self._create_objects(len(cuts) + 1)
+        try:
+            self.record(commands)
+        except BaseException:
+            self.close()
+            raise
         self._submissions = [
             ffi.new(
                 "VkSubmitInfo*",
@@ -82,6 +85,16 @@ class Recording:
         lib.vkDestroyDescriptorPool(handle, self._descriptor_pool, ffi.NULL)
         lib.vkDestroyQueryPool(handle, self._queries, ffi.NULL)
 
+    def record(self, commands: Sequence[Command]) -> None:
+        """Replaces the commands. Drivers take milliseconds to make the objects that this reuses."""
+        assert not self._in_flight
+        launches = [command for command in commands if isinstance(command, Launch)]
+        self._device.pipelines.compile(launch.kernel for launch in launches)
+        with translated("recording commands"):
+            self._clear_descriptors(len(launches))
+            lib.vkResetCommandPool(self._device.handle, self._command_pool, 0)
+            self._record(commands, self._stamps, self._cuts)
+
     def submit(self) -> None:
         assert not self._in_flight
         for submission in self._submissions[:-1]:
@@ -91,6 +104,8 @@ class Recording:
 
     def wait(self, timeout_ns: int = _FOREVER_NS) -> bool:
         """Whether the run has finished."""
+        if not self._in_flight:
+            return True
         handle = self._device.handle
         result = lib.vkWaitForFences(handle, 1, self._fence, True, timeout_ns)
         if result == vk.VK_TIMEOUT:
@@ -118,7 +133,7 @@ class Recording:
             for before, after in pairwise(ticks)
         ]
 
-    def _create_objects(self, launch_count: int, buffer_count: int) -> None:
+    def _create_objects(self, buffer_count: int) -> None:
         handle, family = self._device.handle, self._device.info.queue_family
         self._fence = ffi.new("VkFence[]", [vk.vkCreateFence(handle, vk.VkFenceCreateInfo(), None)])
         self._command_pool = vk.vkCreateCommandPool(
@@ -128,17 +143,24 @@ class Recording:
             commandPool=self._command_pool, commandBufferCount=buffer_count
         )
         self._buffers = vk.vkAllocateCommandBuffers(handle, allocate)
-        sets = max(1, launch_count)
-        sizes = [vk.VkDescriptorPoolSize(_STORAGE, sets * MAX_BINDINGS)]
-        self._descriptor_pool = vk.vkCreateDescriptorPool(
-            handle, vk.VkDescriptorPoolCreateInfo(maxSets=sets, pPoolSizes=sizes), None
-        )
+        self._descriptor_pool, self._descriptor_sets = ffi.NULL, 0
         self._queries = ffi.NULL
         if self._stamp_count:
             queries = vk.VkQueryPoolCreateInfo(
                 queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=self._stamp_count
             )
             self._queries = vk.vkCreateQueryPool(handle, queries, None)
+
+    def _clear_descriptors(self, sets: int) -> None:
+        handle = self._device.handle
+        if sets > self._descriptor_sets:
+            sizes = [vk.VkDescriptorPoolSize(_STORAGE, sets * MAX_BINDINGS)]
+            create = vk.VkDescriptorPoolCreateInfo(maxSets=sets, pPoolSizes=sizes)
+            larger = vk.vkCreateDescriptorPool(handle, create, None)
+            lib.vkDestroyDescriptorPool(handle, self._descriptor_pool, ffi.NULL)
+            self._descriptor_pool, self._descriptor_sets = larger, sets
+        elif sets:
+            lib.vkResetDescriptorPool(handle, self._descriptor_pool, 0)
 
     def _record(self, commands: Sequence[Command], stamps: range, cuts: set[int]) -> None:
         buffers = iter(self._buffers)

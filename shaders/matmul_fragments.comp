@@ -1,0 +1,114 @@
+#version 460
+// Quantised matrices times any number of tokens. Weights go from memory to the matrix units through
+// registers alone: a crew's members each decode one of four adjacent blocks, a "stride".
+//
+// A subgroup multiplies PAIR_TILES x 8 pairs of rows by TOKEN_TILES x 8 tokens. A workgroup has
+// PAIR_BANDS x TOKEN_BANDS of them, times SPLITS that take turns along the rows.
+#include "common.glsl"
+#include "fragments.glsl"
+#include "matrices.glsl"
+#include "epilogue.glsl"
+#include "halves.glsl"
+
+layout(constant_id = 13) const uint PAIR_TILES = 1;
+layout(constant_id = 14) const uint TOKEN_TILES = 1;
+layout(constant_id = 15) const uint PAIR_BANDS = 1;
+layout(constant_id = 16) const uint TOKEN_BANDS = 1;
+layout(constant_id = 17) const uint SPLITS = 1;
+layout(constant_id = 18) const uint UNROLL = 1;  // Strides in a span. It divides STRIDES.
+// Whether the rows of x are the step's tokens, so that padding can be skipped.
+layout(constant_id = 19) const bool PER_TOKEN = false;
+// Whether the next span waits in registers while this one is multiplied.
+layout(constant_id = 20) const bool AHEAD = true;
+
+// Octets, as [token / 8][stride][octet of a block][token % 8][block of the stride].
+layout(binding = 8) readonly buffer Rounded { uvec4 rounded[]; };
+layout(binding = 9) readonly buffer Factors { float factors[]; };
+
+const uint STRIDES = BLOCKS / 4, SPANS = STRIDES / UNROLL, BANDS = PAIR_BANDS * TOKEN_BANDS;
+const uint GROUP_TILES = TOKEN_BANDS * TOKEN_TILES;
+#define LANE gl_SubgroupInvocationID
+#define SPLIT (SPLITS == 1 ? 0 : gl_SubgroupID / BANDS)
+#define TOKEN_BAND (gl_SubgroupID / PAIR_BANDS % TOKEN_BANDS)
+
+shared vec4 partials[SPLITS > 1 ? SPLITS * BANDS * TOKEN_TILES * 32 : 1];
+
+Block blocks[UNROLL][PAIR_TILES][2], next[UNROLL][PAIR_TILES][2];
+Sums sums[PAIR_TILES][TOKEN_TILES];
+
+void fetch_span(uint part, uint first_pair, uint span) {
+    UNROLLED(u, UNROLL) UNROLLED(p, PAIR_TILES) {
+        const uvec2 rows = pair_rows(part, first_pair + 8 * p + CREW);
+        const uint index = (span * UNROLL + u) * 4 + MEMBER;
+        next[u][p][0] = fetch_block(part, rows.x, index);
+        next[u][p][1] = fetch_block(partner_of(part), rows.y, index);
+    }
+}
+
+void add_stride(uint part, uint u, uint first_tile, uint stride) {
+    UNROLLED(octet, 4) {
+        Weights weights[PAIR_TILES][2];
+        UNROLLED(p, PAIR_TILES) UNROLLED(i, 2) {
+            weights[p][i] = weights_of(
+                quad_halves(type_of(part), blocks[u][p][0], 2 * octet + i),
+                quad_halves(type_of(partner_of(part)), blocks[u][p][1], 2 * octet + i));
+        }
+        UNROLLED(t, TOKEN_TILES) {
+            const uvec4 x = rounded[(((first_tile + t) * STRIDES + stride) * 4 + octet) * 32 + LANE];
+            UNROLLED(i, 2) UNROLLED(p, PAIR_TILES) {
+                sums[p][t] = coopMatMulAdd(weights[p][i], inputs_of(i == 0 ? x.xy : x.zw), sums[p][t]);
+            }
+        }
+    }
+}
+
+void finish_tile(uint part, uint pair, uint tile, vec4 values) {
+    const uint token = 8 * tile + 2 * MEMBER;
+    const Tail first = fetch_tail(part, pair, token), second = fetch_tail(part, pair, token + 1);
+    const vec2 scales = vec2(factors[min(token, token_count - 1)], factors[min(token + 1, token_count - 1)]);
+    finish(part, first, values.xy * scales.x);
+    finish(part, second, values.zw * scales.y);
+}
+
+void finish_tiles(uint part, uint first_pair, uint first_tile) {
+    UNROLLED(p, PAIR_TILES) {
+        const uint pair = first_pair + 8 * p + CREW;
+        if (SPLITS == 1) {
+            UNROLLED(t, TOKEN_TILES) finish_tile(part, pair, first_tile + t, values_of(sums[p][t]));
+            continue;
+        }
+        if (p > 0) barrier();
+        UNROLLED(t, TOKEN_TILES) partials[(gl_SubgroupID * TOKEN_TILES + t) * 32 + LANE] = values_of(sums[p][t]);
+        barrier();
+        for (uint t = (SPLIT + p * TOKEN_TILES) % SPLITS; t < TOKEN_TILES; t += SPLITS) {
+            vec4 total = vec4(0);
+            UNROLLED(split, SPLITS) {
+                total += partials[((split * BANDS + gl_SubgroupID % BANDS) * TOKEN_TILES + t) * 32 + LANE];
+            }
+            finish_tile(part, pair, first_tile + t, total);
+        }
+    }
+}
+
+void multiply(const uint part, uint group) {
+    const uint first_pair = (group * PAIR_BANDS + gl_SubgroupID % PAIR_BANDS) * PAIR_TILES * 8;
+    const uint first_tile = gl_WorkGroupID.x * GROUP_TILES + TOKEN_BAND * TOKEN_TILES;
+    UNROLLED(p, PAIR_TILES) UNROLLED(t, TOKEN_TILES) sums[p][t] = Sums(0.0);
+    if (AHEAD) fetch_span(part, first_pair, SPLIT);
+    [[dont_unroll]] for (uint span = SPLIT; span < SPANS; span += SPLITS) {
+        if (!AHEAD) fetch_span(part, first_pair, span);
+        UNROLLED(u, UNROLL) UNROLLED(p, PAIR_TILES) UNROLLED(i, 2) blocks[u][p][i] = next[u][p][i];
+        if (AHEAD && span + SPLITS < SPANS) fetch_span(part, first_pair, span + SPLITS);
+        UNROLLED(u, UNROLL) add_stride(part, u, first_tile, span * UNROLL + u);
+    }
+    finish_tiles(part, first_pair, first_tile);
+}
+
+void main() {
+    if (PER_TOKEN && tokens[gl_WorkGroupID.x * GROUP_TILES * 8].live == 0) return;
+    const uint per_group = PAIR_BANDS * PAIR_TILES * 8, group = gl_WorkGroupID.y;
+    const uint groups0 = CEIL_DIV(pairs_of(0), per_group), groups1 = CEIL_DIV(pairs_of(1), per_group);
+    if (EPILOGUE != QKV || group < groups0) multiply(0, group);
+    else if (group < groups0 + groups1) multiply(1, group - groups0);
+    else multiply(2, group - groups0 - groups1);
+}

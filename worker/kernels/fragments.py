@@ -1,0 +1,118 @@
+"""Quantised matrices times several tokens or more, decoded straight into cooperative matrices."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from lahar.worker.kernels.dispatch import Dispatch, Target, ceil_div, kernel
+from lahar.worker.kernels.matmul import MAX_COLUMNS, round_to_f16
+from lahar.worker.kernels.products import Product
+from lahar.worker.vulkan.info import MAX_GROUPS_PER_AXIS
+from lahar.worker.vulkan.memory import round_up
+
+_LANES = 32
+_TILE = 8
+"""Pairs of rows, or tokens."""
+_STRIDE_COLUMNS = 128
+_TILE_SUMS_BYTES = 16 * _LANES
+
+
+@dataclass(frozen=True)
+class Fragments:
+    """See shaders/matmul_fragments.comp."""
+
+    pair_tiles: int
+    token_tiles: int
+    pair_bands: int = 1
+    token_bands: int = 1
+    splits: int = 1
+    unroll: int = 1
+    ahead: bool = True
+
+    @property
+    def subgroups(self) -> int:
+        return self.pair_bands * self.token_bands * self.splits
+
+    def padded_tokens(self, product: Product) -> int:
+        return round_up(product.tokens, _TILE * self.token_tiles * self.token_bands)
+
+    def groups(self, product: Product) -> tuple[int, int, int]:
+        across = ceil_div(product.tokens, _TILE * self.token_tiles * self.token_bands)
+        per_group = _TILE * self.pair_tiles * self.pair_bands
+        return across, sum(ceil_div(pairs, per_group) for pairs in product.pairs), 1
+
+    def for_rows_of(self, strides: int) -> "Fragments":
+        unroll = 1 if strides % self.unroll else self.unroll
+        return replace(self, unroll=unroll, splits=min(self.splits, strides // unroll))
+
+    def fits(self, product: Product, target: Target) -> bool:
+        device = target.device
+        shared_bytes = self.subgroups * self.token_tiles * _TILE_SUMS_BYTES * (self.splits > 1)
+        return (
+            shared_bytes <= device.max_shared_bytes
+            and self.subgroups * _LANES <= device.max_threads
+            and self.padded_tokens(product) * product.columns * 2 <= device.max_binding_bytes
+            and max(self.groups(product)) <= MAX_GROUPS_PER_AXIS
+        )
+
+    def dispatches(self, product: Product, target: Target) -> Iterator[Dispatch]:
+        rounding = round_to_f16(product, target, self.padded_tokens(product), fragments=True)
+        yield rounding
+        groups = self.groups(product)
+        skips_padding = product.per_token and groups[0] > 1
+        tokens = {"tokens": target.table("tokens")} if skips_padding else {}
+        rounded = {name: rounding.bindings[name] for name in ("rounded", "factors")}
+        yield Dispatch(
+            kernel(
+                "matmul_fragments",
+                self.subgroups * _LANES,
+                **product.matrix_constants | product.epilogue_constants,
+                **{name.upper(): value for name, value in vars(self).items()},
+                PER_TOKEN=skips_padding,
+            ),
+            product.matrices | tokens | rounded | product.ending,
+            groups,
+            product.push,
+            product.label,
+        )
+
+
+# By the most tokens that they suit.
+VARIANTS = {
+    8: (
+        Fragments(1, 1, splits=8, unroll=2, ahead=False),
+        Fragments(1, 1, splits=16, unroll=2, ahead=False),
+        Fragments(1, 1, splits=16),
+    ),
+    16: (
+        Fragments(1, 2, splits=8, unroll=2, ahead=False),
+        Fragments(1, 2, splits=16),
+        Fragments(2, 2, splits=4),
+    ),
+    32: (
+        Fragments(1, 4, splits=8),
+        Fragments(2, 4, splits=8),
+        Fragments(2, 4, splits=4),
+        Fragments(2, 4, splits=16),
+    ),
+    128: (
+        Fragments(2, 8, splits=4),
+        Fragments(2, 8, splits=8),
+        Fragments(2, 8, pair_bands=2, splits=2),
+    ),
+    2**31: (
+        Fragments(2, 8, pair_bands=4),
+        Fragments(2, 8, pair_bands=2, splits=2),
+        Fragments(4, 8, pair_bands=2, token_bands=2, ahead=False),
+    ),
+}
+
+
+def fragment_variants(product: Product, target: Target) -> list[Fragments]:
+    strides, left_over = divmod(product.columns, _STRIDE_COLUMNS)
+    if not (target.device.tile and target.device.fragments and product.types[0].is_quantised):
+        return []
+    if left_over or product.columns > MAX_COLUMNS:
+        return []
+    suited = next(variants for most, variants in VARIANTS.items() if product.tokens <= most)
+    found = (variant.for_rows_of(strides) for variant in suited)
+    return [variant for variant in found if variant.fits(product, target)]
