@@ -1,0 +1,218 @@
+#!/usr/bin/env python3
+"""Measure Lahar against llama.cpp's Vulkan build, on the same files and the same GPU.
+
+    python benchmarks/compare.py out/speed
+
+Needs llama.cpp's programs on PATH, 27 GB of disk for the model files, and a GPU with 18 GB.
+Writes speed.md and speed.json.
+"""
+
+import argparse
+import json
+import math
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median
+
+import engines
+import synth_gguf
+from engines import STREAM_PROMPT, STREAM_TOKENS, lahar_bench, llama_bench
+
+from lahar import Model
+
+FILES = {
+    "8B Q4_K_M": ("llama-8b", "Q4_K_M"),
+    "8B Q4_0": ("llama-8b", "Q4_0"),
+    "8B F16": ("llama-8b", "F16"),
+    "1B Q4_K_M": ("llama-1b", "Q4_K_M"),
+}
+MAIN = "8B Q4_K_M"
+TOKENS, DEPTH = 128, 8192
+STREAMS = (4, 8, 32)
+PREFILLS = (512, 4096)
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    lahar: list[float]
+    baseline: list[float]
+    share: float | None = None
+    limit: str = ""
+
+    @property
+    def ratio(self) -> float:
+        return median(self.lahar) / median(self.baseline)
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    bytes_per_s: float
+    flops_per_s: float | None
+
+    def decode(
+        self,
+        work: str,
+        path: Path,
+        ours: list[float],
+        theirs: list[float],
+        streams: int,
+        depth: int,
+    ) -> Row:
+        """A step must read each weight once, and each stream's keys and values."""
+        graph = Model(path).graph
+        weights = sum(graph.cost(node.id).weight_bytes for node in graph.nodes)
+        step_bytes = weights + streams * kv_bytes(path, depth)
+        return Row(
+            work, ours, theirs, median(ours) / streams * step_bytes / self.bytes_per_s, "bandwidth"
+        )
+
+    def prefill(self, path: Path, tokens: int, ours: list[float], theirs: list[float]) -> Row:
+        graph = Model(path).graph
+        costs = (
+            graph.cost(n.id, {"tokens": tokens, "sampled": 1, "slots": tokens // 2})
+            for n in graph.nodes
+        )
+        flops_per_s = sum(cost.flops for cost in costs) / tokens * median(ours)
+        share = flops_per_s / self.flops_per_s if self.flops_per_s else None
+        return Row(f"{MAIN}, prefill {tokens:,}", ours, theirs, share, "arithmetic")
+
+
+def kv_bytes(path: Path, tokens: int) -> int:
+    buffers = Model(path).graph.buffers.values()
+    return sum(buffer.nbytes({"slots": tokens}) for buffer in buffers if buffer.kind == "state")
+
+
+def make_file(folder: Path, shape: str, mix: str) -> Path:
+    path = folder / f"{shape}-{mix}.gguf"
+    if not path.exists():
+        synth_gguf.write(shape, mix, draft := path.with_suffix(".part"))
+        draft.rename(path)
+    return path
+
+
+def against_llama_cpp(files: dict[str, Path], card: Card) -> Iterator[Row]:
+    main = files[MAIN]
+    for name, path in files.items():
+        ours = lahar_bench(path, "-p", 0, "-n", TOKENS)["decode_runs"]
+        theirs = llama_bench(path, "-p", 0, "-n", TOKENS)[0, TOKENS]
+        yield card.decode(f"{name}, decode {TOKENS}", path, ours, theirs, 1, TOKENS // 2)
+    ours = lahar_bench(main, "-p", 0, "-n", TOKENS, "--depth", DEPTH)["decode_runs"]
+    theirs = llama_bench(main, "-p", 0, "-n", TOKENS, "-d", DEPTH)[0, TOKENS]
+    yield card.decode(
+        f"{MAIN}, decode at depth {DEPTH:,}", main, ours, theirs, 1, DEPTH + TOKENS // 2
+    )
+    for streams, theirs in engines.llama_streams(main, STREAMS).items():
+        flags = ("-p", 0, "-n", STREAM_TOKENS, "--depth", STREAM_PROMPT, "--streams", streams)
+        ours, depth = lahar_bench(main, *flags)["decode_runs"], STREAM_PROMPT + STREAM_TOKENS // 2
+        yield card.decode(f"{MAIN}, {streams} streams", main, ours, theirs, streams, depth)
+    prefills = llama_bench(main, "-p", ",".join(map(str, PREFILLS)), "-n", 0)
+    for (tokens, _), theirs in prefills.items():
+        yield card.prefill(
+            main, tokens, lahar_bench(main, "-p", tokens, "-n", 0)["prefill_runs"], theirs
+        )
+
+
+def against_itself(path: Path, default: list[float]) -> Iterator[Row]:
+    def decode(*flags: object) -> list[float]:
+        return list(lahar_bench(path, "-p", 0, "-n", TOKENS, *flags)["decode_runs"])
+
+    yield Row("Two workers on the card, against one", decode("--workers", 2), default)
+    yield Row("Default timing, against none", default, decode("--no-timing"))
+    yield Row(
+        "Temperature 0.8 and top-p 0.95, against greedy",
+        decode("--temperature", 0.8, "--top-p", 0.95),
+        default,
+    )
+
+
+def launch(path: Path) -> Row:
+    ours, theirs = (
+        engines.seconds_to_first_token(command(path, "hello", 8))
+        for command in (engines.lahar_run, engines.llama_run)
+    )
+    return Row("Seconds from launch to the first token", ours, theirs)
+
+
+def memory(path: Path) -> dict[str, int | None]:
+    gpu_bytes, host_bytes = engines.peak_memory(engines.lahar_run(path, "a" * 1000, 256))
+    needed_bytes = path.stat().st_size + kv_bytes(path, engines.CONTEXT)
+    return {
+        "gpu_bytes": gpu_bytes,
+        "file_and_kv_bytes": needed_bytes,
+        "private_host_bytes": host_bytes,
+    }
+
+
+def spread(runs: list[float]) -> str:
+    digits = max(0, 2 - math.floor(math.log10(median(runs))))
+    return "{} ({}\N{EN DASH}{})".format(
+        *(f"{pick(runs):,.{digits}f}" for pick in (median, min, max))
+    )
+
+
+def line(row: Row) -> str:
+    cells = [row.work, spread(row.lahar), spread(row.baseline), f"{row.ratio:.2f}"]
+    if row.limit:
+        cells.append("not measured" if row.share is None else f"{row.share:.0%} of {row.limit}")
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("out", type=Path, help="the folder for speed.md and speed.json")
+    default_files = Path(tempfile.gettempdir(), "lahar-benchmark")
+    parser.add_argument(
+        "--files", type=Path, default=default_files, help="where model files are kept"
+    )
+    args = parser.parse_args()
+    if not shutil.which("llama-bench"):
+        sys.exit("put llama.cpp's programs, built for Vulkan, on PATH")
+    for folder in (args.out, args.files):
+        folder.mkdir(parents=True, exist_ok=True)
+    with ProcessPoolExecutor() as pool:
+        made = {name: pool.submit(make_file, args.files, *kind) for name, kind in FILES.items()}
+        files = {name: future.result() for name, future in made.items()}
+
+    lines: list[str] = []
+    rows: list[Row] = []
+
+    def say(*texts: str) -> None:
+        lines.extend(texts)
+        print(*texts, sep="\n", flush=True)
+
+    def table(titles: str, measured: Iterator[Row]) -> None:
+        say("", f"| {titles} |", "| --- " * (titles.count("|") + 1) + "|")
+        for row in measured:
+            rows.append(row)
+            say(line(row))
+
+    card = Card(*engines.lahar_device(files["1B Q4_K_M"]), engines.peak_flops())
+    arithmetic = f", {card.flops_per_s / 1e12:,.0f} TFLOP/s" if card.flops_per_s else ""
+    say(f"{card.name}: {card.bytes_per_s / 1e9:,.0f} GB/s{arithmetic}. Medians, with the range.")
+    table(
+        "Tokens a second | Lahar | llama.cpp | Ratio | Share of the limit",
+        against_llama_cpp(files, card),
+    )
+    table(
+        f"{MAIN}, decode {TOKENS} | With | Without | Ratio",
+        against_itself(files[MAIN], rows[0].lahar),
+    )
+    table(f"{MAIN} | Lahar | llama.cpp | Ratio", map(launch, [files[MAIN]]))
+    used = memory(files[MAIN])
+    say("", *(f"- {name.replace('_', ' ')}: {size:,}" for name, size in used.items() if size))
+
+    (args.out / "speed.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    results = [asdict(row) | {"ratio": row.ratio} for row in rows]
+    document = {"card": asdict(card), "rows": results, "memory": used}
+    (args.out / "speed.json").write_text(json.dumps(document, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
