@@ -156,6 +156,8 @@ class Register(Message):
     """Where other workers send it activations."""
     device: DeviceReport
     max_memory: Count | None
+    reads_files: bool = False
+    """Only a worker that its scheduler started does, as it can trust the paths."""
 
 
 class Heartbeat(Message):
@@ -221,6 +223,13 @@ class WeightData(StageMessage):
     data: InstanceOf[Array]
 
 
+class WeightInFile(StageMessage):
+    """In place of `WeightData`, for a model that the scheduler's own command line named."""
+
+    path: bytes
+    offset: Count
+
+
 class StageReady(StageMessage):
     pass
 
@@ -268,6 +277,6 @@ MESSAGE_TYPES: tuple[type[Message], ...] = (
     *(Load, RunStep, Reset, Generate, Cancel, GetStatus),
     *(Loading, Loaded, StepResult, Tokens, Done, Status, Failed, Lost, Timed),
     *(Register, Heartbeat, Ping, Rejoin),
-    *(BeginStage, WantBatches, Batch, WantWeight, WeightData),
+    *(BeginStage, WantBatches, Batch, WantWeight, WeightData, WeightInFile),
     *(StageReady, StageFailed, DropStage, Step, StageDone, Activations, Sampled),
 )

@@ -97,9 +97,15 @@ class Socket:
                 raise PeerGone("the peer has disconnected") from None
             raise
         finally:
-            # The descriptor is edge-triggered, and a send can swallow the edge.
-            if self._is_readable():
-                self._waiting.cancel()
+            self._wake_receiver()
+
+    def poll(self) -> list[Frame]:
+        """The next message's frames, or none. Any task may call it."""
+        if not self._is_readable():
+            return []
+        frames = self._take_frames()
+        self._wake_receiver()
+        return frames
 
     async def receive(self) -> Message:
         return decode(await self.receive_frames())
@@ -110,6 +116,14 @@ class Socket:
         while not self._is_readable():
             with trio.CancelScope() as self._waiting:
                 await trio.lowlevel.wait_readable(self._raw.fileno())
+        return self._take_frames()
+
+    def _wake_receiver(self) -> None:
+        """The descriptor is edge-triggered, and any other call can swallow the edge."""
+        if self._is_readable():
+            self._waiting.cancel()
+
+    def _take_frames(self) -> list[Frame]:
         frames = [self._raw.recv(zmq.NOBLOCK, copy=False)]
         while frames[-1].more:
             frames.append(self._raw.recv(zmq.NOBLOCK, copy=False))

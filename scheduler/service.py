@@ -11,7 +11,7 @@ import trio
 import zmq
 
 from lahar.protocol import messages as m
-from lahar.protocol.codec import Frame, MalformedMessage, decode
+from lahar.protocol.codec import MalformedMessage, decode
 from lahar.protocol.errors import GraphError, LaharError, sole_error
 from lahar.protocol.graph import Graph
 from lahar.protocol.logs import Logger
@@ -23,6 +23,7 @@ from lahar.scheduler.planning.memory import Demand
 from lahar.scheduler.planning.placement import place
 from lahar.scheduler.reports.timing_log import TimingLog
 from lahar.scheduler.reports.units import counted
+from lahar.scheduler.serving.library import Library
 from lahar.scheduler.serving.program import Outlets, Program
 
 MAX_GRAPHS_PER_CLIENT = 64
@@ -68,8 +69,7 @@ class Scheduler:
         timings: TimingLog | None,
     ) -> None:
         self.address = address
-        self.library: dict[str, Frame] = {}
-        """Weights, by sha256, that need not be fetched from a client."""
+        self.library = Library()
         self.expected: set[str] = set()
         """The names of local workers that are still starting. Graphs wait for them."""
         self._config = config

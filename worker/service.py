@@ -14,6 +14,7 @@ from lahar.protocol.logs import Logger
 from lahar.protocol.sockets import PeerGone, Socket
 from lahar.worker.config import WorkerConfig
 from lahar.worker.host.machine import host_report
+from lahar.worker.peers import Peers
 from lahar.worker.stage import Stage
 
 if TYPE_CHECKING:
@@ -22,20 +23,23 @@ if TYPE_CHECKING:
 HEARTBEAT_SECONDS = 0.5
 
 
-async def serve(config: WorkerConfig, gpu: "Gpu | None", log: Logger) -> None:
+async def serve(
+    config: WorkerConfig, gpu: "Gpu | None", log: Logger, reads_files: bool = False
+) -> None:
     report = gpu.report() if gpu else host_report()
-    with Socket.open(zmq.PULL) as inbox, sole_error():
+    with Peers(config.listen, log) as peers, sole_error():
         registration = m.Register(
             name=config.name,
             pid=os.getpid(),
-            address=inbox.bind(config.listen),
+            address=peers.address,
             device=report,
             max_memory=config.max_memory,
+            reads_files=reads_files,
         )
         while True:
             log.info("waiting for the scheduler", address=config.connect, device=report.name)
             with Socket.open(zmq.DEALER) as scheduler:
-                await _Membership(config, gpu, scheduler, log).run(registration, inbox)
+                await _Membership(config, gpu, scheduler, peers, log).run(registration)
             log.warning("lost the scheduler")
 
 
@@ -43,21 +47,21 @@ class _Membership:
     """Lasts for one connection to the scheduler. Every stage ends with it."""
 
     def __init__(
-        self, config: WorkerConfig, gpu: "Gpu | None", scheduler: Socket, log: Logger
+        self, config: WorkerConfig, gpu: "Gpu | None", scheduler: Socket, peers: Peers, log: Logger
     ) -> None:
         self._log = log
         self.name = config.name
         self.sample_every = config.sample_every
+        self.reads_files = False
         self._address = config.connect
         self._gpu = gpu
         self._scheduler = scheduler
-        self._peers: dict[str, Socket] = {}
-        self._own_address = ""
+        self._peers = peers
         self._stages: dict[tuple[int, int], tuple[Stage, trio.CancelScope]] = {}
         self._stage_ended = trio.lowlevel.ParkingLot()
 
-    async def run(self, registration: m.Register, inbox: Socket) -> None:
-        self._own_address = registration.address
+    async def run(self, registration: m.Register) -> None:
+        self.reads_files = registration.reads_files
         with self._scheduler.monitored() as connection:
             self._scheduler.connect(self._address)
             await connection.connected()
@@ -65,8 +69,8 @@ class _Membership:
             self._log.info("connected", name=self.name)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._beat)
-                nursery.start_soon(self._listen, self._scheduler, nursery)
-                nursery.start_soon(self._listen, inbox, nursery)
+                nursery.start_soon(self._listen, nursery)
+                nursery.start_soon(self._peers.listen, self._deliver)
                 await connection.disconnected()
                 nursery.cancel_scope.cancel()
 
@@ -74,13 +78,13 @@ class _Membership:
         self._scheduler.send(message)
 
     def to_worker(self, address: str, message: m.StageMessage) -> None:
-        if address == self._own_address:
+        if address == self._peers.address:
             self._deliver(message)
-            return
-        if address not in self._peers:
-            self._peers[address] = Socket.open(zmq.PUSH)
-            self._peers[address].connect(address)
-        self._peers[address].send(message)
+        else:
+            self._peers.send(address, message)
+
+    def poll_workers(self) -> None:
+        self._peers.poll(self._deliver)
 
     async def _beat(self) -> None:
         with Socket.open(zmq.DEALER) as socket:
@@ -91,21 +95,14 @@ class _Membership:
                 with suppress(PeerGone):
                     socket.send(m.Heartbeat(name=self.name, pid=os.getpid(), steps_done=steps_done))
 
-    async def _listen(self, socket: Socket, nursery: trio.Nursery) -> None:
-        from_scheduler = socket is self._scheduler
+    async def _listen(self, nursery: trio.Nursery) -> None:
         while True:
             try:
-                message = await socket.receive()
+                message = await self._scheduler.receive()
             except MalformedMessage as error:
                 self._log.warning("dropped a message", reason=str(error))
                 continue
             match message:
-                case m.Activations() | m.Sampled():
-                    self._deliver(message)
-                case _ if not from_scheduler:
-                    self._log.warning(
-                        "dropped a message", reason=f"unexpected {type(message).__name__}"
-                    )
                 case m.Failed():
                     raise LaharError(f"the scheduler refused this worker: {message.reason}")
                 case m.Rejoin():
@@ -143,10 +140,6 @@ class _Membership:
         finally:
             del self._stages[spec.epoch, spec.stage]
             self._stage_ended.unpark_all()
-            self._close_unused_peers()
-
-    def _close_unused_peers(self) -> None:
-        """A socket would call a dead worker's address for ever, and another may take that over."""
-        used = {address for stage, _ in self._stages.values() for address in stage.addresses}
-        for address in self._peers.keys() - used:
-            self._peers.pop(address).close()
+            self._peers.keep_only(
+                {to for stage, _ in self._stages.values() for to in stage.addresses}
+            )

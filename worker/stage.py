@@ -1,40 +1,39 @@
 """One stage of one epoch: pulls its nodes and weights, then runs its steps in order."""
 
-import hashlib
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 import trio
 
 from lahar.protocol import messages as m
-from lahar.protocol.errors import LaharError
-from lahar.protocol.graph import Buffer, Node, OpType
+from lahar.protocol.graph import OpType
 from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, feed_source
 from lahar.protocol.timing import Recorded, StageSpan
 from lahar.protocol.values import Array
+from lahar.worker.download import Download
 from lahar.worker.executor import Executor
 from lahar.worker.jobs import Finish, Job
 
 if TYPE_CHECKING:
     from lahar.worker.gpu.backend import Gpu
 
-_BATCHES_AT_ONCE = 64
-_PIECES_IN_FLIGHT = 8
 _FIRST_STEPS_TIMED = 3
-
-_Download = TypeVar("_Download", m.Batch, m.WeightData)
+_POLLING_NS, _POLLING_SLICE_NS = 10_000_000, 300_000
 
 
 class Links(Protocol):
     name: str
     sample_every: int
+    reads_files: bool
 
     def to_scheduler(self, message: m.Message) -> None: ...
 
     def to_worker(self, address: str, message: m.StageMessage) -> None: ...
+
+    def poll_workers(self) -> None: ...
 
 
 @dataclass
@@ -63,10 +62,12 @@ class Stage:
         self._spec = spec
         self._gpu = gpu
         self._links = links
+        # The host and a software device need the cores themselves.
+        self._polling_ns = _POLLING_NS if gpu and gpu.device.info.kind != "software" else 0
         self._ids: dict[str, Any] = {"epoch": spec.epoch, "stage": spec.stage}
         self._routed = frozenset(name for route in spec.routes for name in route.buffers)
         self._sample_result: str | None = None
-        self._downloads: deque[m.Batch | m.WeightData] = deque()
+        self._download = Download(spec, links.to_scheduler, links.reads_files)
         self._arrivals: dict[int, _Arrivals] = defaultdict(_Arrivals)
         self._sampled: dict[int, tuple[int, ...]] = {}
         self._next_step = 0
@@ -76,8 +77,8 @@ class Stage:
 
     def deliver(self, message: m.StageMessage) -> None:
         match message:
-            case m.Batch() | m.WeightData() if len(self._downloads) < _BATCHES_AT_ONCE:
-                self._downloads.append(message)
+            case m.Batch() | m.WeightData() | m.WeightInFile():
+                self._download.deliver(message)
             case m.Step() if self._is_due(message.step):
                 arrivals = self._arrivals[message.step]
                 arrivals.step, arrivals.received_ns = message, time.monotonic_ns()
@@ -91,12 +92,12 @@ class Stage:
         self._news.unpark_all()
 
     async def run(self) -> None:
-        nodes, buffers = await self._pull_batches()
+        nodes, buffers = await self._download.batches()
         self._sample_result = next((n.outputs[0] for n in nodes if n.op is OpType.SAMPLE), None)
         limits = self._spec.limits
         executor = await trio.to_thread.run_sync(Executor, self._gpu, nodes, buffers, limits)
         try:
-            await self._pull_weights(executor)
+            await self._download.weights(executor)
             self._links.to_scheduler(m.StageReady(**self._ids))
             launched, to_retire = trio.open_memory_channel[_Launched](MAX_STEPS_IN_FLIGHT)
             async with trio.open_nursery() as nursery:
@@ -115,58 +116,22 @@ class Stage:
         while not ready():
             await self._news.park()
 
-    async def _download(self, kind: type[_Download]) -> _Download:
-        await self._until(lambda: self._downloads)
-        message = self._downloads.popleft()
-        if not isinstance(message, kind):
-            raise LaharError(f"expected {kind.__name__}, but {type(message).__name__} came")
-        return message
-
-    async def _pull_batches(self) -> tuple[list[Node], dict[str, Buffer]]:
-        nodes: list[Node] = []
-        buffers: dict[str, Buffer] = {}
-        for index in range(self._spec.batch_count):
-            if index % _BATCHES_AT_ONCE == 0:
-                self._links.to_scheduler(
-                    m.WantBatches(**self._ids, first=index, count=_BATCHES_AT_ONCE)
-                )
-            batch = await self._download(m.Batch)
-            nodes += batch.nodes
-            buffers |= {buffer.name: buffer for buffer in batch.buffers}
-        return nodes, buffers
-
-    async def _pull_weights(self, executor: Executor) -> None:
-        pieces = list(executor.pieces())
-        unverified = set(self._spec.unverified)
-        digests = {w.name: hashlib.sha256() for w in executor.weights if w.sha256 in unverified}
-
-        def ask(some: list[tuple[Buffer, int, int]]) -> None:
-            for weight, offset, size in some:
-                want = m.WantWeight(
-                    **self._ids, sha256=str(weight.sha256), offset=offset, size=size
-                )
-                self._links.to_scheduler(want)
-
-        def store(weight: Buffer, offset: int, data: Array) -> None:
-            if weight.name in digests:
-                digests[weight.name].update(data.data)
-            executor.write(weight, offset, data)
-
-        ask(pieces[:_PIECES_IN_FLIGHT])
-        for index, (weight, offset, size) in enumerate(pieces):
-            data = (await self._download(m.WeightData)).data
-            if data.shape != (size,) or data.itemsize != 1:
-                raise LaharError(f"a piece of weight {weight.name!r} came with the wrong size")
-            ask(pieces[index + _PIECES_IN_FLIGHT :][:1])
-            await trio.to_thread.run_sync(store, weight, offset, data)
-        await trio.to_thread.run_sync(executor.finish_loading)
-        for weight in executor.weights:
-            if weight.name in digests and digests[weight.name].hexdigest() != weight.sha256:
-                raise LaharError(f"the bytes of weight {weight.name!r} do not match its sha256")
+    async def _until_passed_on(self, ready: Callable[[], object]) -> None:
+        """Waits for another stage. Waking is slow, so at first it polls while the GPU idles."""
+        await self._until(lambda: ready() or self.steps_done == self._next_step)
+        deadline_ns = time.monotonic_ns() + self._polling_ns
+        while not ready() and (now_ns := time.monotonic_ns()) < deadline_ns:
+            while time.monotonic_ns() < now_ns + _POLLING_SLICE_NS:
+                self._links.poll_workers()
+                if ready():
+                    return
+            await trio.lowlevel.checkpoint()
+        await self._until(ready)
 
     async def _launch_next(self, executor: Executor) -> _Launched:
         arrivals = self._arrivals[self._next_step]
-        await self._until(lambda: arrivals.step and arrivals.sources.issuperset(self._spec.sources))
+        await self._until(lambda: arrivals.step)
+        await self._until_passed_on(lambda: arrivals.sources.issuperset(self._spec.sources))
         step = arrivals.step
         assert step is not None
         values = step.inputs | arrivals.arrays
@@ -192,7 +157,9 @@ class Stage:
             for at, name in enumerate(ids.tolist())
             if name < 0
         }
-        await self._until(lambda: all(step in self._sampled for step, _ in sources.values()))
+        await self._until_passed_on(
+            lambda: all(step in self._sampled for step, _ in sources.values())
+        )
         resolved = ids.copy()
         for at, (step, row) in sources.items():
             resolved[at] = self._sampled[step][row]
@@ -214,6 +181,7 @@ class Stage:
             sent_bytes = self._pass_on(step.job)
             self._report(step, finished_ns, sent_bytes)
             self.steps_done += 1
+            self._news.unpark_all()
 
     def _pass_on(self, job: Job) -> int:
         ids: dict[str, Any] = {"epoch": self._spec.epoch, "step": job.step}

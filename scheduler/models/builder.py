@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from pathlib import Path
 
 from lahar.protocol.errors import ModelError
 from lahar.protocol.graph import Buffer, Graph, TensorType
@@ -17,6 +18,7 @@ class Builder:
         self.config = checkpoint.config
         self.tied_output = checkpoint.tied_output
         self.weights: dict[str, memoryview] = {}
+        self.places: dict[str, tuple[Path, int]] = {}
         self._path = checkpoint.path
         self._unused = dict(checkpoint.tensors)
         self._digest = digest
@@ -60,4 +62,5 @@ class Builder:
     def _as_stored(self, name: str, tensor: Tensor) -> Buffer:
         digest = self._digest(tensor)
         self.weights[digest] = tensor.data
+        self.places[digest] = tensor.file.path.absolute(), tensor.offset
         return self.graph.stored_weight(name, tensor.shape, tensor.type, digest)

@@ -1,16 +1,18 @@
 """Streams node batches and weights to the stages, as fast as they ask for them."""
 
+import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from lahar.protocol import messages as m
-from lahar.protocol.codec import Frame
 from lahar.protocol.graph import Graph
 from lahar.protocol.timing import Placed
 from lahar.scheduler.planning.placement import Placement
 from lahar.scheduler.serving.inputs import TokenLoop
+from lahar.scheduler.serving.library import Library
 from lahar.scheduler.serving.pipeline import ToStage
 
 _PROGRESS_REPORTS = 100
@@ -25,7 +27,7 @@ class Loader:
         request: int,
         graph: Graph,
         placement: Placement,
-        library: Mapping[str, Frame],
+        library: Library,
         to_stage: ToStage,
         to_client: Callable[[m.Message], None],
     ) -> None:
@@ -36,7 +38,9 @@ class Loader:
         self._to_stage = to_stage
         self._to_client = to_client
         stages = placement.stages
-        is_local = all(weight.sha256 in library for stage in stages for weight in stage.weights)
+        is_local = all(
+            weight.sha256 in library.data for stage in stages for weight in stage.weights
+        )
         self._library = library if is_local else None
         self._unready = {stage.index for stage in stages}
         self._total_bytes = sum(stage.weight_bytes for stage in stages)
@@ -76,12 +80,28 @@ class Loader:
         if self._library is None:
             self._to_client(want)
             return
-        data = np.frombuffer(self._library[want.sha256], np.uint8)[want.offset :][: want.size]
-        self.send_weight(m.WeightData(epoch=want.epoch, stage=want.stage, data=data))
+        ids: dict[str, Any] = {"epoch": want.epoch, "stage": want.stage}
+        data = np.frombuffer(self._library.data[want.sha256], np.uint8)[want.offset :][: want.size]
+        place = self._library.places.get(want.sha256)
+        if (
+            place
+            and len(data) == want.size
+            and self._placement.stages[want.stage].worker.reads_files
+        ):
+            path, start = place
+            self._to_stage(
+                m.WeightInFile(**ids, path=os.fsencode(path), offset=start + want.offset)
+            )
+            self._count(want.size)
+        else:
+            self.send_weight(m.WeightData(**ids, data=data))
 
     def send_weight(self, piece: m.WeightData) -> None:
         self._to_stage(piece)
-        self._sent_bytes += piece.data.nbytes
+        self._count(piece.data.nbytes)
+
+    def _count(self, sent_bytes: int) -> None:
+        self._sent_bytes += sent_bytes
         if (self._sent_bytes - self._reported_bytes) * _PROGRESS_REPORTS >= self._total_bytes:
             self._reported_bytes = self._sent_bytes
             self._to_client(

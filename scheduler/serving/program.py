@@ -1,13 +1,12 @@
 """A graph on its workers, from loading to its last step."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from lahar.protocol import messages as m
-from lahar.protocol.codec import Frame
 from lahar.protocol.errors import GraphError, LaharError
 from lahar.protocol.graph import Graph
 from lahar.protocol.steps import Run, pages_for
@@ -15,6 +14,7 @@ from lahar.protocol.timing import TimingEvent
 from lahar.scheduler.planning.placement import Placement
 from lahar.scheduler.serving.batching import Batcher, Stream
 from lahar.scheduler.serving.inputs import Interface
+from lahar.scheduler.serving.library import Library
 from lahar.scheduler.serving.loading import Loader
 from lahar.scheduler.serving.pipeline import Flight, Phase, Pipeline, ToStage
 
@@ -38,7 +38,7 @@ class Program:
         load: m.Load,
         graph: Graph,
         placement: Placement,
-        library: Mapping[str, Frame],
+        library: Library,
         outlets: Outlets,
     ) -> None:
         self.id = id

@@ -144,7 +144,7 @@ async def _measure(
     async with open_session(where, **({} if timings else {"sample_every": 0})) as session:
         graph = await graph_of(model)
         async with session.loaded(
-            graph, model.weights, timings, context=context, sequences=work.streams
+            graph, model, timings, context=context, sequences=work.streams
         ) as program:
             rates = await Bench(program, model.vocabulary_size, work).run()
     return {

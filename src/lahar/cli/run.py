@@ -91,7 +91,7 @@ async def _answer(
             for token in prompt:
                 stream.push(token)
         tokens, pieces, arrivals_ns = [], [], []
-        async with session.loaded(graph, model.weights, timings, context=context) as program:
+        async with session.loaded(graph, model, timings, context=context) as program:
             asked_ns = time.monotonic_ns()
             generation = program.generate(
                 prompt,

@@ -1,6 +1,6 @@
 """What the commands that run a graph share: a cluster, a progress bar and the timings."""
 
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
 from lahar.local import start_cluster, worker_configs
-from lahar.protocol.client.arrays import weight_bytes
 from lahar.protocol.client.asynchronous import AsyncClient, AsyncProgram, connect_async
-from lahar.protocol.codec import Frame
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Graph
 from lahar.protocol.timing import TimingEvent
@@ -75,7 +73,7 @@ class Session:
     async def loaded(
         self,
         graph: Graph,
-        weights: Mapping[str, Frame],
+        model: Model | None,
         timings: Timings | None,
         *,
         context: int,
@@ -83,13 +81,13 @@ class Session:
         step_tokens: int | None = None,
     ) -> AsyncIterator[AsyncProgram]:
         if self._local:
-            self._local.library |= weight_bytes(graph, weights)
+            self._local.library.add(graph, model)
             await self._local.wait_for_expected()
         with timings.collecting(graph) if timings else nullcontext():
             with _progress_bar() as on_progress:
                 program = await self._client.load(
                     graph,
-                    weights=weights,
+                    weights=model.weights if model else None,
                     context=context,
                     sequences=sequences,
                     step_tokens=step_tokens,

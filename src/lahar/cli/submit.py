@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from lahar.cli import options
 from lahar.cli.session import Timings, Where, open_session
-from lahar.protocol.client.arrays import input_arrays
+from lahar.protocol.client.arrays import input_arrays, weight_bytes
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Graph
 from lahar.protocol.graph.text import printable
@@ -50,13 +50,14 @@ def submit(
     graph.validate()
     arrays = input_arrays(graph, _read_inputs(inputs or []))
     tokens = Interface(graph).count_tokens(arrays)
-    stored = Model(weights).weights if weights else {}
+    model = Model(weights) if weights else None
+    weight_bytes(graph, model.weights if model else {})
 
     async def run_steps() -> dict[str, Array]:
         room = context or tokens * repeat
         async with (
             open_session(where) as session,
-            session.loaded(graph, stored, timings, context=room, step_tokens=tokens) as program,
+            session.loaded(graph, model, timings, context=room, step_tokens=tokens) as program,
         ):
             for _ in range(repeat - 1):
                 await program.step(arrays)

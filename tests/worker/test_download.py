@@ -1,0 +1,41 @@
+"""Which workers read weights from a file."""
+
+import numpy as np
+import pytest
+
+from lahar import Graph, LaharError
+from lahar.protocol import messages as m
+from lahar.worker.download import Download
+from lahar.worker.executor import Executor
+from lahar.worker.jobs import Job
+from support.gpu import LIMITS, run_of
+
+VALUES = np.arange(4, dtype=np.float32)
+
+
+async def copy_of_a_weight_in(path, reads_files):
+    graph = Graph()
+    graph.output(graph.apply("copy", graph.weight("w", VALUES), name="y"))
+    ids = {"epoch": 1, "stage": 0}
+    spec = m.BeginStage(
+        **ids, batch_count=1, limits=LIMITS, sources=(), routes=(), feed=None, unverified=()
+    )
+    reply = m.WeightInFile(**ids, path=bytes(path), offset=3)
+    download = Download(spec, lambda _: download.deliver(reply), reads_files)
+    with Executor(None, graph.nodes, graph.buffers, LIMITS) as executor:
+        await download.weights(executor)
+        await executor.launch(job := Job(0, [run_of(1)], {}, frozenset("y")))
+    return job.values["y"]
+
+
+async def test_only_a_schedulers_own_worker_opens_a_file(tmp_path):
+    (path := tmp_path / "weights").write_bytes(b"abc" + VALUES.tobytes())
+    np.testing.assert_array_equal(await copy_of_a_weight_in(path, True), VALUES)
+    with pytest.raises(LaharError, match="WeightInFile"):
+        await copy_of_a_weight_in(path, False)
+
+
+async def test_a_file_that_has_shrunk_is_an_error(tmp_path):
+    (path := tmp_path / "weights").write_bytes(b"abc" + VALUES.tobytes()[:-1])
+    with pytest.raises(LaharError, match="'w' came with the wrong size"):
+        await copy_of_a_weight_in(path, True)
