@@ -55,7 +55,9 @@ def decode(frames: Sequence[Frame]) -> Message:
         return np.frombuffer(data, dtype).reshape(shape)
 
     try:
-        version, name, fields = msgpack.unpackb(frames[0], ext_hook=unpack_array, use_list=False)
+        version, name, fields = msgpack.unpackb(
+            frames[0], ext_hook=unpack_array, use_list=False, strict_map_key=False
+        )
         request = fields.get("request")
         if version != VERSION:
             raise MalformedMessage(

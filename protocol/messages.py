@@ -4,19 +4,18 @@ Clients speak of a `program`, a loaded graph. Workers speak of an `epoch`, one p
 program, and drop messages of epochs that they do not hold.
 """
 
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 from pydantic import Field, InstanceOf
 
 from lahar.protocol.addresses import Address
 from lahar.protocol.graph import Buffer, HardwareInfo, Node
 from lahar.protocol.graph.document import GraphDocument
-from lahar.protocol.steps import Limits, Run, Sampling
+from lahar.protocol.steps import Limits, Run, Sampling, TokenId
 from lahar.protocol.timing import Placed, Recorded, StageSpan, TimingEvent
 from lahar.protocol.values import Array, Count, Frozen, Name, Positive
 
 Arrays: TypeAlias = dict[str, InstanceOf[Array]]
-TokenId: TypeAlias = Annotated[int, Field(ge=0, lt=2**31)]
 FinishReason: TypeAlias = Literal["stop", "length"]
 
 
@@ -37,6 +36,14 @@ class Load(Request):
     sequences: Annotated[int, Field(gt=0, le=1024)]
     step_tokens: Positive | None
     wants_timing: bool
+    served: bool = False
+    """Any client may attach to it. Its context and KV pool shrink to fit the free memory."""
+    kv_tokens: Positive | None = None
+    """The size of the KV pool, in place of room for every sequence."""
+
+
+class Attach(Request):
+    """Asks to share the served program. The reply is `Loaded`."""
 
 
 class RunStep(Request):
@@ -56,6 +63,16 @@ class Generate(Request):
     max_tokens: Positive
     stop_tokens: tuple[TokenId, ...]
     sampling: Sampling
+    logprobs: Count | None = None
+    allowed: InstanceOf[Array] | None = None
+    """A mask on the first token. Each later one then waits for an `Allow`."""
+
+
+class Allow(Request):
+    """Masks the next token of the earlier request with this number. Only a failure has a reply."""
+
+    program: Count
+    allowed: InstanceOf[Array]
 
 
 class Cancel(Request):
@@ -87,10 +104,26 @@ class StepResult(Reply):
     outputs: Arrays
 
 
-class Tokens(Message):
-    """What one step sampled: a request, its token, and why it ends if it does."""
+class Logprobs(NamedTuple):
+    """Natural logarithms of the model's own probabilities, before any sampling setting."""
 
-    items: tuple[tuple[Count, int, FinishReason | None], ...]
+    chosen: float
+    top: tuple[tuple[int, float], ...]
+    """The likeliest token ids, each with its log-probability."""
+
+
+class Committed(NamedTuple):
+    request: Count
+    token: int
+    finish: FinishReason | None
+    cached_tokens: Count
+    logprobs: Logprobs | None
+
+
+class Tokens(Message):
+    """What one step sampled for one client."""
+
+    items: tuple[Committed, ...]
 
 
 class Done(Reply):
@@ -104,13 +137,23 @@ class WorkerStatus(Frozen):
     memory_bytes: Count
     used_bytes: Count
     layers: tuple[Count, Count] | None
-    """Of the graph loaded last."""
+    """Of the served model, or else of the graph loaded last."""
+
+
+class ServingStatus(Frozen):
+    running: Count
+    waiting: Count
+    kv_tokens: Count
+    kv_tokens_used: Count
+    """Without those that only the prefix cache holds."""
+    preemptions: Count
 
 
 class ClusterStatus(Frozen):
     workers: tuple[WorkerStatus, ...]
     graphs: tuple[str, ...]
     """The names of those that are loaded."""
+    serving: ServingStatus | None = None
 
 
 class Status(Reply):
@@ -143,6 +186,7 @@ class DeviceReport(Frozen):
     uuid: Name
     """Workers with one uuid share one memory."""
     is_host: bool
+    uses_host_memory: bool = False
     free_bytes: Count
     max_buffer_bytes: Count
     """The limit on any one buffer but a matrix, which can be sliced."""
@@ -274,7 +318,7 @@ class Sampled(StageMessage):
 
 
 MESSAGE_TYPES: tuple[type[Message], ...] = (
-    *(Load, RunStep, Reset, Generate, Cancel, GetStatus),
+    *(Load, RunStep, Reset, Attach, Generate, Allow, Cancel, GetStatus),
     *(Loading, Loaded, StepResult, Tokens, Done, Status, Failed, Lost, Timed),
     *(Register, Heartbeat, Ping, Rejoin),
     *(BeginStage, WantBatches, Batch, WantWeight, WeightData, WeightInFile),

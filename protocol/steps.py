@@ -1,13 +1,16 @@
 """What a step is: a flat list of tokens from any number of sequences, over a paged KV cache."""
 
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
-from pydantic import Field
+from pydantic import Field, InstanceOf
 
-from lahar.protocol.values import Count, Frozen, Positive
+from lahar.protocol.values import Array, Count, Frozen, Positive
 
 PAGE_TOKENS = 64
 MAX_STEPS_IN_FLIGHT = 16
+MAX_BIASES = 4096
+
+TokenId: TypeAlias = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class Sampling(Frozen):
@@ -21,6 +24,24 @@ class Sampling(Frozen):
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] = 0
     """With the token's position, it fixes the draw."""
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    """Taken from the logit of each token that was generated before."""
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    """Taken from it once for each time."""
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default_factory=dict, max_length=MAX_BIASES
+    )
+    """Added to logits. Like the penalties, it applies before the temperature."""
+
+
+class Steering(Frozen):
+    """Changes to a row of logits before its draw. The scheduler derives them, step by step."""
+
+    ids: InstanceOf[Array]
+    """Distinct, as i32."""
+    changes: InstanceOf[Array]
+    allowed: InstanceOf[Array] | None
+    """One bit for each token of the vocabulary, in i32 words."""
 
 
 class Limits(Frozen):
@@ -44,6 +65,8 @@ class Run(Frozen):
     sampled: Count = 0
     """How many of the run's last tokens get an output row."""
     sampling: Sampling | None = None
+    """Workers ignore its penalties and biases, which come as `steering`."""
+    steering: Steering | None = None
 
 
 def pages_for(tokens: int) -> int:

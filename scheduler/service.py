@@ -1,11 +1,9 @@
 """The scheduler: one socket, on which workers register and clients load and run graphs."""
 
 import itertools
-from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass, field
-from functools import partial
+from typing import TypeAlias
 
 import trio
 import zmq
@@ -16,15 +14,18 @@ from lahar.protocol.errors import GraphError, LaharError, sole_error
 from lahar.protocol.graph import Graph
 from lahar.protocol.logs import Logger
 from lahar.protocol.sockets import PeerGone, PeerStalled, Socket
+from lahar.protocol.steps import pages_for
 from lahar.protocol.timing import TimingEvent
 from lahar.scheduler.cluster.membership import Member, Membership
 from lahar.scheduler.config import SchedulerConfig
 from lahar.scheduler.planning.memory import Demand
 from lahar.scheduler.planning.placement import place
+from lahar.scheduler.planning.sizing import place_to_fit
 from lahar.scheduler.reports.timing_log import TimingLog
 from lahar.scheduler.reports.units import counted
 from lahar.scheduler.serving.library import Library
 from lahar.scheduler.serving.program import Outlets, Program
+from lahar.scheduler.serving.programs import Programs
 
 MAX_GRAPHS_PER_CLIENT = 64
 
@@ -34,11 +35,8 @@ _STALLED = m.Failed(
 )
 
 
-@dataclass
-class _Client:
-    loads: dict[int, trio.CancelScope] = field(default_factory=dict)
-    """By request: those that wait for workers or are being planned."""
-    programs: dict[int, Program] = field(default_factory=dict)
+_Loads: TypeAlias = dict[int, trio.CancelScope]
+"""A client's graphs that wait for workers or are being planned, by request."""
 
 
 @asynccontextmanager
@@ -79,8 +77,8 @@ class Scheduler:
         self._timings = timings
         self._workers = Membership(config.worker_timeout_s)
         self._joined = trio.lowlevel.ParkingLot()
-        self._clients: dict[bytes, _Client] = {}
-        self._owners: dict[int, bytes] = {}
+        self._clients: dict[bytes, _Loads] = {}
+        self._programs = Programs()
         self._program_ids = itertools.count(1)
         self._planning = trio.Lock()
         self._gone: set[bytes] = set()
@@ -122,22 +120,30 @@ class Scheduler:
     def _handle(self, peer: bytes, message: m.Message) -> None:
         match message:
             case m.WeightData():
-                if self._owners.get(message.epoch) == peer:
-                    self._program(peer, message.epoch).from_client(message)
+                if (program := self._programs.get(message.epoch)) and program.owner == peer:
+                    program.from_client(peer, message)
             case m.StageMessage():
                 self._from_stage(peer, message)
-            case m.RunStep() | m.Reset() | m.Generate():
-                self._program(peer, message.program).from_client(message)
+            case m.RunStep() | m.Reset() | m.Generate() | m.Allow():
+                self._programs.held_by(peer, message.program).from_client(peer, message)
             case m.Heartbeat():
                 self._workers.beat(message)
             case m.Register():
                 self._register(peer, message)
             case m.Load():
                 self._start_load(peer, message)
+            case m.Attach():
+                if not (served := self._programs.served):
+                    raise LaharError("this scheduler serves no model; start it with `lahar serve`")
+                self._clients.setdefault(peer, {})
+                served.attach(peer, message.request)
             case m.Cancel():
-                self._cancel(peer, message)
+                if loading := self._clients.get(peer, {}).get(message.request):
+                    loading.cancel()
+                self._programs.cancel(peer, message)
             case m.GetStatus():
-                self._send(peer, self._status(message.request))
+                cluster = self._programs.status([worker.registration for worker in self._workers])
+                self._send(peer, m.Status(request=message.request, cluster=cluster))
             case _:
                 raise LaharError(f"a scheduler does not take {type(message).__name__} messages")
 
@@ -156,14 +162,13 @@ class Scheduler:
     def _lose_worker(self, worker: Member, how: str) -> None:
         self._workers.leave(worker)
         self._log.warning(f"a worker {how}", name=worker.name)
-        for program in self._programs():
+        for program in self._programs:
             if any(stage.worker.name == worker.name for stage in program.placement.stages):
                 self._fail(program, f"worker {worker.name!r} {how}")
 
     def _from_stage(self, peer: bytes, message: m.StageMessage) -> None:
-        if message.epoch not in self._owners:
+        if not (program := self._programs.get(message.epoch)):
             return
-        program = self._program(self._owners[message.epoch], message.epoch)
         stages = program.placement.stages
         worker = (
             self._workers.named(stages[message.stage].worker.name)
@@ -180,39 +185,50 @@ class Scheduler:
     # Programs
 
     def _start_load(self, peer: bytes, load: m.Load) -> None:
-        client = self._clients.setdefault(peer, _Client())
-        if len(client.loads) + len(client.programs) >= MAX_GRAPHS_PER_CLIENT:
+        loads = self._clients.setdefault(peer, {})
+        if (
+            len(loads) + sum(program.owner == peer for program in self._programs)
+            >= MAX_GRAPHS_PER_CLIENT
+        ):
             raise LaharError(
                 f"a client can hold at most {MAX_GRAPHS_PER_CLIENT} graphs; close some"
             )
-        if load.request in client.loads:
+        if load.request in loads:
             raise LaharError(f"request {load.request} is already in use")
-        client.loads[load.request] = trio.CancelScope()
-        self._nursery.start_soon(self._load, peer, client, load)
+        loads[load.request] = trio.CancelScope()
+        self._nursery.start_soon(self._load, peer, loads, load)
 
-    async def _load(self, peer: bytes, client: _Client, load: m.Load) -> None:
+    async def _load(self, peer: bytes, loads: _Loads, load: m.Load) -> None:
         try:
-            with client.loads[load.request]:
+            with loads[load.request]:
                 graph = Graph._from_document(load.graph)
                 await trio.to_thread.run_sync(graph.validate, abandon_on_cancel=True)
                 while True:
                     await self._enough_workers()
                     async with self._planning:
-                        if await self._place(peer, client, load, graph):
+                        if await self._place(peer, load, graph):
                             break
         except Exception as error:
             self._refuse(peer, load.request, error)
         finally:
-            del client.loads[load.request]
+            del loads[load.request]
 
-    async def _place(self, peer: bytes, client: _Client, load: m.Load, graph: Graph) -> bool:
+    async def _place(self, peer: bytes, load: m.Load, graph: Graph) -> bool:
         """Starts the program, unless a worker has left in the meantime."""
         if len(workers := list(self._workers)) < self._config.min_workers:
             return False
-        demand = Demand(load.context, load.sequences, load.step_tokens)
+        if load.served and self._programs.served:
+            raise LaharError("this scheduler already serves a model")
+        kv_pages = pages_for(load.kv_tokens) if load.served and load.kv_tokens else None
+        demand = Demand(load.context, load.sequences, load.step_tokens, kv_pages)
         offers = [worker.registration for worker in workers]
         placement = await trio.to_thread.run_sync(
-            place, graph, demand, offers, self._used_bytes(), abandon_on_cancel=True
+            place_to_fit if load.served else place,
+            graph,
+            demand,
+            offers,
+            self._programs.used_bytes(),
+            abandon_on_cancel=True,
         )
         await trio.lowlevel.checkpoint_if_cancelled()
         if any(self._workers.named(worker.name) is not worker for worker in workers):
@@ -221,12 +237,11 @@ class Scheduler:
         peers = [peer_of[stage.worker.name] for stage in placement.stages]
         outlets = Outlets(
             to_stage=lambda message: self._send(peers[message.stage], message),
-            to_client=partial(self._send, peer),
+            to_client=self._send,
             to_log=self._write_timing if self._timings else None,
         )
         id = next(self._program_ids)
-        client.programs[id] = Program(id, load, graph, placement, self.library, outlets)
-        self._owners[id] = peer
+        self._programs.add(Program(id, peer, load, graph, placement, self.library, outlets))
         self._log.info("loading", graph=graph.name, program=id, stages=len(peers))
         return True
 
@@ -242,59 +257,9 @@ class Scheduler:
                 f"and needs {wanted}; start one with `lahar worker --connect {self.address}`"
             )
 
-    def _program(self, peer: bytes, id: int) -> Program:
-        if self._owners.get(id) != peer:
-            raise LaharError(f"program {id} is not loaded")
-        return self._clients[peer].programs[id]
-
-    def _programs(self) -> list[Program]:
-        return [self._program(peer, id) for id, peer in self._owners.items()]
-
-    def _cancel(self, peer: bytes, cancel: m.Cancel) -> None:
-        client = self._clients.get(peer, _Client())
-        if cancel.request in client.loads:
-            client.loads[cancel.request].cancel()
-        for program in list(client.programs.values()):
-            if program.load_request == cancel.request:
-                self._unload(program.id)
-            else:
-                program.from_client(cancel)
-
     def _fail(self, program: Program, reason: str) -> None:
         self._log.info("a program failed", program=program.id, reason=reason)
-        lost = m.Lost(request=program.load_request, reason=reason)
-        self._send(self._owners[program.id], lost)
-        self._unload(program.id)
-
-    def _unload(self, id: int) -> None:
-        self._clients[self._owners.pop(id)].programs.pop(id).drop_stages()
-
-    def _used_bytes(self) -> Counter[str]:
-        used: Counter[str] = Counter()
-        for program in self._programs():
-            used.update(
-                {stage.worker.name: stage.memory_bytes for stage in program.placement.stages}
-            )
-        return used
-
-    def _status(self, request: int) -> m.Status:
-        programs, used = self._programs(), self._used_bytes()
-        layers = {s.worker.name: s.layers for program in programs for s in program.placement.stages}
-        workers = (
-            m.WorkerStatus(
-                name=offer.name,
-                pid=offer.pid,
-                device=offer.device.name,
-                memory_bytes=min(
-                    offer.device.free_bytes, offer.max_memory or offer.device.free_bytes
-                ),
-                used_bytes=used[offer.name],
-                layers=layers.get(offer.name),
-            )
-            for offer in (worker.registration for worker in self._workers)
-        )
-        cluster = m.ClusterStatus(workers=tuple(workers), graphs=tuple(p.name for p in programs))
-        return m.Status(request=request, cluster=cluster)
+        self._programs.unload(program, reason)
 
     # Output
 
@@ -324,12 +289,9 @@ class Scheduler:
             peer = self._gone.pop()
             if worker := self._workers.at(peer):
                 self._lose_worker(worker, "disconnected")
-            if client := self._clients.get(peer):
-                for scope in client.loads.values():
-                    scope.cancel()
-                for id in list(client.programs):
-                    self._unload(id)
-                del self._clients[peer]
+            for loading in self._clients.pop(peer, {}).values():
+                loading.cancel()
+            self._programs.forget(peer)
 
     def _write_timing(self, event: TimingEvent | None) -> None:
         """None flushes. A full disk costs the log, not the service."""

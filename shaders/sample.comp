@@ -2,43 +2,19 @@
 // Draws one token for each row of logits, exactly, as worker/host/sampling.py defines it: the
 // allowed token with the highest score after Gumbel noise.
 #include "common.glsl"
-#include "reduce.glsl"
-
-layout(constant_id = 3) const uint VOCABULARY = 1;
+#include "logits.glsl"
 
 struct Row {
     uint token; uint feed; uint key0; uint key1;
     float temperature; float top_p; float min_p; uint top_k;
 };
 
-layout(binding = 0) readonly buffer Rows { Row rows[]; };
-layout(binding = 1) readonly buffer Logits { float logits[]; };
+layout(binding = 1) readonly buffer Rows { Row rows[]; };
 layout(binding = 2) writeonly buffer Result { uint result[]; };
 // Where a later step's embed finds the token, before the host has seen it.
 layout(binding = 3) writeonly buffer Feed { uint feed[]; };
 
-const uint UNROLL = 16;
 const uint NO_FEED = 0xFFFFFFFFu;
-
-float logit(uint id) { return logits[gl_WorkGroupID.x * VOCABULARY + id]; }
-
-// Runs `body` with each `id` of this thread and its `value`. NaN, and ids past the end, count as LOWEST.
-#define EACH_LOGIT(body) \
-    for (uint base = THREAD; base < VOCABULARY; base += THREADS * UNROLL) { \
-        float batch[UNROLL]; \
-        UNROLLED(u, UNROLL) batch[u] = logit(min(base + u * THREADS, VOCABULARY - 1)); \
-        UNROLLED(u, UNROLL) { \
-            const uint id = base + u * THREADS; \
-            const float value = id < VOCABULARY && !isnan(batch[u]) ? batch[u] : LOWEST; \
-            body \
-        } \
-    }
-
-// The lowest id among the threads with the best score. Ids below 2^24 are exact as floats.
-uint best_id(float score, uint id) {
-    const float top = workgroup_max(score);
-    return min(uint(-workgroup_max(score == top ? -float(id) : -float(VOCABULARY))), VOCABULARY - 1);
-}
 
 uint scramble(uint h) {
     h = (h ^ h >> 16) * 0x7FEB352Du;

@@ -2,14 +2,14 @@
 
 import hashlib
 import struct
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from lahar.protocol.graph import Extents, Node
-from lahar.protocol.steps import PAGE_TOKENS, Run, Sampling
+from lahar.protocol.graph import Extents, Node, OpType
+from lahar.protocol.steps import PAGE_TOKENS, Run, Sampling, Steering
 from lahar.protocol.timing import DispatchInfo
 from lahar.protocol.values import Array
 
@@ -24,6 +24,7 @@ class SampledRow(NamedTuple):
     """Its index in the step."""
     position: int
     sampling: Sampling
+    steering: Steering | None = None
 
     def noise_keys(self) -> tuple[int, int]:
         """Depend on nothing but the seed and the position, so a replayed step draws the same."""
@@ -37,7 +38,9 @@ def sampled_rows(runs: Sequence[Run]) -> list[SampledRow]:
     for run in runs:
         end += run.count
         rows += [
-            SampledRow(end - back, run.position + run.count - back, run.sampling or _GREEDY)
+            SampledRow(
+                end - back, run.position + run.count - back, run.sampling or _GREEDY, run.steering
+            )
             for back in range(run.sampled, 0, -1)
         ]
     return rows
@@ -83,6 +86,13 @@ class Section:
     on_host: bool
     passes_on: frozenset[str]
     """What later sections of the stage read."""
+
+    def nodes_for(self, wanted: Collection[str]) -> Sequence[Node]:
+        """Log-probabilities are costly, so they are computed only when asked for."""
+        if all(node.op is not OpType.TOP_LOGPROBS for node in self.nodes):
+            return self.nodes
+        used = {*wanted, *self.passes_on, *(name for node in self.nodes for name in node.inputs)}
+        return [n for n in self.nodes if n.op is not OpType.TOP_LOGPROBS or n.outputs[0] in used]
 
 
 Finish: TypeAlias = Callable[[], Awaitable[None]]

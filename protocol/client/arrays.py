@@ -61,3 +61,10 @@ def weight_bytes(graph: Graph, supplied: Mapping[str, Frame]) -> dict[str, Frame
             raise GraphError(f"{view.nbytes:,} bytes do not fit the weight {weight}")
         found[weight.sha256] = view if view.c_contiguous else view.tobytes()
     return found
+
+
+def bitmask(allowed: ArrayLike) -> Array:
+    mask = np.array(allowed)
+    if mask.ndim != 1 or mask.dtype not in (np.int32, np.uint32):
+        raise GraphError("a mask of allowed tokens is a flat int32 array, with a bit for each")
+    return mask.view(np.int32)

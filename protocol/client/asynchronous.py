@@ -9,7 +9,13 @@ from pydantic import ValidationError
 
 from lahar.protocol import messages as m
 from lahar.protocol.addresses import DEFAULT_ADDRESS
-from lahar.protocol.client.arrays import input_arrays, rows_per_step, token_ids, weight_bytes
+from lahar.protocol.client.arrays import (
+    bitmask,
+    input_arrays,
+    rows_per_step,
+    token_ids,
+    weight_bytes,
+)
 from lahar.protocol.client.link import Exchange, Holding, Link, open_link
 from lahar.protocol.codec import Frame
 from lahar.protocol.errors import LaharError, explain
@@ -71,11 +77,39 @@ class AsyncClient:
         `weights` holds the bytes of its stored weights, by sha256. `on_progress` gets the bytes
         sent and the total.
         """
-        graph = graph.copy()
-        holding = Holding(weight_bytes(graph, weights or {}), on_timing)
         room = {"context": context, "sequences": sequences, "step_tokens": step_tokens}
-        fields = {"graph": graph._to_document(), "wants_timing": on_timing is not None, **room}
-        with _ask(self._link, m.Load, holding, **fields) as exchange:
+        return await self._load(graph, weights or {}, on_timing, on_progress, **room)
+
+    async def attach(self) -> "AsyncProgram":
+        """The model that the scheduler serves. It only generates, and stays loaded when closed."""
+        return await self._hold(m.Attach, Graph(), Holding({}, None), None)
+
+    async def status(self) -> m.ClusterStatus:
+        return (await _reply(_ask(self._link, m.GetStatus, None), m.Status)).cluster
+
+    async def _load(
+        self,
+        graph: Graph,
+        weights: Mapping[str, Frame],
+        on_timing: Callable[[TimingEvent], object] | None,
+        on_progress: Callable[[int, int], object] | None,
+        **fields: Any,
+    ) -> "AsyncProgram":
+        graph = graph.copy()
+        holding = Holding(weight_bytes(graph, weights), on_timing)
+        fields |= {"graph": graph._to_document(), "wants_timing": on_timing is not None}
+        return await self._hold(m.Load, graph, holding, on_progress, **fields)
+
+    async def _hold(
+        self,
+        kind: type[m.Load | m.Attach],
+        graph: Graph,
+        holding: Holding,
+        on_progress: Callable[[int, int], object] | None,
+        /,
+        **fields: Any,
+    ) -> "AsyncProgram":
+        with _ask(self._link, kind, holding, **fields) as exchange:
             self._link.holdings[exchange.request] = holding
             try:
                 while isinstance(answer := await exchange.answer(), m.Loading):
@@ -83,15 +117,12 @@ class AsyncClient:
                         on_progress(answer.done_bytes, answer.total_bytes)
                 assert isinstance(answer, m.Loaded)
                 holding.program = answer.placed.program
-                if on_timing:
-                    on_timing(answer.placed)
+                if holding.on_timing:
+                    holding.on_timing(answer.placed)
             except BaseException:
                 self._link.lose(exchange.request, "the load failed")
                 raise
         return AsyncProgram(self._link, graph, answer, holding)
-
-    async def status(self) -> m.ClusterStatus:
-        return (await _reply(_ask(self._link, m.GetStatus, None), m.Status)).cluster
 
 
 class AsyncProgram:
@@ -100,11 +131,18 @@ class AsyncProgram:
     def __init__(self, link: Link, graph: Graph, loaded: m.Loaded, holding: Holding) -> None:
         self.stages = loaded.placed.stages
         """Where its parts run."""
+        self.context = loaded.limits.context
+        """The most tokens in one sequence."""
         self._link = link
         self._graph = graph
         self._load_request = loaded.request
         self._id = loaded.placed.program
         self._holding = holding
+
+    @property
+    def lost(self) -> str | None:
+        """Why it can no longer be used, if it cannot."""
+        return self._link.why_lost(self._holding)
 
     def __enter__(self) -> Self:
         return self
@@ -113,7 +151,8 @@ class AsyncProgram:
         self.close()
 
     def close(self) -> None:
-        self._link.notify(m.Cancel(request=self._load_request))
+        for request in (self._load_request, *(each.request for each in self._holding.exchanges)):
+            self._link.notify(m.Cancel(request=request))
         self._link.lose(self._load_request, "the program is closed")
 
     async def step(
@@ -144,16 +183,24 @@ class AsyncProgram:
         max_tokens: int | None = None,
         sampling: Sampling | None = None,
         stop_tokens: Iterable[int] = (),
+        logprobs: int | None = None,
+        allowed: ArrayLike | None = None,
     ) -> "AsyncGeneration":
-        """Starts to continue the prompt, greedily by default. Requests that overlap share steps."""
+        """Starts to continue the prompt, greedily by default. Requests that overlap share steps.
+
+        `logprobs` asks for each token's log-probability, and for that many of the likeliest.
+        `allowed` masks the first token, and makes each later one wait for `allow`.
+        """
         exchange = self._ask(
             m.Generate,
             prompt=token_ids(prompt),
             max_tokens=2**31 - 1 if max_tokens is None else max_tokens,
             sampling=sampling or Sampling(),
             stop_tokens=token_ids(stop_tokens),
+            logprobs=logprobs,
+            allowed=None if allowed is None else bitmask(allowed),
         )
-        return AsyncGeneration(exchange)
+        return AsyncGeneration(exchange, self)
 
     def _ask(self, kind: type[m.Request], **fields: Any) -> Exchange:
         return _ask(self._link, kind, self._holding, program=self._id, **fields)
@@ -162,10 +209,15 @@ class AsyncProgram:
 class AsyncGeneration:
     """Yields token ids, including the stop token. Closing it early cancels the rest."""
 
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Exchange, program: AsyncProgram) -> None:
         self.finish_reason: m.FinishReason | None = None
         """Set with the last token: "stop", or "length" at `max_tokens` or the context's end."""
+        self.logprobs: m.Logprobs | None = None
+        """Of the token that was read last."""
+        self.cached_tokens = 0
+        """Set with the first token: how much of the prompt the prefix cache held."""
         self._exchange = exchange
+        self._program = program
         self._is_closed = False
 
     @property
@@ -187,6 +239,12 @@ class AsyncGeneration:
         # Wakes a task that is waiting for the next token.
         self._exchange.deliver(m.Done(request=self._exchange.request))
 
+    def allow(self, allowed: ArrayLike) -> None:
+        """Masks the next token: bit `id % 32` of word `id // 32` is set for each allowed id."""
+        ids: dict[str, Any] = {"request": self._exchange.request, "program": self._program._id}
+        if not self._is_closed:
+            self._program._link.notify(m.Allow(**ids, allowed=bitmask(allowed)))
+
     def __aiter__(self) -> Self:
         return self
 
@@ -194,9 +252,9 @@ class AsyncGeneration:
         if self._is_closed:
             raise StopAsyncIteration
         answer = await self._exchange.answer()
-        if not isinstance(answer, tuple):
+        if not isinstance(answer, m.Committed):
             raise StopAsyncIteration
-        token, self.finish_reason = answer
+        _, token, self.finish_reason, self.cached_tokens, self.logprobs = answer
         if self.finish_reason:
             self.close()
         return token

@@ -103,6 +103,10 @@ class Client:
         )
         return Program(self._portal, self._portal.call(load))
 
+    def attach(self) -> "Program":
+        """See `AsyncClient.attach`."""
+        return Program(self._portal, self._portal.call(self._inner.attach))
+
     def status(self) -> m.ClusterStatus:
         return self._portal.call(self._inner.status)
 
@@ -131,7 +135,14 @@ class Program(_Closing):
         super().__init__(portal, inner.close)
         self.stages = inner.stages
         """Where its parts run."""
+        self.context = inner.context
+        """The most tokens in one sequence."""
         self._inner = inner
+
+    @property
+    def lost(self) -> str | None:
+        """Why it can no longer be used, if it cannot."""
+        return self._inner.lost
 
     def step(
         self,
@@ -156,14 +167,18 @@ class Program(_Closing):
         max_tokens: int | None = None,
         sampling: Sampling | None = None,
         stop_tokens: Iterable[int] = (),
+        logprobs: int | None = None,
+        allowed: ArrayLike | None = None,
     ) -> "Generation":
-        """Starts to continue the prompt, greedily by default. Requests that overlap share steps."""
+        """See `AsyncProgram.generate`."""
         start = partial(
             self._inner.generate,
             prompt,
             max_tokens=max_tokens,
             sampling=sampling,
             stop_tokens=stop_tokens,
+            logprobs=logprobs,
+            allowed=allowed,
         )
         return Generation(self._portal, self._portal.call(start))
 
@@ -184,6 +199,20 @@ class Generation(_Closing):
     def received(self) -> int:
         """How many tokens have arrived, whether or not they have been read."""
         return self._inner.received
+
+    @property
+    def logprobs(self) -> m.Logprobs | None:
+        """Of the token that was read last."""
+        return self._inner.logprobs
+
+    @property
+    def cached_tokens(self) -> int:
+        """Set with the first token: how much of the prompt the prefix cache held."""
+        return self._inner.cached_tokens
+
+    def allow(self, allowed: ArrayLike) -> None:
+        """See `AsyncGeneration.allow`."""
+        self._portal.call(partial(self._inner.allow, allowed))
 
     def __iter__(self) -> Self:
         return self

@@ -17,7 +17,7 @@ from lahar.protocol.errors import GraphError, LaharError, sole_error
 from lahar.protocol.sockets import Monitor, PeerGone, Socket
 from lahar.protocol.timing import TimingEvent
 
-Answer: TypeAlias = m.Reply | tuple[int, m.FinishReason | None]
+Answer: TypeAlias = m.Reply | m.Committed
 
 
 @dataclass(eq=False)
@@ -90,6 +90,9 @@ class Link:
             holding.exchanges.add(exchange)
         return exchange
 
+    def why_lost(self, holding: Holding) -> str | None:
+        return self._broken or holding.lost
+
     def notify(self, message: m.Message) -> None:
         if not self._broken:
             with suppress(PeerGone):
@@ -110,8 +113,8 @@ class Link:
         while True:
             match message := await self._socket.receive():
                 case m.Tokens():
-                    for request, token, finish in message.items:
-                        self._deliver(request, (token, finish))
+                    for item in message.items:
+                        self._deliver(item.request, item)
                 case m.Timed():
                     for holding in self.holdings.values():
                         if holding.program == message.event.program and holding.on_timing:

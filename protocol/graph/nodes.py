@@ -49,6 +49,7 @@ class OpType(StrEnum):
     EMBED = "embed"
     SELECT_ROWS = "select_rows"
     SAMPLE = "sample"
+    TOP_LOGPROBS = "top_logprobs"
 
 
 class OpCost(Frozen):

@@ -10,6 +10,7 @@ from lahar.protocol.graph.buffers import Buffer, BufferKind, Extents, Shape, Ten
 from lahar.protocol.graph.nodes import Node, OpCost, OpType, Param
 
 MAX_HEAD_DIM = 256
+MAX_TOP_LOGPROBS = 20
 _MAX_F32 = 3.4e38
 
 Params: TypeAlias = Mapping[str, Param]
@@ -127,6 +128,17 @@ def _sample(_: Params, logits: Buffer) -> Shape:
     return ("sampled",)
 
 
+def _top_logprobs(params: Params, logits: Buffer, chosen: Buffer) -> Shape:
+    _require(chosen.shape == _sample(params, logits), f"{chosen} must be shaped ('sampled',)")
+    count = int(params["count"])
+    _require(
+        0 <= count <= min(MAX_TOP_LOGPROBS, logits.width),
+        f"count is from 0 to {MAX_TOP_LOGPROBS}, and within a row",
+    )
+    _require(logits.width <= 2**24, "ids above 2^24 are not exact in f32")
+    return ("sampled", 1 + count, 2)
+
+
 def _flops(count: int) -> Callable[..., int]:
     return lambda *_: count
 
@@ -157,6 +169,9 @@ SIGNATURES: Mapping[OpType, Signature] = {
     ),
     OpType.SELECT_ROWS: Signature({"x": _F32}, _select_rows, _flops(0)),
     OpType.SAMPLE: Signature({"logits": _F32}, _sample, _flops(1), result_type=TensorType.I32),
+    OpType.TOP_LOGPROBS: Signature(
+        {"logits": _F32, "chosen": _I32}, _top_logprobs, _flops(5), {"count": 0}
+    ),
 }
 
 

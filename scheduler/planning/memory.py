@@ -26,6 +26,8 @@ class Demand:
     context: int
     sequences: int
     step_tokens: int | None
+    kv_pages: int | None = None
+    """By default, room for every sequence."""
 
 
 def limits_for(graph: Graph, demand: Demand, max_buffer_bytes: int) -> Limits:
@@ -45,7 +47,9 @@ def limits_for(graph: Graph, demand: Demand, max_buffer_bytes: int) -> Limits:
         )
     return Limits(
         context=demand.context,
-        kv_pages=demand.sequences * pages_for(demand.context) if has_state else 0,
+        kv_pages=(demand.kv_pages or demand.sequences * pages_for(demand.context))
+        if has_state
+        else 0,
         step_tokens=step_tokens,
         step_rows=min(max(_MIN_STEP_ROWS, demand.sequences), step_tokens, most("sampled")),
     )

@@ -47,7 +47,12 @@ def free_bytes(workers: Sequence[Register], used_bytes: Mapping[str, int]) -> li
 
 
 def place(
-    graph: Graph, demand: Demand, workers: Sequence[Register], used_bytes: Mapping[str, int]
+    graph: Graph,
+    demand: Demand,
+    workers: Sequence[Register],
+    used_bytes: Mapping[str, int],
+    *,
+    balanced: bool = True,
 ) -> Placement:
     """`graph` must be valid. Every worker with room gets a stage, while the batches last."""
     limits = limits_for(graph, demand, min(w.device.max_buffer_bytes for w in workers))
@@ -78,7 +83,7 @@ def place(
     if (best := fill(1, spread)) is None:
         raise _too_big(graph, limits, workers, rooms)
     low, high = 0.0, 1.0
-    while len(workers) > 1 and high - low > _PRECISION * high and high > _PRECISION**4:
+    while balanced and len(workers) > 1 and high - low > _PRECISION * high > _PRECISION**5:
         middle = (low + high) / 2
         if found := fill(middle, spread):
             best, high = found, middle

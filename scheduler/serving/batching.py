@@ -5,47 +5,26 @@ Only committed tokens count, so whatever is in flight can be thrown away and com
 """
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from lahar.protocol.messages import FinishReason
-from lahar.protocol.steps import Limits, Run, Sampling, feed_index, pages_for
+from lahar.protocol.messages import FinishReason, ServingStatus
+from lahar.protocol.steps import PAGE_TOKENS, Limits, Run, feed_index, pages_for
 from lahar.scheduler.serving.pages import PagePool
-
-
-@dataclass(eq=False)
-class Stream:
-    """One request for tokens."""
-
-    request: int
-    tokens: list[int]
-    """The prompt, then the committed tokens."""
-    max_length: int
-    stop_tokens: frozenset[int]
-    sampling: Sampling
-    pages: list[int] = field(default_factory=list)
-    issued: int = 0
-    """Positions that steps have covered."""
-    awaited: deque[tuple[int, int]] = field(default_factory=deque)
-    """The step and row of each token that is being sampled."""
-    last_step: int = -1
-    is_decoding: bool = False
-
-    @property
-    def backlog(self) -> int:
-        """Positions that the next step could cover. The last token of all needs no step."""
-        return min(len(self.tokens) + len(self.awaited), self.max_length - 1) - self.issued
+from lahar.scheduler.serving.streams import Stream
 
 
 class Batch(NamedTuple):
     runs: list[Run]
     tokens: list[int]
-    has_prefill: bool
+    prefilled: list[Stream]
+    sampled: list[Stream]
+    """One for each output row."""
 
 
-class Committed(NamedTuple):
-    request: int
+class Commit(NamedTuple):
+    stream: Stream
+    row: int
     token: int
     finish: FinishReason | None
 
@@ -60,56 +39,71 @@ class Batcher:
         self._waiting: deque[Stream] = deque()
         self._running: list[Stream] = []
         self._in_flight: dict[int, list[Stream]] = {}
+        self._preemptions = 0
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
 
+    def status(self) -> ServingStatus:
+        return ServingStatus(
+            running=len(self._running),
+            waiting=len(self._waiting),
+            kv_tokens=self._limits.kv_pages * PAGE_TOKENS,
+            kv_tokens_used=(self._limits.kv_pages - self.pool.free) * PAGE_TOKENS,
+            preemptions=self._preemptions,
+        )
+
     def add(self, stream: Stream) -> None:
         self._waiting.append(stream)
 
-    def cancel(self, request: int) -> None:
-        self._waiting = deque(stream for stream in self._waiting if stream.request != request)
-        for stream in [stream for stream in self._running if stream.request == request]:
+    def cancel(self, stream: Stream) -> None:
+        if stream in self._running:
             self._evict(stream)
+        else:
+            self._waiting.remove(stream)
 
     def next_batch(self, step: int) -> Batch | None:
         """What step number `step` should carry, if there is anything to do now."""
-        if self._grow_running():
-            self._admit_waiting()
-        ready = [s for s in self._running if s.backlog and len(s.pages) >= self._pages_needed(s)]
-        decoding = sorted((s for s in ready if s.is_decoding), key=lambda s: s.last_step)
-        share = -(-len(decoding) // self._lanes)
-        prefilling = [stream for stream in ready if not stream.is_decoding]
-        batch = Batch([], [], bool(prefilling))
-        sampled: list[Stream] = []
-        for stream in (*decoding[:share], *prefilling):
-            if room := self._limits.step_tokens - len(batch.tokens):
-                self._add_run(batch, stream, min(room, stream.backlog), step, sampled)
+        batch = Batch([], [], [], [])
+        for stream in self._in_turn():
+            self._add_run(batch, stream, step)
+            if len(batch.tokens) == self._limits.step_tokens:
+                break
         if not batch.runs:
             return None
-        self._in_flight[step] = sampled
+        for stream in batch.prefilled:
+            self._remember(stream)
+        self._in_flight[step] = batch.sampled
         return batch
 
-    def finish(self, step: int, tokens: Sequence[int]) -> list[Committed]:
+    def finish(self, step: int, tokens: Sequence[int]) -> list[Commit]:
         """Takes the tokens that the oldest step in flight sampled."""
-        committed = []
+        commits = []
         for row, (stream, token) in enumerate(zip(self._in_flight.pop(step), tokens, strict=True)):
-            if not stream.awaited or stream.awaited[0] != (step, row):
-                continue
-            stream.awaited.popleft()
-            stream.tokens.append(token)
-            finish: FinishReason | None = None
-            if token in stream.stop_tokens or len(stream.tokens) == stream.max_length:
-                finish = "stop" if token in stream.stop_tokens else "length"
-                self._evict(stream)
-            committed.append(Committed(stream.request, token, finish))
+            if stream.awaited and stream.awaited[0] == (step, row):
+                commits.append(Commit(stream, row, token, finish := stream.commit(token)))
+                self._remember(stream)
+                if finish:
+                    self._evict(stream)
         self.pool.step_finished(step)
-        return committed
+        return commits
 
-    def _add_run(
-        self, batch: Batch, stream: Stream, count: int, step: int, sampled: list[Stream]
-    ) -> None:
-        start, samples = stream.issued, count == stream.backlog
+    def _in_turn(self) -> Iterator[Stream]:
+        """Decodes, then prefills, then new streams. Those are admitted only if there is room."""
+        has_pages = self._grow_running()
+        ready = [s for s in self._running if s.backlog and len(s.pages) >= self._pages_needed(s)]
+        prefilling = [stream for stream in ready if not stream.is_decoding]
+        share = -(-sum(stream.is_decoding for stream in self._running) // self._lanes)
+        yield from sorted((s for s in ready if s.is_decoding), key=lambda s: s.last_step)[:share]
+        yield from prefilling
+        while has_pages and (stream := self._admit()):
+            if stream.backlog:
+                yield stream
+
+    def _add_run(self, batch: Batch, stream: Stream, step: int) -> None:
+        start, backlog = stream.issued, stream.backlog
+        count = min(backlog, self._limits.step_tokens - len(batch.tokens))
+        samples = count == backlog
         if start < len(stream.tokens):
             batch.tokens.extend(stream.tokens[start : start + count])
         else:
@@ -120,25 +114,30 @@ class Batcher:
                 count=count,
                 pages=tuple(stream.pages[: pages_for(start + count)]),
                 sampled=int(samples),
-                sampling=stream.sampling if samples and stream.sampling.temperature else None,
+                sampling=stream.draw if samples else None,
+                steering=stream.steering() if samples else None,
             )
         )
         stream.issued += count
         stream.last_step = step
+        if not stream.is_decoding:
+            batch.prefilled.append(stream)
         if samples:
             stream.is_decoding = True
-            stream.awaited.append((step, len(sampled)))
-            sampled.append(stream)
+            stream.awaited.append((step, len(batch.sampled)))
+            batch.sampled.append(stream)
 
     def _pages_needed(self, stream: Stream) -> int:
-        return pages_for(stream.issued + stream.backlog) if self._limits.kv_pages else 0
+        return pages_for(stream.length) if self._limits.kv_pages else 0
 
     def _grow_running(self) -> bool:
         """Finds pages for the running streams, oldest first. Returns whether there were enough."""
         for stream in self._running:
-            missing = self._pages_needed(stream) - len(stream.pages)
+            if not (missing := self._pages_needed(stream) - len(stream.pages)):
+                continue
             # The youngest waits with its pages, since giving them up would only repeat its work.
             while missing > self.pool.free + self.pool.draining and self._running[-1] is not stream:
+                self._preemptions += 1
                 self._waiting.appendleft(self._running[-1])
                 self._evict(self._running[-1])
             if missing > self.pool.free:
@@ -146,17 +145,31 @@ class Batcher:
             stream.pages += self.pool.take(missing)
         return True
 
-    def _admit_waiting(self) -> None:
-        while self._waiting and len(self._running) < self._limits.step_rows:
-            if (needed := self._pages_needed(self._waiting[0])) > self.pool.free:
-                return
-            self._running.append(self._waiting.popleft())
-            self._running[-1].pages = self.pool.take(needed)
+    def _admit(self) -> Stream | None:
+        if not self._waiting or len(self._running) >= self._limits.step_rows:
+            return None
+        stream = self._waiting[0]
+        # The last token must be computed again, for its logits.
+        keys = map(stream.key, range((len(stream.tokens) - 1) // PAGE_TOKENS))
+        if not (taken := self.pool.take_prefix(keys, self._pages_needed(stream))):
+            return None
+        stream.pages, stream.remembered = taken
+        stream.issued = stream.remembered * PAGE_TOKENS
+        if stream.cached_tokens is None:
+            stream.cached_tokens = stream.issued
+        self._running.append(self._waiting.popleft())
+        return stream
+
+    def _remember(self, stream: Stream) -> None:
+        """A token that is not committed may lie past a stop, so its page is not cached."""
+        full = min(min(stream.issued, len(stream.tokens)) // PAGE_TOKENS, len(stream.pages))
+        for index in range(stream.remembered, full):
+            self.pool.remember(stream.pages[index], stream.key(index))
+        stream.remembered = full
 
     def _evict(self, stream: Stream) -> None:
         self._running.remove(stream)
-        self.pool.release(
-            stream.pages, stream.last_step if stream.last_step in self._in_flight else None
-        )
+        is_in_flight = stream.last_step in self._in_flight
+        self.pool.release(stream.pages, stream.last_step if is_in_flight else None)
         stream.pages, stream.issued, stream.is_decoding = [], 0, False
         stream.awaited.clear()

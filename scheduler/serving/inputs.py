@@ -6,6 +6,7 @@ from typing import NamedTuple
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph import Buffer, BufferKind, Graph, OpType
 from lahar.protocol.graph.buffers import NUMPY_TYPES
+from lahar.protocol.graph.signatures import params_of
 from lahar.protocol.values import Array
 
 
@@ -14,6 +15,9 @@ class TokenLoop(NamedTuple):
 
     input: str
     sampled: str
+    vocabulary: int
+    logprobs: str | None = None
+    top_count: int = 0
 
 
 class Interface:
@@ -57,9 +61,16 @@ class Interface:
         readers = [node for node in graph.nodes if not self.inputs.keys().isdisjoint(node.inputs)]
         samplers = [node for node in graph.nodes if node.op is OpType.SAMPLE]
         shapes = [buffer.shape for buffer in self.inputs.values()]
-        if shapes == [("tokens",)] and [node.op for node in readers] == [OpType.EMBED] and samplers:
-            return TokenLoop(readers[0].inputs[0], samplers[0].outputs[0])
-        return None
+        if shapes != [("tokens",)] or [n.op for n in readers] != [OpType.EMBED] or not samplers:
+            return None
+        (logits,), (sampled,) = samplers[0].inputs, samplers[0].outputs
+        loop = TokenLoop(readers[0].inputs[0], sampled, graph.buffers[logits].width)
+        for node in graph.nodes:
+            if node.op is OpType.TOP_LOGPROBS and node.inputs == (logits, sampled):
+                return loop._replace(
+                    logprobs=node.outputs[0], top_count=int(params_of(node)["count"])
+                )
+        return loop
 
 
 def _require_known(kind: str, names: Iterable[str], known: Iterable[str]) -> None:

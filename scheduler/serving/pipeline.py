@@ -18,6 +18,10 @@ ToStage: TypeAlias = Callable[[m.StageMessage], None]
 _STEPS_AHEAD = 2
 
 
+def steps_in_flight(lanes: int) -> int:
+    return min(lanes + _STEPS_AHEAD, MAX_STEPS_IN_FLIGHT - 1)
+
+
 @dataclass
 class Flight:
     """A step that has been issued."""
@@ -51,7 +55,7 @@ class Pipeline:
         self._epoch = epoch
         self._stages = placement.stages
         self._to_stage = to_stage
-        self._depth = min(placement.devices + _STEPS_AHEAD, MAX_STEPS_IN_FLIGHT - 1)
+        self._depth = steps_in_flight(placement.devices)
         self._flights: dict[int, Flight] = {}
 
     @property

@@ -30,7 +30,7 @@ from lahar.protocol.graph import (
     OpType,
     TensorType,
 )
-from lahar.protocol.messages import ClusterStatus, WorkerStatus
+from lahar.protocol.messages import ClusterStatus, Logprobs, ServingStatus, WorkerStatus
 from lahar.protocol.steps import Sampling
 from lahar.protocol.timing import (
     DispatchInfo,
@@ -63,6 +63,7 @@ __all__ = [
     "HardwareInfo",
     "Hotspot",
     "LaharError",
+    "Logprobs",
     "Model",
     "ModelError",
     "Node",
@@ -74,6 +75,7 @@ __all__ = [
     "Program",
     "Recorded",
     "Sampling",
+    "ServingStatus",
     "StagePlacement",
     "StageSpan",
     "StepTimed",

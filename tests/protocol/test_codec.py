@@ -27,7 +27,16 @@ messages = st.one_of(
     ),
     st.builds(m.Failed, request=st.none() | counts, reason=st.text()),
     st.builds(
-        m.Tokens, items=st.tuples(st.tuples(counts, counts, st.sampled_from([None, "stop"])))
+        m.Tokens,
+        items=st.tuples(
+            st.tuples(
+                counts,
+                counts,
+                st.sampled_from([None, "stop"]),
+                counts,
+                st.sampled_from([None, (-0.5, ((3, -0.25),))]),
+            )
+        ),
     ),
     st.builds(m.Ping),
 )

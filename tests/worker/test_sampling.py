@@ -3,8 +3,8 @@ from itertools import product
 import numpy as np
 import pytest
 
-from lahar.protocol.steps import Limits, Run, Sampling
-from support.gpu import RandomGraph, run_steps
+from lahar.protocol.steps import Limits, Run, Sampling, Steering
+from support.gpu import RandomGraph, load, run_steps
 
 ROWS = 500
 LIMITS = Limits(context=2**20, kv_pages=0, step_tokens=ROWS, step_rows=ROWS)
@@ -108,3 +108,58 @@ def test_hopeless_logits_still_give_a_token(gpu, value):
     step = one_each(samplings), np.full((len(samplings), 37), value, np.float32)
     for device in (gpu, None):
         assert set(draws(device, step)) <= set(range(37))
+
+
+@pytest.mark.parametrize("vocabulary", [37, 20011])
+def test_steering_changes_only_its_own_row(wide_gpu, vocabulary):
+    rng, graph = np.random.default_rng(0), RandomGraph()
+    logits, runs, edited = graph.normal(12, vocabulary), [], []
+    for row, original in enumerate(logits):
+        ids = rng.choice(vocabulary, vocabulary // 3 * (row % 2), replace=False).astype(np.int32)
+        changes, is_allowed = (
+            3 * graph.normal(len(ids)),
+            rng.random(vocabulary) < [1, 0.2, 0.5][row % 3],
+        )
+        bits = np.packbits(np.append(is_allowed, [False] * (-vocabulary % 32)), bitorder="little")
+        steering = Steering(
+            ids=ids, changes=changes, allowed=bits.view(np.int32) if row % 3 else None
+        )
+        sampling = Sampling(temperature=row // 4, top_p=0.9, top_k=row // 8 * 30, seed=row)
+        runs.append(
+            Run(
+                position=row,
+                count=1,
+                sampled=1,
+                sampling=sampling,
+                steering=steering if row else None,
+            )
+        )
+        edited.append(np.where(is_allowed, original, -np.inf))
+        edited[-1][ids] += changes
+    plain = one_each(run.sampling for run in runs)
+    expected = draws(None, (plain, np.array(edited, np.float32))).tolist()
+    assert (
+        draws(wide_gpu, (runs, logits)).tolist() == draws(None, (runs, logits)).tolist() == expected
+    )
+
+
+@pytest.mark.parametrize(("vocabulary", "count"), [(3, 3), (37, 0), (20011, 20)])
+@pytest.mark.parametrize("on_host", [False, True])
+def test_top_logprobs(wide_gpu, on_host, vocabulary, count):
+    graph = RandomGraph()
+    rows = graph.apply("select_rows", graph.input("logits", ("tokens", vocabulary)))
+    token = graph.output(graph.apply("sample", rows, name="token"))
+    graph.output(graph.apply("top_logprobs", rows, token, name="top", count=count))
+    # Rounding makes ties, which go to the lower id.
+    logits = (4 * graph.normal(3, vocabulary)).round() + 100
+    step = one_each([Sampling(temperature=2)] * 3), {"logits": logits}
+    with load(None if on_host else wide_gpu, graph, limits=LIMITS) as loaded:
+        job = loaded.step(*step)
+        loaded.outputs = ["token"]
+        assert not any("logprobs" in each.kernel for each in loaded.step(*step).dispatches)
+    for row, chosen, found in zip(
+        logits.astype(float), job.values["token"], job.values["top"], strict=True
+    ):
+        ids = [chosen, *sorted(range(vocabulary), key=lambda id: -row[id])[:count]]
+        assert found[:, 0].tolist() == ids
+        np.testing.assert_allclose(found[:, 1], row[ids] - np.logaddexp.reduce(row), atol=1e-4)

@@ -41,6 +41,7 @@ class Gpu:
             name=info.name,
             uuid=info.uuid,
             is_host=False,
+            uses_host_memory=info.kind in ("software", "integrated"),
             # Lavapipe's heap size is arbitrary: it allocates from the host.
             free_bytes=free_host_bytes() if info.kind == "software" else info.free_bytes,
             max_buffer_bytes=info.max_binding_bytes,

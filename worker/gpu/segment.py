@@ -179,7 +179,7 @@ class GpuSegment:
         target = Target(
             self._gpu.device.info, shape, self._buffers, store.resident, store.feed, choose
         )
-        return Plan(self._section.nodes, exported, target)
+        return Plan(self._section.nodes_for(exported), exported, target)
 
     def _recording(
         self, plan: Plan, arena: Region, upload: Region, download: Region, timed: bool

@@ -31,6 +31,7 @@ def host_report() -> DeviceReport:
         name="cpu",
         uuid=f"cpu of {platform.node()}",
         is_host=True,
+        uses_host_memory=True,
         free_bytes=(free_bytes := free_host_bytes()),
         max_buffer_bytes=free_bytes,
         hardware=HardwareInfo(bandwidth_gbps=bandwidth_gbps),

@@ -8,7 +8,7 @@ import numpy as np
 from lahar.protocol.graph import OpType
 from lahar.protocol.steps import Run
 from lahar.protocol.values import Array
-from lahar.worker.host.sampling import draw
+from lahar.worker.host.sampling import draw, top_logprobs
 from lahar.worker.jobs import sampled_rows, slots_of
 
 Runs: TypeAlias = Sequence[Run]
@@ -94,4 +94,5 @@ HOST_OPS: Mapping[OpType, Callable[..., Array]] = {
     OpType.FLASH_ATTN: _flash_attn,
     OpType.SELECT_ROWS: lambda runs, x: x[[row.token for row in sampled_rows(runs)]],
     OpType.SAMPLE: _sample,
+    OpType.TOP_LOGPROBS: lambda _, logits, chosen, count: top_logprobs(logits, chosen, count),
 }

@@ -16,6 +16,13 @@ MIN_TEMPERATURE = 1e-6
 def draw(logits: Array, row: SampledRow) -> int:
     sampling = row.sampling
     logits = np.where(np.isnan(logits), -np.inf, logits).astype(np.float64)
+    if steering := row.steering:
+        logits[steering.ids] += steering.changes
+        if steering.allowed is not None:
+            bits = np.unpackbits(
+                steering.allowed.view(np.uint8), count=len(logits), bitorder="little"
+            )
+            logits[bits == 0] = -np.inf
     if sampling.temperature < MIN_TEMPERATURE:
         return int(logits.argmax())
     scores = (logits - logits.max()) / sampling.temperature
@@ -29,6 +36,16 @@ def draw(logits: Array, row: SampledRow) -> int:
     if sampling.min_p > 0:
         scores[scores < np.log(sampling.min_p)] = -np.inf
     return int((scores + _gumbel(len(scores), *row.noise_keys())).argmax())
+
+
+def top_logprobs(logits: Array, chosen: Array, count: int) -> Array:
+    """For each row, ids and their log-probabilities: the chosen one, then the likeliest."""
+    logits = np.where(np.isnan(logits), -np.inf, logits)
+    shifted = logits - logits.max(-1, keepdims=True)
+    logprobs = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    likeliest = np.argsort(-logits, axis=-1, kind="stable")[:, :count]
+    ids = np.column_stack([chosen.clip(0, logits.shape[1] - 1), likeliest])
+    return np.stack([ids, np.take_along_axis(logprobs, ids, -1)], -1, dtype=np.float32)
 
 
 def _gumbel(count: int, first_key: int, second_key: int) -> Array:

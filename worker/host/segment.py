@@ -58,10 +58,6 @@ class HostSegment:
         self._section = section
         self._store = store
         self._operands = {name for node in section.nodes for name in node.inputs}
-        self._dispatches = [
-            DispatchInfo(kernel=f"numpy.{node.op}", domain=ExecDomain.CPU_HOST, nodes=(node.id,))
-            for node in section.nodes
-        ]
 
     async def launch(self, job: Job) -> Finish:
         known = self._store.arrays | job.values
@@ -72,8 +68,9 @@ class HostSegment:
         return trio.lowlevel.checkpoint
 
     def _run(self, job: Job, known: dict[str, Array]) -> None:
-        last_reader = {name: node.id for node in self._section.nodes for name in node.inputs}
-        for node in self._section.nodes:
+        nodes = self._section.nodes_for(job.wanted)
+        last_reader = {name: node.id for node in nodes for name in node.inputs}
+        for node in nodes:
             started_ns = time.monotonic_ns()
             with np.errstate(all="ignore"):
                 operands = [known[name] for name in node.inputs]
@@ -87,5 +84,10 @@ class HostSegment:
             job.host_ns += elapsed_ns
             if job.timed:
                 job.dispatch_ns.append(elapsed_ns)
+                job.dispatches.append(
+                    DispatchInfo(
+                        kernel=f"numpy.{node.op}", domain=ExecDomain.CPU_HOST, nodes=(node.id,)
+                    )
+                )
         if job.timed:
-            job.dispatches += self._dispatches
+            job.shapes.append(tuple(node.id for node in nodes))

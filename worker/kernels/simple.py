@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from lahar.protocol.graph import BufferKind, ExecDomain, Node, OpType
+from lahar.protocol.graph import Buffer, BufferKind, ExecDomain, Node, OpType
 from lahar.protocol.graph.signatures import params_of
-from lahar.worker.kernels.dispatch import Dispatch, Operand, Target, ceil_div, kernel, long_x
+from lahar.worker.kernels.dispatch import Dispatch, Operand, Target, Temp, ceil_div, kernel, long_x
 from lahar.worker.kernels.matrices import TYPE_CODES
 
 _ELEMENTWISE = (OpType.COPY, OpType.ADD, OpType.SWIGLU, OpType.GEGLU, OpType.SIGMOID_MUL)
@@ -93,14 +93,36 @@ def _embed(node: Node, target: Target) -> Iterator[Dispatch]:
         )
 
 
+def _per_row(
+    name: str, logits: Buffer, target: Target, bindings: Mapping[str, Operand], **constants: int
+) -> Dispatch:
+    threads, rows = target.threads(1024), target.rows(logits.name)
+    return Dispatch(
+        kernel(name, threads, VOCABULARY=logits.width, **constants), bindings, (rows, 1, 1)
+    )
+
+
 def _sample(node: Node, target: Target) -> Iterator[Dispatch]:
     logits = target.buffers[node.inputs[0]]
-    yield Dispatch(
-        kernel("sample", target.threads(1024), VOCABULARY=logits.width),
-        _bind(node, target, "logits", "result")
-        | {"rows": target.table("rows"), "feed": target.feed},
-        (target.rows(logits.name), 1, 1),
+    bindings = _bind(node, target, "logits", "result")
+    if target.shape.steering:
+        steered = Temp(logits.nbytes(target.shape.extents))
+        yield _per_row(
+            "steer",
+            logits,
+            target,
+            bindings | {"table": target.table("steering"), "result": steered},
+        )
+        bindings["logits"] = steered
+    yield _per_row(
+        "sample", logits, target, bindings | {"rows": target.table("rows"), "feed": target.feed}
     )
+
+
+def _top_logprobs(node: Node, target: Target) -> Iterator[Dispatch]:
+    logits, count = target.buffers[node.inputs[0]], int(params_of(node)["count"])
+    bindings = _bind(node, target, "logits", "chosen", "result")
+    yield _per_row("top_logprobs", logits, target, bindings, COUNT=count)
 
 
 SIMPLE_OPS: Mapping[OpType, Callable[[Node, Target], Iterator[Dispatch]]] = {
@@ -112,4 +134,5 @@ SIMPLE_OPS: Mapping[OpType, Callable[[Node, Target], Iterator[Dispatch]]] = {
     OpType.SELECT_ROWS: _select_rows,
     OpType.EMBED: _embed,
     OpType.SAMPLE: _sample,
+    OpType.TOP_LOGPROBS: _top_logprobs,
 }

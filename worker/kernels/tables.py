@@ -1,12 +1,14 @@
 """The tables that tell recorded kernels about a step, and the step shapes that size them.
 
 Push constants freeze when they are recorded, so everything that varies travels in these. The
-record layouts are the structs Token, Row, Query and Run of the shaders.
+layouts are the shaders' structs Token, Row, Query and Run, and the table of steer.comp.
 """
 
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from lahar.protocol.graph import Extents
 from lahar.protocol.steps import PAGE_TOKENS, Limits, Run, feed_index
@@ -17,6 +19,7 @@ TILE_RUN_TOKENS = 64
 
 _MIN_TILED_TOKENS = 16
 _MIN_DEPTH = 256
+_MIN_STEERING_WORDS = 4096
 _RECORD = struct.Struct("<4I")
 _ROW = struct.Struct("<4I3fI")
 _PADDING_ROW = _ROW.pack(0, 0xFFFFFFFF, 0, 0, 0, 1, 0, 0)
@@ -33,6 +36,8 @@ class StepShape(NamedTuple):
     tiled: int
     """Runs of up to TILE_RUN_TOKENS that it takes together."""
     sequences: int
+    steering: int = 0
+    """Words in the table of masks and changes to logits."""
 
     @property
     def extents(self) -> Extents:
@@ -45,6 +50,7 @@ class StepShape(NamedTuple):
             "lone": self.lone * _RECORD.size,
             "tiled": self.tiled * _RECORD.size,
             "pages": self.sequences * self.depth // PAGE_TOKENS * 4,
+            "steering": self.steering * 4,
         }
 
 
@@ -52,19 +58,37 @@ def bucket(count: int) -> int:
     return 1 << (count - 1).bit_length() if count else 0
 
 
+def coarse_bucket(count: int, least: int) -> int:
+    """`least`, times a power of four."""
+    size = least
+    while size < count:
+        size *= 4
+    return size if count else 0
+
+
 def shape_of(runs: Sequence[Run], limits: Limits, can_tile: bool) -> StepShape:
-    tokens = min(bucket(sum(run.count for run in runs)), limits.step_tokens)
-    sampled = min(bucket(sum(run.sampled for run in runs)), limits.step_rows)
-    if not limits.kv_pages:
-        return StepShape(tokens, sampled, 0, 0, 0, 0)
+    tokens = min(bucket(total := sum(run.count for run in runs)), limits.step_tokens)
+    sampled = sum(run.sampled for run in runs)
     long = [run.count for run in runs if can_tile and run.count >= _MIN_TILED_TOKENS]
+    lone, tiled = total - sum(long), sum(-(-count // TILE_RUN_TOKENS) for count in long)
+    if len(runs) > 1 and long:
+        # Prompts mixed with decodes come in endless shapes, and the prompts dwarf any padding.
+        sampled, lone = coarse_bucket(sampled, 4), coarse_bucket(lone, 4)
+        tiled = max(tiled, 2 * tokens // TILE_RUN_TOKENS)
+    sampled = min(bucket(sampled), limits.step_rows)
+    steering = 0
+    if any(run.steering for run in runs):
+        steering = coarse_bucket(len(_steering(runs, sampled)) // 4, _MIN_STEERING_WORDS)
+    if not limits.kv_pages:
+        return StepShape(tokens, sampled, 0, 0, 0, 0, steering)
     return StepShape(
         tokens,
         sampled,
         depth=max(_MIN_DEPTH, bucket(max(run.position + run.count for run in runs))),
-        lone=min(tokens, bucket(sum(run.count for run in runs) - sum(long))),
-        tiled=bucket(sum(-(-count // TILE_RUN_TOKENS) for count in long)),
+        lone=min(tokens, bucket(lone)),
+        tiled=bucket(tiled),
         sequences=min(tokens, limits.step_rows),
+        steering=steering,
     )
 
 
@@ -92,6 +116,8 @@ def fill_tables(
     filled = {"tokens": tokens, "lone": lone, "tiled": tiled, "pages": packed_pages}
     sizes = shape.table_bytes()
     padded = {name: bytes(data).ljust(sizes[name], b"\0") for name, data in filled.items()}
+    if shape.steering:
+        padded["steering"] = _steering(runs, shape.sampled).ljust(sizes["steering"], b"\0")
     return padded | {"rows": _rows(step, runs, shape, limits)}
 
 
@@ -104,3 +130,18 @@ def _rows(step: int, runs: Sequence[Run], shape: StepShape, limits: Limits) -> b
         filters = (how.temperature if is_random else 0, how.top_p, how.min_p, how.top_k)
         records.append(_ROW.pack(row.token, feed_index(step, index, limits), *keys, *filters))
     return b"".join(records) + _PADDING_ROW * (shape.sampled - len(records))
+
+
+def _steering(runs: Sequence[Run], rows: int) -> bytes:
+    """A record for each row, and then the masks and the pairs of an id and a change."""
+    records, data = bytearray(), bytearray()
+    for row in sampled_rows(runs):
+        mask_at = changes_at = count = 0
+        if steering := row.steering:
+            if steering.allowed is not None:
+                mask_at = (rows * _RECORD.size + len(data)) // 4
+                data += steering.allowed.tobytes()
+            changes_at, count = (rows * _RECORD.size + len(data)) // 4, len(steering.ids)
+            data += np.column_stack([steering.ids, steering.changes.view(np.int32)]).tobytes()
+        records += _RECORD.pack(mask_at, changes_at, count, 0)
+    return bytes(records.ljust(rows * _RECORD.size, b"\0") + data)

@@ -1,13 +1,17 @@
 from collections import deque
+from copy import deepcopy
 from itertools import count
 
+import numpy as np
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from lahar import Sampling
 from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, PAGE_TOKENS, Limits
-from lahar.scheduler.serving.batching import Batcher, Stream
+from lahar.scheduler.serving.batching import Batcher
+from lahar.scheduler.serving.streams import Stream
 
+MASK = np.array([-1], np.int32)
 CONTEXT = 3 * PAGE_TOKENS
 
 
@@ -37,10 +41,24 @@ class Rig:
         self._requests = count()
         self._cache, self._feed = {}, {}
 
-    def add(self, prompt, max_length, stops=frozenset()):
-        request = next(self._requests)
-        self.owed[request] = deque(alone(prompt, max_length, stops)), stops
-        self.batcher.add(Stream(request, list(prompt), max_length, stops, Sampling()))
+    def add(self, prompt, max_length, stops=frozenset(), sampling=None, allowed=None):
+        stream = Stream(
+            next(self._requests),
+            list(prompt),
+            max_length,
+            stops,
+            sampling or Sampling(),
+            allowed=allowed,
+        )
+        self.owed[stream] = deque(alone(prompt, max_length, stops))
+        self.batcher.add(stream)
+        return stream
+
+    def allow_all(self):
+        waiting = [s for s in self.owed if s.is_constrained and s.allowed is None]
+        for stream in waiting:
+            stream.allowed = MASK
+        return bool(waiting)
 
     def issue(self):
         step = len(self.batches)
@@ -49,31 +67,42 @@ class Rig:
         assert sum(run.count for run in batch.runs) == len(batch.tokens) <= self.limits.step_tokens
         assert len(batch.runs) <= self.limits.step_rows
         pages = [page for run in batch.runs for page in run.pages]
-        assert len(set(pages)) == len(pages)
         assert set(pages) <= set(range(self.limits.kv_pages))
+        for run in batch.runs:
+            assert all(pages.count(page) == 1 for page in run.pages[run.position // PAGE_TOKENS :])
+            if run.position % PAGE_TOKENS == 0:
+                # A step in flight must not touch a page that changes hands.
+                touched = (r.pages for earlier in self.flights for r in self.batches[earlier].runs)
+                assert all(run.pages[-1] not in others for others in touched)
+        for stream in batch.sampled:
+            if stream.is_constrained or stream.sampling.presence_penalty:
+                assert len(stream.awaited) == 1
+                assert stream.allowed is not None or not stream.is_constrained
         self.batches.append(batch)
         self.flights.append(step)
         return True
 
     def finish(self):
         step = self.flights.popleft()
-        for request, token, finish in self.batcher.finish(step, self._compute(step)):
-            tokens, stops = self.owed[request]
+        for stream, _, token, finish in self.batcher.finish(step, self._compute(step)):
+            tokens = self.owed[stream]
             assert token == tokens.popleft()
-            assert finish == (None if tokens else "stop" if token in stops else "length")
+            assert finish == (
+                None if tokens else "stop" if token in stream.stop_tokens else "length"
+            )
             if finish:
-                del self.owed[request]
+                del self.owed[stream]
 
     def drain(self):
         for _ in range(100_000):
             if not self.issue():
-                if not self.flights:
+                if self.flights:
+                    self.finish()
+                elif not self.allow_all():
                     break
-                self.finish()
         assert (self.owed, len(self.batcher)) == ({}, 0)
-        assert sorted(self.batcher.pool.take(self.batcher.pool.free)) == [
-            *range(self.limits.kv_pages)
-        ]
+        pool = deepcopy(self.batcher.pool)
+        assert sorted(pool.take(pool.free)) == [*range(self.limits.kv_pages)]
 
     def _compute(self, step):
         batch, sampled = self.batches[step], []
@@ -88,7 +117,7 @@ class Rig:
 
 
 class AnyOrder(RuleBasedStateMachine):
-    rig = None
+    rig = streams = None
 
     @initialize(
         pages=st.integers(3, 6),
@@ -99,23 +128,37 @@ class AnyOrder(RuleBasedStateMachine):
     )
     def load(self, pages, rows, tokens, lanes, depth):
         limits = Limits(context=CONTEXT, kv_pages=pages, step_tokens=tokens, step_rows=rows)
-        self.rig = Rig(limits, lanes, depth)
+        self.rig, self.streams = Rig(limits, lanes, depth), []
 
     @rule(
         length=st.sampled_from([1, 60, 63, 64, 65, 126, 128, CONTEXT - 1]),
-        first=st.integers(0, 999),
+        first=st.integers(0, 2),
         more=st.sampled_from([1, 2, 8, 70]),
         stops=st.frozensets(st.integers(0, 49), max_size=3),
+        extra=st.sampled_from(
+            [{}, {}, {"sampling": Sampling(presence_penalty=1)}, {"allowed": MASK}]
+        ),
     )
-    def arrive(self, length, first, more, stops):
-        self.rig.add(range(first, first + length), min(length + more, CONTEXT), stops)
+    def arrive(self, length, first, more, stops, extra):
+        prompt = range(first, first + length)
+        self.streams.append(self.rig.add(prompt, min(length + more, CONTEXT), stops, **extra))
+
+    @precondition(lambda self: self.streams)
+    @rule(data=st.data())
+    def continue_an_earlier_text(self, data):
+        prompt = data.draw(st.sampled_from(self.streams)).tokens[: CONTEXT - 2]
+        self.rig.add([*prompt, 7], CONTEXT, frozenset(range(5)))
+
+    @rule()
+    def allow(self):
+        self.rig.allow_all()
 
     @precondition(lambda self: self.rig.owed)
     @rule(data=st.data())
     def cancel(self, data):
-        request = data.draw(st.sampled_from(sorted(self.rig.owed)))
-        self.rig.batcher.cancel(request)
-        del self.rig.owed[request]
+        stream = data.draw(st.sampled_from(list(self.rig.owed)))
+        self.rig.batcher.cancel(stream)
+        del self.rig.owed[stream]
 
     @rule(moves=st.lists(st.booleans(), min_size=1, max_size=20))
     def advance(self, moves):
@@ -166,7 +209,7 @@ def test_decodes_are_spread_over_the_devices():
 def test_a_stream_that_lacks_a_page_waits_and_repeats_no_work():
     rig = Rig(limits(3))
     rig.add(range(65), 125)
-    rig.add(range(64), 70)
+    rig.add(range(1, 65), 70)
     rig.drain()
     assert sum(len(batch.tokens) for batch in rig.batches) == 124 + 69
 
@@ -176,4 +219,62 @@ def test_the_oldest_stream_takes_the_pages_of_the_youngest():
     for first in range(3):
         rig.add(range(first, first + 60), CONTEXT)
     rig.drain()
-    assert sum(run.position == 0 for batch in rig.batches for run in batch.runs) > 3
+    assert rig.batcher.status().preemptions > 0
+
+
+def cached_of(rig, prompt, more=1):
+    stream = rig.add(prompt, len(prompt) + more)
+    rig.drain()
+    return stream.cached_tokens
+
+
+def test_whole_pages_of_a_prefix_are_reused_but_never_the_last_token():
+    rig = Rig(limits(9))
+    prompts = [range(130), range(130), range(128), [*range(100), *range(30)], range(1, 131)]
+    assert [cached_of(rig, prompt) for prompt in prompts] == [0, 128, 64, 64, 0]
+    assert [len(batch.tokens) for batch in rig.batches] == [130, 2, 64, 66, 130]
+
+
+def test_a_page_counts_only_after_the_same_earlier_pages():
+    rig = Rig(limits(9))
+    cached_of(rig, [1] * 64 + [2] * 65)
+    assert cached_of(rig, [2] * 65) == 0
+
+
+def test_generated_tokens_are_cached_for_the_next_turn():
+    rig = Rig(limits(9))
+    stream = rig.add(range(60), 70)
+    rig.drain()
+    assert cached_of(rig, stream.tokens) == 64
+
+
+def test_tokens_sampled_past_a_stop_are_not_cached():
+    rig, prompt = Rig(limits(9)), list(range(62))
+    past_the_stop = prompt + alone(prompt, 66, frozenset())
+    rig.add(prompt, 100, frozenset(past_the_stop[62:63]))
+    rig.drain()
+    assert sum(len(batch.tokens) for batch in rig.batches) == 64
+    assert cached_of(rig, past_the_stop) == 0
+
+
+def test_the_least_recently_used_prefix_is_evicted():
+    rig = Rig(limits(3))
+    a, b, c = ([first] * 65 for first in range(3))
+    assert [cached_of(rig, prompt) for prompt in (a, b, a, c, a, b)] == [0, 0, 64, 0, 64, 0]
+
+
+def test_a_prefix_is_shared_while_its_first_user_runs():
+    rig = Rig(limits(4, step_tokens=64))
+    streams = [rig.add(range(130), 140) for _ in range(2)]
+    rig.drain()
+    assert [stream.cached_tokens for stream in streams] == [0, 128]
+    assert any(len(batch.runs) == 2 for batch in rig.batches)
+
+
+def test_a_stream_that_waits_for_its_mask_stalls_no_other():
+    rig = Rig(limits(6))
+    held, free = rig.add([1], 30, allowed=MASK), rig.add([2], 30)
+    while rig.issue() or rig.flights:
+        rig.finish()
+    assert (len(held.tokens), len(free.tokens)) == (2, 30)
+    rig.drain()

@@ -1,0 +1,27 @@
+// A workgroup's passes over its row of logits.
+#include "reduce.glsl"
+
+layout(constant_id = 3) const uint VOCABULARY = 1;
+layout(binding = 0) readonly buffer Logits { float logits[]; };
+
+const uint UNROLL = 16;
+
+float logit(uint id) { return logits[gl_WorkGroupID.x * VOCABULARY + id]; }
+
+// Runs `body` with each `id` of this thread and its `value`. NaN, and ids past the end, count as LOWEST.
+#define EACH_LOGIT(body) \
+    for (uint base = THREAD; base < VOCABULARY; base += THREADS * UNROLL) { \
+        float batch[UNROLL]; \
+        UNROLLED(u, UNROLL) batch[u] = logit(min(base + u * THREADS, VOCABULARY - 1)); \
+        UNROLLED(u, UNROLL) { \
+            const uint id = base + u * THREADS; \
+            const float value = id < VOCABULARY && !isnan(batch[u]) ? batch[u] : LOWEST; \
+            body \
+        } \
+    }
+
+// The lowest id among the threads with the best score. Ids below 2^24 are exact as floats.
+uint best_id(float score, uint id) {
+    const float top = workgroup_max(score);
+    return min(uint(-workgroup_max(score == top ? -float(id) : -float(VOCABULARY))), VOCABULARY - 1);
+}

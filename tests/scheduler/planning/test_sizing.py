@@ -1,0 +1,55 @@
+import pytest
+
+from lahar import LaharError, Model
+from lahar.protocol.steps import PAGE_TOKENS
+from lahar.scheduler.planning.memory import Demand
+from lahar.scheduler.planning.sizing import place_to_fit
+from support.workers import offer
+
+# Three layers of keys and values, 32 wide, in f16.
+PAGE_BYTES = 3 * 2 * 32 * 2 * PAGE_TOKENS
+VAST = Demand(context=10**6, sequences=64, step_tokens=None)
+
+
+@pytest.fixture(scope="module")
+def graph(tiny_folder):
+    return Model(tiny_folder).graph
+
+
+def on_host(worker):
+    device = worker.device.model_copy(update={"uses_host_memory": True})
+    return worker.model_copy(update={"device": device})
+
+
+def test_the_pool_takes_most_of_a_gpu_and_the_context_shrinks_to_it(graph):
+    placement = place_to_fit(graph, VAST, [offer("a", 10**8)], {})
+    assert 0.85e8 < placement.limits.kv_pages * PAGE_BYTES < placement.stages[0].memory_bytes < 1e8
+    assert placement.limits.context == placement.limits.kv_pages * PAGE_TOKENS
+
+
+def test_it_leaves_most_of_the_hosts_memory_unless_a_cap_is_set(graph):
+    def pool_bytes(worker):
+        return place_to_fit(graph, VAST, [on_host(worker)], {}).limits.kv_pages * PAGE_BYTES
+
+    assert 0.2e8 < pool_bytes(offer("a", 10**8)) < 0.25e8
+    assert 0.85e8 < pool_bytes(offer("a", 10**9, max_memory=10**8)) < 1e8
+
+
+def test_it_is_no_larger_than_the_sequences_need_or_a_binding_holds(graph):
+    workers = [offer("a", 10**12)]
+    assert place_to_fit(graph, Demand(512, 4, None), workers, {}).limits.kv_pages == 32
+    assert place_to_fit(graph, VAST, workers, {}).limits.kv_pages == 2**27 // (PAGE_BYTES // 6)
+
+
+def test_more_workers_give_a_larger_pool(graph):
+    pools = [
+        place_to_fit(graph, VAST, [offer(name, 10**8) for name in names], {}).limits.kv_pages
+        for names in ("a", "abc")
+    ]
+    assert pools[1] > 2.9 * pools[0]
+
+
+@pytest.mark.parametrize(("free_bytes", "kv_pages"), [(10**5, None), (10**8, 10**5)])
+def test_weights_or_a_chosen_pool_that_do_not_fit_are_refused(graph, free_bytes, kv_pages):
+    with pytest.raises(LaharError, match="does not fit in memory"):
+        place_to_fit(graph, Demand(512, 4, None, kv_pages), [offer("a", free_bytes)], {})
