@@ -31,6 +31,7 @@ FILES = {
     "8B F16": ("llama-8b", "F16"),
     "1B Q4_K_M": ("llama-1b", "Q4_K_M"),
 }
+DEFAULT_FILES = Path(tempfile.gettempdir(), "lahar-benchmark")
 MAIN = "8B Q4_K_M"
 TOKENS, DEPTH = 128, 8192
 STREAMS = (4, 8, 32)
@@ -167,9 +168,8 @@ def line(row: Row) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path, help="the folder for speed.md and speed.json")
-    default_files = Path(tempfile.gettempdir(), "lahar-benchmark")
     parser.add_argument(
-        "--files", type=Path, default=default_files, help="where model files are kept"
+        "--files", type=Path, default=DEFAULT_FILES, help="where model files are kept"
     )
     args = parser.parse_args()
     if not shutil.which("llama-bench"):

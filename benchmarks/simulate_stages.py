@@ -28,8 +28,8 @@ class Costs:
 
 
 CASES = {
-    "Bound by arithmetic": Costs(step=0, token=1, hop=0.1),
-    "Bound by bandwidth in decode": Costs(step=2.5, token=0.065, hop=0.1),
+    "Equal cost for each token, no wire": Costs(step=0, token=1, hop=0),
+    "Like 8B Q4_K_M on a Hopper GPU": Costs(step=2.5, token=0.065, hop=0.3),
 }
 
 

@@ -65,7 +65,7 @@ class Batcher:
     def next_batch(self, step: int) -> Batch | None:
         """What step number `step` should carry, if there is anything to do now."""
         batch = Batch([], [], [], [])
-        for stream in self._in_turn():
+        for stream in self._in_turn(step, batch):
             self._add_run(batch, stream, step)
             if len(batch.tokens) == self._limits.step_tokens:
                 break
@@ -88,17 +88,22 @@ class Batcher:
         self.pool.step_finished(step)
         return commits
 
-    def _in_turn(self) -> Iterator[Stream]:
+    def _in_turn(self, step: int, batch: Batch) -> Iterator[Stream]:
         """Decodes, then prefills, then new streams. Those are admitted only if there is room."""
         has_pages = self._grow_running()
         ready = [s for s in self._running if s.backlog and len(s.pages) >= self._pages_needed(s)]
         prefilling = [stream for stream in ready if not stream.is_decoding]
         share = -(-sum(stream.is_decoding for stream in self._running) // self._lanes)
-        yield from sorted((s for s in ready if s.is_decoding), key=lambda s: s.last_step)[:share]
+        decoding = sorted((s for s in ready if s.is_decoding), key=lambda s: s.last_step)[:share]
+        # A step that names a token of the step just before would hold up the first stage.
+        due = [s for s in decoding if not s.awaited or step - s.last_step >= self._lanes]
+        yield from due
         yield from prefilling
         while has_pages and (stream := self._admit()):
             if stream.backlog:
                 yield stream
+        if not batch.runs:
+            yield from decoding
 
     def _add_run(self, batch: Batch, stream: Stream, step: int) -> None:
         start, backlog = stream.issued, stream.backlog

@@ -27,6 +27,7 @@ CASES = [
     ("flash_attn", "x k v", {"head_dim": 8}, ("f32", ROWS), (6528, 128, 0, 12800)),
     ("select_rows", "x", {}, ("f32", ("sampled", 32)), (128, 128, 0, 0)),
     ("sample", "logits", {}, ("i32", ("sampled",)), (40, 4, 0, 10)),
+    ("top_logprobs", "logits chosen", {"count": 2}, ("f32", ("sampled", 3, 2)), (44, 24, 0, 50)),
 ]
 
 
@@ -48,6 +49,7 @@ def graph():
     graph.state("v", 16)
     graph.state("wide", 64)
     graph.add_buffer("logits", "activation", ("sampled", 10))
+    graph.add_buffer("chosen", "activation", ("sampled",), "i32")
     return graph
 
 
@@ -95,6 +97,7 @@ def test_more_tokens_read_the_same_weights(graph):
         ("flash_attn", "x k wide", {"head_dim": 8}, "one shape"),
         ("flash_attn", "x wide wide", {"head_dim": 8}, "whole groups"),
         ("sample", "x", {}, "see select_rows"),
+        ("top_logprobs", "logits chosen", {"count": 11}, "within a row"),
         ("moe_gate", "x", {}, "no worker runs it"),
     ],
 )
