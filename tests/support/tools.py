@@ -26,7 +26,10 @@ def recent_lavapipe():
     """The environment for a lavapipe with cooperative matrices, and a layer that knows them."""
     folder = TOOLS / "lavapipe" / "share" / "vulkan"
     driver = need(next(folder.glob("icd.d/lvp_*"), None), "no recent lavapipe; see `make tools`")
-    return only_driver(driver) | {"VK_LAYER_PATH": str(folder / "explicit_layer.d")}
+    return only_driver(driver) | {
+        "VK_LAYER_PATH": str(folder / "explicit_layer.d"),
+        "LD_PRELOAD": str(TOOLS / "lavapipe" / "lib" / "libstdc++.so.6"),
+    }
 
 
 def system_lavapipe():
