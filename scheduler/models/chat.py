@@ -22,13 +22,23 @@ class ChatTemplate:
     source: str
     special_tokens: Mapping[str, str]
     """The text of `bos_token`, `eos_token` and the like."""
+    tool_source: str | None = None
+    """Some checkpoints keep a second template, for conversations with tools."""
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    @cached_property
+    def for_tools(self) -> "ChatTemplate":
+        return ChatTemplate(self.tool_source, self.special_tokens) if self.tool_source else self
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> str:
         try:
-            return self._compiled.render(
+            return (self.for_tools if tools else self)._compiled.render(
                 self.special_tokens,
                 messages=list(messages),
-                tools=None,
+                tools=tools,
                 documents=None,
                 add_generation_prompt=True,
             )

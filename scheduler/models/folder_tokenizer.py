@@ -19,8 +19,9 @@ _TOKENIZER = "tokenizer.json"
 _CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _TEMPLATE = "chat_template.jinja"
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _GENERATION = "generation_config.json"
-TOKENIZER_FILES = (_TOKENIZER, _CONFIG, _SPECIAL_TOKENS, _TEMPLATE, _GENERATION)
+TOKENIZER_FILES = (_TOKENIZER, _CONFIG, _SPECIAL_TOKENS, _TEMPLATE, _TOOL_TEMPLATE, _GENERATION)
 
 
 def folder_tokenizer(folder: Path) -> Tokenizer:
@@ -30,13 +31,14 @@ def folder_tokenizer(folder: Path) -> Tokenizer:
     special |= _special_tokens(config)
     stops = [backend.token_to_id(special.get("eos_token", "")), *_declared_ends(folder)]
     spell, adds_space = _decoding(backend, folder / _TOKENIZER)
-    template = _template_source(folder, config)
+    template = _template_source(folder / _TEMPLATE, config, "default")
+    for_tools = _template_source(folder / _TOOL_TEMPLATE, config, "tool_use")
     return Tokenizer(
         backend,
         spelling=spell,
         adds_space=adds_space,
         declared_stops=[id for id in stops if isinstance(id, int) and id >= 0],
-        template=ChatTemplate(template, special) if template else None,
+        template=ChatTemplate(template, special, for_tools) if template else None,
     )
 
 
@@ -89,12 +91,14 @@ def _declared_ends(folder: Path) -> Iterator[Any]:
         yield from ids if isinstance(ids, list) else [ids]
 
 
-def _template_source(folder: Path, config: Settings) -> str | None:
-    if (folder / _TEMPLATE).exists():
-        return read_text(folder / _TEMPLATE)
+def _template_source(path: Path, config: Settings, name: str) -> str | None:
+    if path.exists():
+        return read_text(path)
     stored = config.values.get("chat_template")
     for template in stored if isinstance(stored, list) else [stored]:
         match template:
-            case str(source) | {"name": "default", "template": str(source)}:
+            case str(source) if name == "default":
+                return source
+            case {"name": found, "template": str(source)} if found == name:
                 return source
     return None

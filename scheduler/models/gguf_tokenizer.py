@@ -74,13 +74,14 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer:
     _add_whole_tokens(backend, metadata, tokens)
     _add_text_marks(backend, metadata, ids, adds_bos)
     template = metadata.get("tokenizer.chat_template", str, "")
+    for_tools = metadata.get("tokenizer.chat_template.tool_use", str, "")
     special = {f"{role}_token": tokens[id] for role, id in ids.items()}
     return Tokenizer(
         backend,
         spelling=spelling.byte_level if is_bpe else spelling.sentencepiece,
         adds_space=adds_space,
         declared_stops=[ids[role] for role in ("eos", "eot", "eom") if role in ids],
-        template=ChatTemplate(template, special) if template else None,
+        template=ChatTemplate(template, special, for_tools) if template else None,
     )
 
 

@@ -60,12 +60,13 @@ class Tokenizer:
         self._backend = backend
         self._spelling = spelling
         self._adds_space = adds_space
-        self._template = template
+        self.template = template
         added = backend.get_added_tokens_decoder()
-        self._added_bytes = {
-            id: b"" if token.special else token.content.encode() for id, token in added.items()
-        }
-        named = (id for id, t in added.items() if t.special and t.content in _END_TOKENS)
+        self._added_bytes = {id: token.content.encode() for id, token in added.items()}
+        self.special_ids = {token.content: id for id, token in added.items() if token.special}
+        """The tokens that decoding leaves out, by their text."""
+        self._hidden = frozenset(self.special_ids.values())
+        named = (id for text, id in self.special_ids.items() if text in _END_TOKENS)
         self.stop_tokens: frozenset[int] = frozenset([*declared_stops, *named])
         """Every id that ends a text or a turn."""
 
@@ -77,23 +78,31 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The prompt for the assistant's next turn, given messages with `role` and `content`."""
-        if self._template is None:
+        if self.template is None:
             raise ModelError(
                 "this model has no chat template; use --raw (in Python, encode) to continue a text"
             )
         # The template writes its own BOS.
-        return self.encode(self._template.render(messages), add_special=False)
+        return self.encode(self.template.render(messages), add_special=False)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens."""
         stream = self.stream()
         return "".join(map(stream.push, ids)) + stream.flush()
 
-    def stream(self) -> TextStream:
-        """A decoder whose joined output equals `decode`."""
-        return TextStream(self._bytes_of, self._adds_space)
+    def stream(self, *, showing: Iterable[str] = ()) -> TextStream:
+        """A decoder whose joined output equals `decode`, plus the special tokens in `showing`."""
+        shown = {self.special_ids.get(text) for text in showing}
+        return TextStream(
+            lambda id: self.spell(id) if id in shown else self.visible(id), self._adds_space
+        )
 
-    def _bytes_of(self, token: int) -> bytes:
+    def visible(self, token: int) -> bytes:
+        """The bytes that a token adds to a text."""
+        return b"" if token in self._hidden else self.spell(token)
+
+    def spell(self, token: int) -> bytes:
+        """A token's bytes, even if it is special."""
         if token in self._added_bytes:
             return self._added_bytes[token]
         # A model's output may be padded beyond its vocabulary.

@@ -64,10 +64,12 @@ async def start_cluster(
     workers: Sequence[WorkerConfig],
     config: SchedulerConfig | None = None,
     log: Logger | None = None,
+    *,
+    is_private: bool = False,
 ) -> AsyncIterator[Scheduler]:
     """Yields while the workers are still starting. One that fails to start raises `LaharError`.
 
-    Without a `config`, the address is private.
+    Without a `config`, or with `is_private`, the address is private.
     """
     with tempfile.TemporaryDirectory(prefix="lahar-") as folder:
 
@@ -76,6 +78,8 @@ async def start_cluster(
             return f"ipc://{folder}/{name}" if fits else _ANY_PORT
 
         config = config or SchedulerConfig(listen=private("scheduler"), join_timeout_s=0)
+        if is_private:
+            config = config.model_copy(update={"listen": private("scheduler")})
         log = log or stderr_logger(quiet=True)
         async with open_scheduler(config, log) as scheduler:
             scheduler.expected.update(worker.name for worker in workers)

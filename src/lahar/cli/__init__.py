@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from lahar.cli import bench, graphs, inspection, run, services, submit
+from lahar.cli import bench, graphs, inspection, run, serve, services, submit
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph.text import printable
 
@@ -18,7 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(run.run, submit.submit, bench.bench),
+    *(run.run, serve.serve, submit.submit, bench.bench),
     *(services.up, services.scheduler, services.worker),
     *(graphs.graph, graphs.analyze, inspection.devices, inspection.status),
 ):

@@ -1,0 +1,1 @@
+"""The OpenAI API, as a client of the scheduler in whose loop it runs."""

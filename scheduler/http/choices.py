@@ -1,0 +1,117 @@
+"""Runs one choice of a request: tokens in, text and tool calls out. This is the per-token path."""
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
+
+import trio
+
+from lahar.protocol.client.asynchronous import AsyncProgram
+from lahar.protocol.messages import Logprobs
+from lahar.scheduler.http.call_parser import CallPiece
+from lahar.scheduler.http.jobs import Job, Task
+from lahar.scheduler.http.stops import StopFilter
+
+_MAX_DELTAS_AT_ONCE = 64
+
+
+class Score(NamedTuple):
+    token: int
+    logprobs: Logprobs
+    offset: int
+    """Where the token's text begins in the choice's."""
+
+
+class Delta(NamedTuple):
+    """What a token adds to a choice. The sum of them all is a `Delta` too."""
+
+    text: str
+    calls: Sequence[CallPiece]
+    scores: Sequence[Score]
+    finish_reason: str | None
+
+
+class Choice:
+    def __init__(self, index: int, job: Job, task: Task) -> None:
+        self.index = index
+        self.prompt_tokens = len(task.prompt)
+        self.cached_tokens = 0
+        self.tokens = 0
+        self.first_token_s = self.last_token_s = 0.0
+        self._job = job
+        self._task = task
+        self._stops = StopFilter(job.request.stop)
+        self._offset = 0
+
+    async def run(
+        self, program: AsyncProgram, emit: Callable[["Choice", list[Delta]], Awaitable[None]]
+    ) -> None:
+        """Tokens that have already arrived are emitted together."""
+        job, task, grammar = self._job, self._task, self._task.grammar
+        wanted = job.request.max_completion_tokens or job.request.max_tokens or program.context
+        deltas: list[Delta] = []
+        with program.generate(
+            task.prompt,
+            max_tokens=min(wanted, program.context),
+            sampling=task.sampling,
+            stop_tokens=job.stop_tokens,
+            logprobs=job.logprobs,
+            allowed=grammar.allowed if grammar else None,
+        ) as generation:
+            async for token in generation:
+                self._count(generation.cached_tokens)
+                finish_reason = generation.finish_reason
+                if grammar and finish_reason != "stop":
+                    await trio.to_thread.run_sync(grammar.advance, token)
+                    if grammar.is_complete:
+                        finish_reason = "stop"
+                    elif not finish_reason:
+                        generation.allow(grammar.allowed)
+                deltas.append(self._read(token, generation.logprobs, finish_reason))
+                if deltas[-1].finish_reason:
+                    break
+                if generation.received <= self.tokens or len(deltas) >= _MAX_DELTAS_AT_ONCE:
+                    await emit(self, deltas)
+                    deltas = []
+        await emit(self, deltas)
+
+    def _count(self, cached_tokens: int) -> None:
+        self.last_token_s = time.monotonic()
+        if not self.tokens:
+            self.first_token_s, self.cached_tokens = self.last_token_s, cached_tokens
+        self.tokens += 1
+
+    def _read(self, token: int, logprobs: Logprobs | None, finish_reason: str | None) -> Delta:
+        decoder, parser, stops = self._task.decoder, self._task.parser, self._stops
+        is_stop_token = token in self._job.stop_tokens
+        scores = [Score(token, logprobs, self._offset)] if logprobs and not is_stop_token else ()
+        text = "" if is_stop_token else decoder.push(token)
+        if finish_reason:
+            text += decoder.flush()
+        self._offset += len(text)
+        text = stops.push(text)
+        if stops.has_stopped:
+            finish_reason = "stop"
+        elif finish_reason:
+            text += stops.flush()
+        calls: Sequence[CallPiece] = ()
+        if parser:
+            text, calls = parser.push(text, is_last=finish_reason is not None)
+            if parser.is_done or (parser.calls and finish_reason == "stop"):
+                finish_reason = "tool_calls"
+        if self.tokens == 1:
+            text = self._task.echo + text
+        return Delta(text, calls, scores, finish_reason)
+
+
+def total(deltas: Sequence[Delta]) -> Delta:
+    pieces = [piece for delta in deltas for piece in delta.calls]
+    arguments: dict[int, list[str]] = {}
+    for piece in pieces:
+        arguments.setdefault(piece.number, []).append(piece.arguments)
+    return Delta(
+        "".join(delta.text for delta in deltas),
+        [CallPiece(p.number, p.name, "".join(arguments[p.number])) for p in pieces if p.name],
+        [score for delta in deltas for score in delta.scores],
+        deltas[-1].finish_reason,
+    )

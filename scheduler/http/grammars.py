@@ -1,0 +1,137 @@
+"""Holds an answer to a JSON schema, or to tool calls, with llguidance."""
+
+import json
+import re
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from lahar.protocol.values import Array
+from lahar.scheduler.http.call_formats import MARKERS, CallFormat
+from lahar.scheduler.http.errors import ApiError
+from lahar.scheduler.http.schemas import Function, Schema
+from lahar.scheduler.models import Tokenizer
+
+# Given free whitespace, a model can write it until the tokens run out.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MARKER = re.compile(f"({'|'.join(map(re.escape, MARKERS))})")
+_ANY_TEXT = "TEXT: /(?s:.*)/"
+
+
+class Grammar:
+    """One answer's place in a grammar. Its methods can be slow, and release the GIL."""
+
+    def __init__(self, matcher: LLMatcher, param: str) -> None:
+        self._matcher = matcher
+        self._param = param
+        self.allowed = self._next_mask()
+        """A bit for each token that may come next."""
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._param)
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self.allowed = self._next_mask()
+
+    def _next_mask(self) -> Array:
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+        if self._matcher.is_error():
+            reason = " ".join(self._matcher.get_error().split("\n   1 |")[0].split())[:300]
+            raise ApiError(f"{self._param} cannot be enforced: {reason}", param=self._param)
+        return mask
+
+
+class Grammars:
+    """Compiles grammars for one vocabulary, which takes up to a second to index."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._special = {t: id for t, id in tokenizer.special_ids.items() if id < vocabulary_size}
+        self._spellings = [tokenizer.spell(id) for id in range(vocabulary_size)]
+        stops = sorted(id for id in tokenizer.stop_tokens if id < vocabulary_size)
+        self._index: LLTokenizer | None = None
+        if stops:
+            vocabulary = _Vocabulary(
+                tokens=self._spellings,
+                special_token_ids=sorted({*self._special.values(), *stops}),
+                eos_token_id=stops[0],
+                bos_token_id=None,
+                encode=self._encode,
+            )
+            self._index = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=stops)
+
+    def for_json(self, schema: Schema) -> Grammar:
+        return self._compile([f"start: {_json(schema)}"], "response_format")
+
+    def for_calls(
+        self,
+        format: CallFormat,
+        functions: Sequence[Function],
+        *,
+        only_one: bool,
+        is_required: bool,
+        otherwise: Schema | None,
+    ) -> Grammar:
+        """Unless a call is required, the answer may be text, or JSON that fits `otherwise`."""
+        opener = self._literal(format.opener)
+        calls = f"{opener}? calls" if format.may_be_bare else f"{opener} calls"
+        if is_required:
+            rules = ["start: calls" if format.may_be_bare else f"start: {calls}"]
+        elif otherwise is not None:
+            rules = [f"start: {calls} | {_json(otherwise)}"]
+        elif format.may_be_bare:
+            rules = [rf"start: {calls} | /\s*[^\s{{](?s:.*)/"]
+        elif format.opener in self._special:
+            rules = [f"start: TEXT? ({calls})?", _ANY_TEXT]
+        else:
+            rules = ["start: TEXT | opened calls", f"opened[lazy]: TEXT {opener}", _ANY_TEXT]
+        more = f"({self._literal(format.separator)} call)*" if format.separator else ""
+        start, end = self._literal(format.start), self._literal(format.end)
+        rules.append(f"calls: {start} call {'' if only_one else more} {end}")
+        is_held = [is_required or function.strict for function in functions]
+        options = map(self._call, [format] * len(functions), functions, is_held)
+        return self._compile([*rules, f"call: {' | '.join(options)}"], "tools")
+
+    def _call(self, format: CallFormat, function: Function, is_held: bool) -> str:
+        before, after = format.call.split("ARGUMENTS")
+        arguments = _json({**(function.parameters if is_held else {}), "type": "object"})
+        before = before.replace("NAME", function.name)
+        return f"{self._literal(before)} {arguments} {self._literal(after)}"
+
+    def _literal(self, text: str) -> str:
+        return " ".join(
+            f"<[{self._special[part]}]>" if part in self._special else json.dumps(part)
+            for part in _MARKER.split(text)
+            if part
+        )
+
+    def _compile(self, rules: list[str], param: str) -> Grammar:
+        if self._index is None:
+            raise ApiError(f"{param} needs a model that has an end token", param=param)
+        limits = LLParserLimits(verbose_errors=False)
+        return Grammar(LLMatcher(self._index, "\n".join(rules), log_level=0, limits=limits), param)
+
+    def _encode(self, text: str) -> list[int]:
+        """The tokens of a text in mid-answer: no space is added, and nothing in it is special."""
+        ids = self._tokenizer.encode(f"\x02{text}", add_special=False)
+        while ids and b"\x02" not in self._tokenizer.spell(ids.pop(0)):
+            pass
+        is_exact = b"".join(map(self._tokenizer.visible, ids)) == text.encode()
+        return ids if is_exact or self._index is None else self._index.greedy_tokenize(text)
+
+
+class _Vocabulary(SimpleNamespace):
+    def __call__(self, text: str) -> list[int]:
+        # llguidance passes bytes unless they are refused.
+        return list(self.encode(text + ""))
+
+
+def _json(schema: Schema) -> str:
+    return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"

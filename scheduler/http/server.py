@@ -1,0 +1,34 @@
+"""Serves a model over HTTP, in its scheduler's loop."""
+
+from functools import partial
+
+import trio
+
+from lahar.protocol.client.asynchronous import connect_async
+from lahar.protocol.errors import sole_error
+from lahar.protocol.logs import Logger
+from lahar.scheduler.config import SchedulerConfig
+from lahar.scheduler.http.connections import listening, serve_connections, url_of
+from lahar.scheduler.http.engine import Engine
+from lahar.scheduler.http.gate import Gate
+from lahar.scheduler.http.jobs import Planner
+from lahar.scheduler.http.routes import application
+from lahar.scheduler.models import Model
+from lahar.scheduler.service import Scheduler
+
+
+async def serve_http(
+    scheduler: Scheduler, model: Model, config: SchedulerConfig, log: Logger, *, must_load: bool
+) -> None:
+    """Runs until it is cancelled. Requests get 503 until the model is loaded.
+
+    With `must_load`, a first load that fails is an error, and not a reason to wait for workers.
+    """
+    engine = Engine(model, config)
+    with listening(config.host, config.port) as listener, sole_error():
+        log.info(f"the API is at {url_of(listener)}/v1")
+        async with connect_async(scheduler.address) as client, trio.open_nursery() as nursery:
+            nursery.start_soon(partial(engine.keep_loaded, scheduler, log, must_load=must_load))
+            planner = await trio.to_thread.run_sync(Planner, model, abandon_on_cancel=True)
+            app = application(engine, planner, client, log)
+            await serve_connections(Gate(app, config), listener, log)

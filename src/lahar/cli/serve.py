@@ -1,0 +1,67 @@
+"""`lahar serve`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from lahar.cli import options, services
+from lahar.local import start_cluster
+from lahar.protocol.errors import LaharError
+from lahar.protocol.logs import stderr_logger
+from lahar.scheduler.config import DEFAULT_HOST, DEFAULT_PORT
+
+
+def serve(
+    source: Annotated[
+        str | None,
+        Argument(
+            metavar="MODEL",
+            help="A GGUF file, a checkpoint folder, or a Hugging Face id.",
+            show_default="the config's",
+        ),
+    ] = None,
+    host: Annotated[
+        str | None, Option(help="The address to serve on.", show_default=DEFAULT_HOST)
+    ] = None,
+    port: Annotated[
+        int | None, Option(metavar="N", help="0 takes a free one.", show_default=str(DEFAULT_PORT))
+    ] = None,
+    api_key: Annotated[
+        str | None,
+        Option(metavar="KEY", help="What clients must send.", show_default="$LAHAR_API_KEY"),
+    ] = None,
+    allow_unauthenticated: Annotated[
+        bool, Option("--allow-unauthenticated", help="Serve beyond loopback without a key.")
+    ] = False,
+    context: Annotated[
+        int | None,
+        Option(
+            metavar="N", min=1, help="Room for N tokens in a sequence.", show_default="what fits"
+        ),
+    ] = None,
+    workers: services.Workers = None,
+    device: options.Device = None,
+    listen: Annotated[
+        str | None,
+        Option(metavar="ADDR", help="Where Python clients connect.", show_default="private"),
+    ] = None,
+    config: services.Config = None,
+) -> None:
+    """Serve a model through the OpenAI API."""
+    members, settings = services.read_cluster(
+        config,
+        workers,
+        device,
+        model=source,
+        host=host,
+        port=port,
+        api_key=api_key,
+        allow_unauthenticated=allow_unauthenticated or None,
+        context=context,
+        listen=listen,
+    )
+    if not settings.model:
+        raise LaharError("name the model to serve, as in `lahar serve MODEL`")
+    is_private = "listen" not in settings.model_fields_set
+    cluster = start_cluster(members, settings, stderr_logger(), is_private=is_private)
+    services.run_service(cluster, settings, has_workers=True)
