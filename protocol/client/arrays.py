@@ -12,8 +12,12 @@ from lahar.protocol.graph import Graph, TensorType
 from lahar.protocol.values import Array
 
 
-def input_arrays(graph: Graph, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+def input_arrays(graph: Graph, inputs: Mapping[str, ArrayLike] | None) -> dict[str, Array]:
     """Copies, in the graph's types. The scheduler checks the names and shapes."""
+    if inputs is None:
+        return {}
+    if not (isinstance(inputs, Mapping) and all(isinstance(name, str) for name in inputs)):
+        raise GraphError('inputs are a dict of arrays by name, such as {"x": values}')
     arrays = {}
     for name, values in inputs.items():
         try:

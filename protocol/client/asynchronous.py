@@ -53,7 +53,7 @@ class AsyncClient:
         on_timing: Callable[[TimingEvent], object] | None = None,
     ) -> dict[str, Array]:
         """Loads the graph, runs one step, and unloads it. Returns the outputs by name."""
-        arrays = input_arrays(graph, inputs or {})
+        arrays = input_arrays(graph, inputs)
         tokens = rows_per_step(graph, arrays)
         program = await self.load(
             graph, weights=weights, context=tokens, step_tokens=tokens, on_timing=on_timing
@@ -137,6 +137,7 @@ class AsyncProgram:
         self._graph = graph
         self._load_request = loaded.request
         self._id = loaded.placed.program
+        self._most_running = loaded.limits.step_rows
         self._holding = holding
 
     @property
@@ -166,7 +167,7 @@ class AsyncProgram:
 
         `outputs` names those to fetch (by default, all). `select_rows` keeps the last `sampled`.
         """
-        arrays = input_arrays(self._graph, inputs or {})
+        arrays = input_arrays(self._graph, inputs)
         exchange = self._ask(m.RunStep, inputs=arrays, outputs=outputs, sampled=sampled)
         return {
             name: a.copy() for name, a in (await _reply(exchange, m.StepResult)).outputs.items()

@@ -57,7 +57,13 @@ class _Portal:
     def call(self, function: Callable[[], object]) -> object:
         if not self.is_open:
             raise LaharError("the client is closed")
-        return self._portal.call(function)
+        future = self._portal.start_task_soon(function)
+        try:
+            return future.result()
+        except BaseException:
+            # After Ctrl-C, the task would take a token or load a graph that nobody receives.
+            future.cancel()
+            raise
 
 
 class Client:

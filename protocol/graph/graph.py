@@ -172,6 +172,8 @@ class Graph:
         return self._nodes[-1].id
 
     def set_inputs(self, node: int, buffers: Iterable[Buffer | str]) -> None:
+        if isinstance(buffers, Buffer | str):
+            raise GraphError("set_inputs takes a list of buffers, even of one")
         self._update(node, inputs=[self._buffer(buffer).name for buffer in buffers])
 
     def set_output(self, node: int, buffer: Buffer | str) -> None:

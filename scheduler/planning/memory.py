@@ -38,7 +38,8 @@ def limits_for(graph: Graph, demand: Demand, max_buffer_bytes: int) -> Limits:
     has_state = any(
         graph.buffers[name].kind is BufferKind.STATE for node in graph.nodes for name in node.inputs
     )
-    default = min(DEFAULT_STEP_TOKENS, demand.context * demand.sequences, most("tokens"))
+    wanted = max(DEFAULT_STEP_TOKENS, demand.sequences)
+    default = min(wanted, demand.context * demand.sequences, most("tokens"))
     step_tokens = demand.step_tokens or max(1, default)
     if step_tokens > most("tokens") or not most("sampled"):
         raise GraphError(

@@ -1,5 +1,6 @@
 """A user's mistake gives one message that names it, exit status 2 and no traceback."""
 
+import os
 import shlex
 import socket
 from pathlib import Path
@@ -47,6 +48,7 @@ def _bad_files():
         ("run tiny hi --device=cpu --out=text.txt", "text.txt: File exists"),
         ("run tiny hi --connect=nonsense", "not an address"),
         ("run tiny hi --connect=nonsense --workers=2", "leave out --workers"),
+        ("run tiny hi --connect=", "--connect is empty"),
         ("bench tiny --context=8", "raise --context"),
         ("bench tiny --out=out --no-timing", "leave out --no-timing"),
         ("submit missing.json", "cannot read missing.json"),
@@ -151,3 +153,15 @@ def test_a_software_device_is_pointed_out_once(command):
     assert result.returncode == 0
     assert result.stderr.count("only a software device") == 1
     assert "install its Vulkan driver" in result.stderr
+
+
+def test_a_prompt_from_a_closed_stdin():
+    result = lahar_process("run", "tiny", "-", preexec_fn=lambda: os.close(0))
+    assert "stdin is closed" in complaint(result)
+
+
+def test_bench_refuses_streams_that_would_queue(monkeypatch):
+    two_rows_of_logits = 2 * 272 * 4
+    monkeypatch.setattr("lahar.scheduler.planning.memory.MAX_FRAME_BYTES", two_rows_of_logits)
+    result = lahar("bench", "tiny", "-p0", "-n2", "--streams=3", "--device=cpu")
+    assert "at most 2 streams" in complaint(result)

@@ -146,6 +146,11 @@ async def _measure(
         async with session.loaded(
             graph, model, timings, context=context, sequences=work.streams
         ) as program:
+            if work.streams > program._most_running:
+                raise LaharError(
+                    f"these workers run at most {counted(program._most_running, 'stream')} of "
+                    "this model at once; lower --streams"
+                )
             rates = await Bench(program, model.vocabulary_size, work).run()
     return {
         "model": model.name,

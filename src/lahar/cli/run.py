@@ -132,6 +132,8 @@ async def _answer(
 
 
 def _read_stdin() -> str:
+    if sys.stdin is None:
+        raise LaharError("the prompt is -, but stdin is closed")
     data = sys.stdin.buffer.read(_MAX_PROMPT_BYTES + 1)
     if len(data) > _MAX_PROMPT_BYTES:
         raise LaharError("the prompt is larger than the limit of 16 MiB")

@@ -28,6 +28,8 @@ class Where:
     device: str | None
 
     def __post_init__(self) -> None:
+        if self.connect == "":
+            raise LaharError("--connect is empty; give the scheduler's address, or leave it out")
         if self.connect and (self.workers or self.device):
             raise LaharError(
                 "--connect uses that scheduler's workers; leave out --workers and --device"

@@ -1,6 +1,8 @@
 """Both clients, against a scheduler with two NumPy workers."""
 
 import hashlib
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -277,3 +279,57 @@ async def test_closing_wakes_a_reader(address, model):
         program.close()
         with pytest.raises(LaharError, match="the program is closed"):
             await read(generation)
+
+
+def ctrl_c():
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+
+@pytest.fixture
+def _interruptible():
+    """SIGINT itself is ignored in a job that a shell runs in the background."""
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGUSR1, previous)
+
+
+@pytest.mark.usefixtures("_interruptible")
+def test_ctrl_c_while_waiting_for_a_token_loses_none(program, expected):
+    anything = np.full(9, -1, np.int32)
+    generation = program.generate(PROMPT, allowed=anything)
+    assert next(generation) == expected[0]
+    threading.Timer(0.5, ctrl_c).start()
+    with pytest.raises(KeyboardInterrupt):
+        next(generation)
+    for _ in range(2):
+        received = generation.received
+        generation.allow(anything)
+        eventually(lambda before=received: generation.received > before)
+    assert next(generation) == expected[1]
+    assert next(generation) == expected[2]
+
+
+@pytest.mark.usefixtures("_interruptible")
+def test_ctrl_c_undoes_a_load(client, model):
+    reports = []
+
+    def interrupt_once(*report):
+        reports.append(report)
+        if len(reports) == 1:
+            ctrl_c()
+
+    with pytest.raises(KeyboardInterrupt):
+        client.load(model.graph, weights=model.weights, on_progress=interrupt_once)
+    eventually(lambda: not client.status().graphs)
+
+
+def test_inputs_that_are_not_by_name(client):
+    graph = mixed_graph()
+    for inputs in (X, [X], {graph.buffers["x"]: X}):
+        with pytest.raises(GraphError, match="dict of arrays by name"):
+            client.submit(graph, inputs)
+
+
+def test_every_sequence_has_a_row_in_a_step(client, model):
+    program = client.load(model.graph, weights=model.weights, context=600, sequences=600)
+    assert len(program.step({"tokens": [5] * 600}, sampled=600)["next_token"]) == 600

@@ -153,3 +153,11 @@ def test_the_number_of_nodes_is_limited(monkeypatch):
     graph.add_node("add", "first")
     with pytest.raises(GraphError, match="at most 1 nodes"):
         graph.add_node("add", "second")
+
+
+def test_set_inputs_refuses_a_lone_buffer_or_name():
+    graph = Graph()
+    x, node = graph.input("x", (4,)), graph.add_node("add", "sum")
+    for lone in (x, "xx"):
+        with pytest.raises(GraphError, match="a list of buffers"):
+            graph.set_inputs(node, lone)
