@@ -31,9 +31,9 @@ def q4_k_m(smollm2_f16):
     ("path", "kernel", "tokens"),
     [
         ("decode-float", "matvec_float", 16),
-        ("decode-int8", "matvec_int8", 64),
+        ("decode-int8", "matvec_int8", 128),
         ("prefill-float", "matvec_float", 32),
-        ("prefill-int8", "matvec_int8", 64),
+        ("prefill-int8", "matvec_int8", 128),
         ("prefill-tiles", "matmul_tiles", 64),
     ],
 )
