@@ -47,9 +47,8 @@ def server(*command: object) -> Iterator[int]:
             while not is_healthy(port):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
-                    sys.exit(
-                        f"{arguments[0]} did not start:\n{log.read()[-2000:].decode(errors='replace')}"
-                    )
+                    said = log.read()[-2000:].decode(errors="replace")
+                    sys.exit(f"{arguments[0]} did not start:\n{said}")
                 time.sleep(0.1)
             yield port
         finally:

@@ -5,7 +5,7 @@
 #include "logits.glsl"
 
 layout(binding = 1) readonly buffer Table { uint table[]; };
-layout(binding = 2) writeonly buffer Result { float result[]; };
+layout(binding = 2) coherent writeonly buffer Result { float result[]; };
 
 void store(uint mask_at, uint id, float value) {
     const bool allowed = mask_at == 0 || (table[mask_at + id / 32] >> id % 32 & 1) == 1;

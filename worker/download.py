@@ -16,7 +16,7 @@ from lahar.protocol.values import Array
 from lahar.worker.executor import Executor
 
 _BATCHES_AT_ONCE = 64
-_PIECES_IN_FLIGHT = 8
+_PIECES_IN_FLIGHT = 4
 
 Part: TypeAlias = m.Batch | m.WeightData | m.WeightInFile
 

@@ -13,7 +13,7 @@ from lahar.protocol.steps import PAGE_TOKENS, Run, Sampling, Steering
 from lahar.protocol.timing import DispatchInfo
 from lahar.protocol.values import Array
 
-PIECE_BYTES = 8 * 2**20
+PIECE_BYTES = 32 * 2**20
 """Weights stream in pieces of at most this size, unless one quantised row is larger."""
 
 _GREEDY = Sampling()

@@ -18,7 +18,7 @@ from lahar.protocol.client.arrays import (
 )
 from lahar.protocol.client.link import Exchange, Holding, Link, open_link
 from lahar.protocol.codec import Frame
-from lahar.protocol.errors import LaharError, explain
+from lahar.protocol.errors import GraphError, LaharError, explain
 from lahar.protocol.graph import Graph
 from lahar.protocol.steps import Sampling
 from lahar.protocol.timing import TimingEvent
@@ -95,6 +95,8 @@ class AsyncClient:
         on_progress: Callable[[int, int], object] | None,
         **fields: Any,
     ) -> "AsyncProgram":
+        if not (isinstance(graph, Graph) and isinstance(weights, Mapping)):
+            raise GraphError("a model is loaded as model.graph, with weights=model.weights")
         graph = graph.copy()
         holding = Holding(weight_bytes(graph, weights), on_timing)
         fields |= {"graph": graph._to_document(), "wants_timing": on_timing is not None}
@@ -185,12 +187,12 @@ class AsyncProgram:
         sampling: Sampling | None = None,
         stop_tokens: Iterable[int] = (),
         logprobs: int | None = None,
-        allowed: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
     ) -> "AsyncGeneration":
         """Starts to continue the prompt, greedily by default. Requests that overlap share steps.
 
         `logprobs` asks for each token's log-probability, and for that many of the likeliest.
-        `allowed` masks the first token, and makes each later one wait for `allow`.
+        A `mask` limits the first token, and makes each later one wait for `allow`.
         """
         exchange = self._ask(
             m.Generate,
@@ -199,7 +201,7 @@ class AsyncProgram:
             sampling=sampling or Sampling(),
             stop_tokens=token_ids(stop_tokens),
             logprobs=logprobs,
-            allowed=None if allowed is None else bitmask(allowed),
+            allowed=None if mask is None else bitmask(mask),
         )
         return AsyncGeneration(exchange, self)
 
@@ -240,11 +242,11 @@ class AsyncGeneration:
         # Wakes a task that is waiting for the next token.
         self._exchange.deliver(m.Done(request=self._exchange.request))
 
-    def allow(self, allowed: ArrayLike) -> None:
+    def allow(self, mask: ArrayLike) -> None:
         """Masks the next token: bit `id % 32` of word `id // 32` is set for each allowed id."""
         ids: dict[str, Any] = {"request": self._exchange.request, "program": self._program._id}
         if not self._is_closed:
-            self._program._link.notify(m.Allow(**ids, allowed=bitmask(allowed)))
+            self._program._link.notify(m.Allow(**ids, allowed=bitmask(mask)))
 
     def __aiter__(self) -> Self:
         return self

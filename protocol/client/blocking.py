@@ -174,7 +174,7 @@ class Program(_Closing):
         sampling: Sampling | None = None,
         stop_tokens: Iterable[int] = (),
         logprobs: int | None = None,
-        allowed: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
     ) -> "Generation":
         """See `AsyncProgram.generate`."""
         start = partial(
@@ -184,7 +184,7 @@ class Program(_Closing):
             sampling=sampling,
             stop_tokens=stop_tokens,
             logprobs=logprobs,
-            allowed=allowed,
+            mask=mask,
         )
         return Generation(self._portal, self._portal.call(start))
 
@@ -216,9 +216,9 @@ class Generation(_Closing):
         """Set with the first token: how much of the prompt the prefix cache held."""
         return self._inner.cached_tokens
 
-    def allow(self, allowed: ArrayLike) -> None:
+    def allow(self, mask: ArrayLike) -> None:
         """See `AsyncGeneration.allow`."""
-        self._portal.call(partial(self._inner.allow, allowed))
+        self._portal.call(partial(self._inner.allow, mask))
 
     def __iter__(self) -> Self:
         return self

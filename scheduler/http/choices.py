@@ -56,7 +56,7 @@ class Choice:
             sampling=task.sampling,
             stop_tokens=job.stop_tokens,
             logprobs=job.logprobs,
-            allowed=grammar.allowed if grammar else None,
+            mask=grammar.allowed if grammar else None,
         ) as generation:
             async for token in generation:
                 self._count(generation.cached_tokens)

@@ -72,14 +72,15 @@ class Pipeline:
     ) -> None:
         self._flights[self.next_step] = Flight(self.next_step, phase, runs, time.monotonic_ns())
         for stage in self._stages:
+            wanted = tuple(name for name in outputs if name in stage.writes)
             self._to_stage(
                 m.Step(
                     epoch=self._epoch,
                     stage=stage.index,
                     step=self.next_step,
-                    runs=tuple(runs),
+                    runs=tuple(runs if wanted else map(_unsteered, runs)),
                     inputs={name: array for name, array in inputs.items() if name in stage.reads},
-                    outputs=tuple(name for name in outputs if name in stage.writes),
+                    outputs=wanted,
                     fed_input=fed_input,
                 )
             )
@@ -91,3 +92,8 @@ class Pipeline:
         flight.outputs |= done.outputs
         flight.spans[done.stage] = done.span
         return self._flights.pop(done.step) if len(flight.spans) == len(self._stages) else None
+
+
+def _unsteered(run: Run) -> Run:
+    """Masks are large, and matter only to the stage that returns the tokens."""
+    return run.model_copy(update={"steering": None}) if run.steering else run

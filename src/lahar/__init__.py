@@ -1,90 +1,21 @@
 """Runs a language model, or any compute graph, across Vulkan GPUs.
 
-The names here are the public interface. Subpackages are internal, and may change in any release.
+The names in `__all__` are the public interface. Submodules are internal, and may change in any
+release. The names are imported on first use, so that a worker process does not pay for them.
 """
 
-from lahar.local import local_cluster
-from lahar.protocol.client.asynchronous import (
-    AsyncClient,
-    AsyncGeneration,
-    AsyncProgram,
-    connect_async,
-)
-from lahar.protocol.client.blocking import Client, Generation, Program, connect
-from lahar.protocol.errors import GraphError, LaharError, ModelError
-from lahar.protocol.graph import (
-    BottleneckKind,
-    Buffer,
-    BufferKind,
-    CriticalPathNode,
-    Edge,
-    ExecDomain,
-    Graph,
-    GraphAnalysis,
-    HardwareInfo,
-    Hotspot,
-    Node,
-    NodeAnalysis,
-    OpCost,
-    OpCount,
-    OpType,
-    TensorType,
-)
-from lahar.protocol.messages import ClusterStatus, Logprobs, ServingStatus, WorkerStatus
-from lahar.protocol.steps import Sampling
-from lahar.protocol.timing import (
-    DispatchInfo,
-    Placed,
-    Recorded,
-    StagePlacement,
-    StageSpan,
-    StepTimed,
-    TimingEvent,
-)
-from lahar.scheduler.models import Model, TextStream, Tokenizer
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "AsyncClient",
-    "AsyncGeneration",
-    "AsyncProgram",
-    "BottleneckKind",
-    "Buffer",
-    "BufferKind",
-    "Client",
-    "ClusterStatus",
-    "CriticalPathNode",
-    "DispatchInfo",
-    "Edge",
-    "ExecDomain",
-    "Generation",
-    "Graph",
-    "GraphAnalysis",
-    "GraphError",
-    "HardwareInfo",
-    "Hotspot",
-    "LaharError",
-    "Logprobs",
-    "Model",
-    "ModelError",
-    "Node",
-    "NodeAnalysis",
-    "OpCost",
-    "OpCount",
-    "OpType",
-    "Placed",
-    "Program",
-    "Recorded",
-    "Sampling",
-    "ServingStatus",
-    "StagePlacement",
-    "StageSpan",
-    "StepTimed",
-    "TensorType",
-    "TextStream",
-    "TimingEvent",
-    "Tokenizer",
-    "WorkerStatus",
-    "connect",
-    "connect_async",
-    "local_cluster",
-]
+if TYPE_CHECKING:
+    from lahar.api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        api = import_module("lahar.api")
+        if name != "__all__" and name not in api.__all__:
+            raise AttributeError(f"module 'lahar' has no attribute {name!r}")
+        return getattr(api, name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__getattr__("__all__")]

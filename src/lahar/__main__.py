@@ -1,3 +1,16 @@
-from lahar.cli import main
+"""The entry point of the `lahar` command."""
 
-main()
+import signal
+import sys
+
+
+def main() -> None:
+    try:
+        from lahar.cli import main as run_command
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    run_command()
+
+
+if __name__ == "__main__":
+    main()

@@ -96,7 +96,7 @@ async def test_penalties_biases_masks_and_logprobs_share_steps(tiny_folder, refe
         program = served.program
         penalised = program.generate(prompt, max_tokens=20, sampling=steered)
         plain = program.generate(prompt, max_tokens=20)
-        masked = program.generate(prompt, max_tokens=20, logprobs=5, allowed=mask_of(masks[0]))
+        masked = program.generate(prompt, max_tokens=20, logprobs=5, mask=mask_of(masks[0]))
         plain_tokens, penalised_tokens = await collect(plain), await collect(penalised)
         masked_tokens, logprobs = [], []
         async for token in masked:
@@ -133,14 +133,14 @@ async def test_other_clients_share_the_engine_and_its_cache(tiny_folder):
                 assert (await collect(generation), generation.cached_tokens) == (expected, 64)
                 with pytest.raises(LaharError, match="only generates"):
                     await program.step({"tokens": [1]})
-                await anext(program.generate(prompt, allowed=mask_of([8])))
+                await anext(program.generate(prompt, mask=mask_of([8])))
             await idle_status(client)
-            await anext((await client.attach()).generate(prompt, allowed=mask_of([8])))
+            await anext((await client.attach()).generate(prompt, mask=mask_of([8])))
         await idle_status(served.client)
 
         async with lahar.connect_async(address) as client:
             program = await client.attach()
-            await anext(held := program.generate(prompt, allowed=mask_of([8])))
+            await anext(held := program.generate(prompt, mask=mask_of([8])))
             served.program.close()
             with pytest.raises(LaharError, match="closed"):
                 await anext(held)
@@ -154,12 +154,12 @@ async def test_bad_settings_end_that_request_alone(tiny_folder):
         for options, complaint in [
             ({"sampling": Sampling(logit_bias={VOCABULARY: 1})}, "ids end at 271"),
             ({"logprobs": 21}, "count 21"),
-            ({"allowed": mask_of([280])}, "allows no token"),
-            ({"allowed": [0.5]}, "int32"),
+            ({"mask": mask_of([280])}, "allows no token"),
+            ({"mask": [0.5]}, "int32"),
         ]:
             with pytest.raises(GraphError, match=complaint):
                 await anext(served.program.generate([5], **options))
-        generation = served.program.generate([5], allowed=mask_of([8]))
+        generation = served.program.generate([5], mask=mask_of([8]))
         assert await anext(generation) == 8
         generation.allow(mask_of([]))
         with pytest.raises(GraphError, match="allows no token"):

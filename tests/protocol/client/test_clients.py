@@ -170,13 +170,13 @@ def test_stored_weights_must_be_the_right_bytes(client):
 
 
 def test_a_weight_larger_than_the_credit_streams_in_pieces(client):
-    table, graph = np.arange(20 * 2**20, dtype=np.float32).reshape(-1, 1024), Graph()
+    table, graph = np.arange(40 * 2**20, dtype=np.float32).reshape(-1, 1024), Graph()
     ids = graph.input("ids", ("tokens",), "i32")
     graph.output(graph.apply("embed", ids, graph.weight("table", table), name="rows"))
     progress = []
     program = client.load(graph, on_progress=lambda *sizes: progress.append(sizes))
-    assert progress == [(8 * 2**20 * piece, table.nbytes) for piece in range(1, 11)]
-    assert np.array_equal(program.step({"ids": range(0, 20480, 999)})["rows"], table[::999])
+    assert progress == [(32 * 2**20 * piece, table.nbytes) for piece in range(1, 6)]
+    assert np.array_equal(program.step({"ids": range(0, 40960, 999)})["rows"], table[::999])
 
 
 def test_timing_events_come_before_the_result(client):
@@ -296,7 +296,7 @@ def _interruptible():
 @pytest.mark.usefixtures("_interruptible")
 def test_ctrl_c_while_waiting_for_a_token_loses_none(program, expected):
     anything = np.full(9, -1, np.int32)
-    generation = program.generate(PROMPT, allowed=anything)
+    generation = program.generate(PROMPT, mask=anything)
     assert next(generation) == expected[0]
     threading.Timer(0.5, ctrl_c).start()
     with pytest.raises(KeyboardInterrupt):
@@ -333,3 +333,9 @@ def test_inputs_that_are_not_by_name(client):
 def test_every_sequence_has_a_row_in_a_step(client, model):
     program = client.load(model.graph, weights=model.weights, context=600, sequences=600)
     assert len(program.step({"tokens": [5] * 600}, sampled=600)["next_token"]) == 600
+
+
+def test_a_model_in_place_of_its_graph_or_weights(client, model):
+    for graph, weights in ((model, None), (model.graph, model)):
+        with pytest.raises(GraphError, match=r"weights=model\.weights"):
+            client.load(graph, weights=weights)
