@@ -69,8 +69,10 @@ async def serve_connections(app: ASGIApp, listener: socket.socket, log: Logger) 
 
 async def _close_when_cancelled(stream: trio.SocketStream) -> None:
     """Hypercorn shields its writes from cancellation, so only this can interrupt one."""
-    with stream.socket:
+    try:
         await trio.sleep_forever()
+    finally:
+        stream.socket.close()
 
 
 class _Connection:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from lahar.protocol.errors import ModelError
@@ -29,7 +30,6 @@ from lahar.scheduler.models import Model, TextStream
 
 # Far apart, so that neighbouring seeds share no choices.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
-_MAX_CHARACTER_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -143,10 +143,11 @@ class Planner:
         return Job(request, tasks, logprobs, stops)
 
     def _continuing(self, prompt: list[int]) -> TextStream:
-        """A continuation keeps its leading space, and can finish the prompt's last character."""
+        """A continuation keeps its leading space, unless the prompt has no text."""
         decoder = self._tokenizer.stream()
-        for token in prompt[-_MAX_CHARACTER_BYTES:]:
+        for token in islice(filter(self._tokenizer.visible, prompt), 1):
             decoder.push(token)
+            decoder.flush()
         return decoder
 
     def _render(self, request: ChatRequest, tools: list[Tool]) -> str:
