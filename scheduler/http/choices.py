@@ -13,6 +13,8 @@ from lahar.scheduler.http.jobs import Job, Task
 from lahar.scheduler.http.stops import StopFilter
 
 _MAX_DELTAS_AT_ONCE = 64
+# A write costs several times what the rest of a token does, in the loop that feeds the GPU.
+_MIN_WRITE_GAP_S = 0.02
 
 
 class Score(NamedTuple):
@@ -46,10 +48,11 @@ class Choice:
     async def run(
         self, program: AsyncProgram, emit: Callable[["Choice", list[Delta]], Awaitable[None]]
     ) -> None:
-        """Tokens that have already arrived are emitted together."""
+        """Tokens that come in quick succession, or have already come, are emitted together."""
         job, task, grammar = self._job, self._task, self._task.grammar
         wanted = job.request.max_completion_tokens or job.request.max_tokens or program.context
         deltas: list[Delta] = []
+        due_s = 0.0
         with program.generate(
             task.prompt,
             max_tokens=min(wanted, program.context),
@@ -70,9 +73,10 @@ class Choice:
                 deltas.append(self._read(token, generation.logprobs, finish_reason))
                 if deltas[-1].finish_reason:
                     break
-                if generation.received <= self.tokens or len(deltas) >= _MAX_DELTAS_AT_ONCE:
+                is_due = self.last_token_s >= due_s and generation.received <= self.tokens
+                if is_due or self.tokens == 1 or len(deltas) >= _MAX_DELTAS_AT_ONCE:
                     await emit(self, deltas)
-                    deltas = []
+                    deltas, due_s = [], self.last_token_s + _MIN_WRITE_GAP_S
         await emit(self, deltas)
 
     def _count(self, cached_tokens: int) -> None:

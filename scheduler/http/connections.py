@@ -1,19 +1,20 @@
 """Accepts connections, and has hypercorn speak HTTP on each.
 
-Hypercorn's own accept loop cannot end a write to a client that has stopped reading, and an
-exception on any connection ends it. Here a connection's trouble ends that connection alone.
+Left to itself, hypercorn cannot end a write to a client that has stopped reading, and an
+exception on any connection ends them all. Here a connection's trouble is its own.
 """
 
 import logging
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
+from hypercorn.events import Event, RawData
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
@@ -55,11 +56,7 @@ async def serve_connections(app: ASGIApp, listener: socket.socket, log: Logger) 
 
     async def serve(stream: trio.SocketStream) -> None:
         try:
-            async with trio.open_nursery() as nursery:
-                connection = cast(Any, _Connection(stream, nursery.cancel_scope))
-                nursery.start_soon(_close_when_cancelled, stream)
-                await TCPServer(wrapped, config, context, ConnectionState({}), connection)
-                nursery.cancel_scope.cancel()
+            await _Connection(wrapped, config, context, ConnectionState({}), cast(Any, stream))
         except Exception as error:
             log.warning("dropped a connection", reason=repr(error))
 
@@ -67,45 +64,45 @@ async def serve_connections(app: ASGIApp, listener: socket.socket, log: Logger) 
     await trio.serve_listeners(serve, [accepting])
 
 
-async def _close_when_cancelled(stream: trio.SocketStream) -> None:
-    """Hypercorn shields its writes from cancellation, so only this can interrupt one."""
-    try:
-        await trio.sleep_forever()
-    finally:
-        stream.socket.close()
+class _Connection(TCPServer):
+    """Cancels all work for its client, once that has left or stopped reading."""
 
+    async def run(self) -> None:
+        self._socket = cast(trio.SocketStream, self.stream).socket
+        with trio.CancelScope() as self._work:
+            await super().run()
 
-class _Connection:
-    """A stream that cancels all work for its client, once that has left or stopped reading."""
+    async def _read_data(self) -> None:
+        await super()._read_data()
+        self._work.cancel()
 
-    def __init__(self, stream: trio.SocketStream, scope: trio.CancelScope) -> None:
-        self.socket = stream.socket
-        self.send_eof = stream.send_eof
-        self.aclose = stream.aclose
-        self._stream = stream
-        self._scope = scope
+    async def protocol_send(self, event: Event) -> None:
+        if not isinstance(event, RawData):
+            return await super().protocol_send(event)
+        # Taking the lock and trio's own send would each cost a token another turn of the loop.
+        rest = event.data if self.send_lock.locked() else self._write(event.data)
+        if rest:
+            await self._write_slowly(rest)
+        return None
 
-    async def receive_some(self, max_bytes: int) -> bytes:
+    def _write(self, data: bytes) -> bytes:
+        """Returns what there was no room for."""
         try:
-            data = await self._stream.receive_some(max_bytes)
-        except (trio.BrokenResourceError, trio.ClosedResourceError):
-            data = b""
-        if not data:
-            self._scope.cancel()
-        return data
-
-    async def send_all(self, data: bytes) -> None:
-        rest = memoryview(data)
-        try:
-            while rest := rest[self._send_some(rest) :]:
-                with trio.fail_after(STALL_TIMEOUT_S):
-                    await self.socket.wait_writable()
-        except (OSError, trio.ClosedResourceError, trio.TooSlowError):
-            self._scope.cancel()
-
-    def _send_some(self, data: memoryview) -> int:
-        # Trio's own send would cost each token another turn of the loop.
-        try:
-            return os.write(self.socket.fileno(), data)
+            return data[os.write(self._socket.fileno(), data) :]
         except BlockingIOError:
-            return 0
+            return data
+        except OSError:
+            self._work.cancel()
+            return data
+
+    async def _write_slowly(self, rest: bytes) -> None:
+        try:
+            with suppress(trio.ClosedResourceError, trio.TooSlowError):
+                async with self.send_lock:
+                    while rest := self._write(rest):
+                        with trio.fail_after(STALL_TIMEOUT_S):
+                            await self._socket.wait_writable()
+        finally:
+            # Nothing can follow half a message.
+            if rest:
+                self._work.cancel()
