@@ -27,11 +27,12 @@ test: $(VENV)/has-dev vulkan
 
 # The kernel tests on a lavapipe that has cooperative matrices. Its validation layer needs a newer
 # C++ library than the system's, which NumPy would load first.
-test-tiles: $(VENV)/has-dev vulkan .tools/lavapipe/done
+test-tiles: $(VENV)/has-dev vulkan tools
 	driver=$$(ls "$(LAVAPIPE)"/share/vulkan/icd.d/lvp_icd*.json) && \
 	LD_PRELOAD="$(LAVAPIPE)/lib/libstdc++.so.6" \
 	VK_DRIVER_FILES="$$driver" VK_ICD_FILENAMES="$$driver" \
-	VK_LAYER_PATH="$(LAVAPIPE)/share/vulkan/explicit_layer.d" $(PYTEST) tests/worker $(ARGS)
+	VK_LAYER_PATH="$(LAVAPIPE)/share/vulkan/explicit_layer.d" $(PYTEST) $(ARGS) tests/worker \
+		tests/system/test_quantised.py::test_cooperative_matrices_stay_close_to_fp32
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check

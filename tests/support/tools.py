@@ -22,16 +22,6 @@ def llama_quantize():
     return need(shutil.which("llama-quantize", path=path), "no llama-quantize; see `make tools`")
 
 
-def recent_lavapipe():
-    """The environment for a lavapipe with cooperative matrices, and a layer that knows them."""
-    folder = TOOLS / "lavapipe" / "share" / "vulkan"
-    driver = need(next(folder.glob("icd.d/lvp_*"), None), "no recent lavapipe; see `make tools`")
-    return only_driver(driver) | {
-        "VK_LAYER_PATH": str(folder / "explicit_layer.d"),
-        "LD_PRELOAD": str(TOOLS / "lavapipe" / "lib" / "libstdc++.so.6"),
-    }
-
-
 def system_lavapipe():
     found = Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json")
     return need(next(found, None), "Mesa's lavapipe is not installed")

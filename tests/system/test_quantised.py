@@ -7,8 +7,10 @@ import sys
 
 import pytest
 
+from lahar.worker.devices import list_devices
+from lahar.worker.vulkan.info import choose_device
 from support.divergence import TEXT
-from support.tools import ROOT, llama_quantize, need, recent_lavapipe
+from support.tools import ROOT, llama_quantize, need
 
 pytestmark = pytest.mark.hub
 
@@ -34,15 +36,22 @@ def q4_k_m(smollm2_f16):
         ("decode-int8", "matvec_int8", 128),
         ("prefill-float", "matvec_float", 32),
         ("prefill-int8", "matvec_int8", 128),
-        ("prefill-tiles", "matmul_tiles", 64),
     ],
 )
 def test_predictions_stay_close_to_fp32(q4_k_m, path, kernel, tokens):
+    check_divergence(q4_k_m, path, kernel, tokens)
+
+
+def test_cooperative_matrices_stay_close_to_fp32(q4_k_m):
+    if not choose_device(list_devices(), "auto").tile:
+        pytest.skip("the device has no cooperative matrices; see `make test-tiles`")
+    check_divergence(q4_k_m, "prefill-tiles", "matmul_tiles", 64)
+
+
+def check_divergence(model, path, kernel, tokens):
     tokens = 512 if os.environ.get("LAHAR_THOROUGH") else tokens
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-    if path == "prefill-tiles":
-        environment |= recent_lavapipe()
-    command = [sys.executable, "-m", "support.divergence", q4_k_m, path, f"--tokens={tokens}"]
+    command = [sys.executable, "-m", "support.divergence", model, path, f"--tokens={tokens}"]
     print(figures := json.loads(subprocess.check_output(command, env=environment)))
     assert kernel in figures["kernels"]
     assert 0 <= figures["mean_kl"] < MAX_MEAN_KL
