@@ -93,6 +93,7 @@ def bursts(port: int) -> tuple[list[float], list[float]]:
                 median(clients.map(lambda prompt: complete(port, prompt, OUTPUT), prompts))
             )
             rates.append(CLIENTS * OUTPUT / (time.perf_counter() - started))
+            print(f"{rates[-1]:,.0f} tokens/s, first after {waits[-1]:.2f} s", file=sys.stderr)
     return rates[WARM_UPS:], waits[WARM_UPS:]
 
 
