@@ -65,6 +65,8 @@ def is_healthy(port: int) -> bool:
 def complete(port: int, prompt: list[int], tokens: int) -> float:
     """Streams one completion. Returns the seconds to its first chunk."""
     body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    # These ids are bytes above 127. llama-server fails an answer that is not valid UTF-8.
+    body["logit_bias"] = dict.fromkeys(range(3 + 128, 3 + 256), -100)
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     with closing(HTTPConnection("127.0.0.1", port)) as connection:
         started = time.perf_counter()

@@ -43,9 +43,10 @@ ONE_TOKEN_INT8 = (
 FEW_TOKENS_INT8 = (Recipe(128, 2), Recipe(64, 2), Recipe(256, 1, pairs=2))
 FLOAT = (
     Recipe(256, 4),
-    Recipe(256, 2, pairs=2, ahead=True),
+    Recipe(256, 1, subgroups=2),
     Recipe(256, 2, subgroups=2, ahead=True),
-    Recipe(256, 2, subgroups=4),
+    Recipe(256, 1, subgroups=4),
+    Recipe(256, 2, subgroups=8),
 )
 # Loads are what a software device pays for. Sharing x among more rows repays the longer compile
 # from this many weights on.
