@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import trio
 
@@ -15,6 +15,10 @@ from lahar.scheduler.http.stops import StopFilter
 _MAX_DELTAS_AT_ONCE = 64
 # A write costs several times what the rest of a token does, in the loop that feeds the GPU.
 _MIN_WRITE_GAP_S = 0.02
+_PAUSE_CHECK_S = 0.25
+
+Emit: TypeAlias = Callable[["Choice", list["Delta"]], Awaitable[None]]
+"""It must take its place in the output before it first waits."""
 
 
 class Score(NamedTuple):
@@ -44,14 +48,13 @@ class Choice:
         self._task = task
         self._stops = StopFilter(job.request.stop)
         self._offset = 0
+        self._held: list[Delta] = []
+        self._begun, self._ended = trio.Event(), trio.Event()
 
-    async def run(
-        self, program: AsyncProgram, emit: Callable[["Choice", list[Delta]], Awaitable[None]]
-    ) -> None:
+    async def run(self, program: AsyncProgram, emit: Emit) -> None:
         """Tokens that come in quick succession, or have already come, are emitted together."""
         job, task, grammar = self._job, self._task, self._task.grammar
         wanted = job.request.max_completion_tokens or job.request.max_tokens or program.context
-        deltas: list[Delta] = []
         due_s = 0.0
         with program.generate(
             task.prompt,
@@ -70,19 +73,36 @@ class Choice:
                         finish_reason = "stop"
                     elif not finish_reason:
                         generation.allow(grammar.allowed)
+                deltas = self._held
                 deltas.append(self._read(token, generation.logprobs, finish_reason))
                 if deltas[-1].finish_reason:
                     break
                 is_due = self.last_token_s >= due_s and generation.received <= self.tokens
                 if is_due or self.tokens == 1 or len(deltas) >= _MAX_DELTAS_AT_ONCE:
+                    self._held, due_s = [], self.last_token_s + _MIN_WRITE_GAP_S
                     await emit(self, deltas)
-                    deltas, due_s = [], self.last_token_s + _MIN_WRITE_GAP_S
-        await emit(self, deltas)
+        self._begun.set()
+        self._ended.set()
+        await emit(self, self._held)
+
+    async def emit_in_pauses(self, emit: Emit) -> None:
+        """Beside `run`, for when the next token is slow to come. A timeout on each costs more."""
+        await self._begun.wait()
+        while True:
+            seen = self.tokens
+            with trio.move_on_after(_PAUSE_CHECK_S):
+                await self._ended.wait()
+            if self._ended.is_set():
+                return
+            if self._held and self.tokens == seen:
+                deltas, self._held = self._held, []
+                await emit(self, deltas)
 
     def _count(self, cached_tokens: int) -> None:
         self.last_token_s = time.monotonic()
         if not self.tokens:
             self.first_token_s, self.cached_tokens = self.last_token_s, cached_tokens
+            self._begun.set()
         self.tokens += 1
 
     def _read(self, token: int, logprobs: Logprobs | None, finish_reason: str | None) -> Delta:

@@ -1,7 +1,7 @@
 """Answers a request for completions, from its body to its last byte."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import trio
@@ -110,7 +110,10 @@ async def _stream(
             await output.write(events)
 
     await output.begin_events()
-    await _run(program, choices, emit)
+    async with trio.open_nursery() as nursery:
+        for choice in choices:
+            nursery.start_soon(choice.run, program, emit)
+            nursery.start_soon(choice.emit_in_pauses, emit)
     return reply.last_events(choices)
 
 
@@ -120,15 +123,7 @@ async def _gather(program: AsyncProgram, choices: list[Choice], reply: Reply, _:
     async def emit(choice: Choice, deltas: list[Delta]) -> None:
         gathered[choice.index] += deltas
 
-    await _run(program, choices, emit)
-    return await trio.to_thread.run_sync(reply.whole, choices, gathered)
-
-
-async def _run(
-    program: AsyncProgram,
-    choices: list[Choice],
-    emit: Callable[[Choice, list[Delta]], Awaitable[None]],
-) -> None:
     async with trio.open_nursery() as nursery:
         for choice in choices:
             nursery.start_soon(choice.run, program, emit)
+    return await trio.to_thread.run_sync(reply.whole, choices, gathered)

@@ -6,6 +6,7 @@ exception on any connection ends them all. Here a connection's trouble is its ow
 
 import logging
 import os
+import resource
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +27,8 @@ from lahar.protocol.logs import Logger
 STALL_TIMEOUT_S = 30
 # Longer than clients keep an idle connection, or they would send on one that is being closed.
 IDLE_TIMEOUT_S = 120
+# Well over the longest queue, and the most that every macOS grants.
+_OPEN_FILES = 10_240
 
 
 @contextmanager
@@ -40,6 +43,15 @@ def listening(host: str, port: int) -> Iterator[socket.socket]:
         ) from None
     with listener:
         yield listener
+
+
+def allow_many_connections() -> None:
+    """The usual limit on open files is reached before the queue's, and clients would then hang."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def url_of(listener: socket.socket) -> str:

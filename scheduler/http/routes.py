@@ -25,10 +25,13 @@ _PLANNING_THREADS = 8
 def application(engine: Engine, planner: Planner, client: AsyncClient, log: Logger) -> Starlette:
     name, created, metrics = engine.model.name, int(time.time()), Metrics()
     shared = engine, trio.CapacityLimiter(_PLANNING_THREADS), metrics, log
+    described = {"id": name, "object": "model", "created": created, "owned_by": "lahar"}
 
     async def models(_: Request) -> Response:
-        model = {"id": name, "object": "model", "created": created, "owned_by": "lahar"}
-        return JSONResponse({"object": "list", "data": [model]})
+        return JSONResponse({"object": "list", "data": [described]})
+
+    async def model(_: Request) -> Response:
+        return JSONResponse(described)
 
     async def health(_: Request) -> Response:
         engine.program()
@@ -51,6 +54,8 @@ def application(engine: Engine, planner: Planner, client: AsyncClient, log: Logg
         Route("/v1/chat/completions", chat, methods=["POST"]),
         Route("/v1/completions", completions, methods=["POST"]),
         Route("/v1/models", models),
+        Route("/v1/models/", models),
+        Route("/v1/models/{name:path}", model),
         Route("/health", health),
         Route("/status", status),
         Route("/metrics", scrape),
@@ -60,7 +65,8 @@ def application(engine: Engine, planner: Planner, client: AsyncClient, log: Logg
         if isinstance(error, ApiError):
             return error.response()
         assert isinstance(error, HTTPException)
-        asked, known = request.scope["path"][:100], ", ".join(route.path for route in routes)
+        asked = request.scope["path"][:100]
+        known = ", ".join(route.path for route in routes if "/models/" not in route.path)
         message = f"there is no {request.method} {asked}; the routes are {known}"
         response = ApiError(message, status=error.status_code).response()
         response.headers.update(error.headers or {})

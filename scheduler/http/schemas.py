@@ -42,6 +42,13 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _few_biases(value: object) -> object:
+    """Pydantic counts a dict only after it has checked every entry, and holds the GIL meanwhile."""
+    if isinstance(value, dict) and len(value) > MAX_BIASES:
+        raise ValueError(f"its {len(value):,} entries are over the limit of {MAX_BIASES:,}")
+    return value
+
+
 class StreamOptions(_Fields):
     include_usage: bool = False
 
@@ -53,6 +60,17 @@ class JsonSchema(_Fields):
 class ResponseFormat(_Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_stray_schema(cls, fields: object) -> object:
+        """Ignored as unknown fields are, it would leave the answer free."""
+        match fields:
+            case {"json_schema": {"schema": dict()}}:
+                return fields
+            case {"schema": dict()} | {"json_schema": {"type": _} | {"properties": _}}:
+                raise ValueError("use the type json_schema, with the schema in json_schema.schema")
+        return fields
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> "ResponseFormat":
@@ -78,7 +96,7 @@ class GenerationRequest(_Fields):
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
     logit_bias: Annotated[
-        dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=MAX_BIASES)
+        dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)
     ] = {}
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Annotated[list[_Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)] = []
@@ -144,6 +162,12 @@ class Message(_Fields):
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
     tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _has_its_content(self) -> "Message":
+        if self.role == "user" and "content" not in self.model_fields_set:
+            raise ValueError("a user's message needs content")
+        return self
 
 
 class Function(_Fields):

@@ -8,7 +8,12 @@ from lahar.protocol.client.asynchronous import connect_async
 from lahar.protocol.errors import sole_error
 from lahar.protocol.logs import Logger
 from lahar.scheduler.config import SchedulerConfig
-from lahar.scheduler.http.connections import listening, serve_connections, url_of
+from lahar.scheduler.http.connections import (
+    allow_many_connections,
+    listening,
+    serve_connections,
+    url_of,
+)
 from lahar.scheduler.http.engine import Engine
 from lahar.scheduler.http.gate import Gate
 from lahar.scheduler.http.jobs import Planner
@@ -25,6 +30,7 @@ async def serve_http(
     With `must_load`, a first load that fails is an error, and not a reason to wait for workers.
     """
     engine = Engine(model, config)
+    allow_many_connections()
     with listening(config.host, config.port) as listener, sole_error():
         log.info(f"the API is at {url_of(listener)}/v1")
         async with connect_async(scheduler.address) as client, trio.open_nursery() as nursery:

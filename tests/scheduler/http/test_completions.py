@@ -223,6 +223,8 @@ def test_json_mode_gives_an_object_and_a_number_can_end(server, favour):
 
 def test_models_status_and_metrics(server):
     assert [model.id for model in server.client.models.list()] == ["tiny"]
+    for name in ("tiny", "any/name"):
+        assert server.client.models.retrieve(name) == server.client.models.list().data[0]
     status = server.status()
     assert (status["model"], status["ready"], status["context"]) == ("tiny", True, 32768)
     assert [(w["name"], w["device"], w["layers"]) for w in status["workers"]] == [

@@ -1,5 +1,6 @@
 """Starting a server, its key, and the loss of a worker."""
 
+import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -108,6 +109,22 @@ def test_a_scheduler_serves_whenever_it_has_its_workers(tmp_path, folder):
 )
 def test_a_mistake_gives_one_line_before_anything_listens(flags, cause):
     assert cause in complaint(lahar("serve", "--device=cpu", *flags))
+
+
+def test_it_has_room_for_more_connections_than_the_shell_allows_files(tmp_path, folder):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with Services(tmp_path) as services:
+        settings = f'model = "{folder}"\nport = 0'
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+        try:
+            process = services.scheduler(settings)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        server = Server(process)
+        services.enter_context(server.client)
+        for _ in range(300):
+            services.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+        assert server.request("/v1/models")[0] == 200
 
 
 def test_the_opt_out_admits_any_host_name():
