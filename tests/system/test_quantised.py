@@ -52,6 +52,9 @@ def check_divergence(model, path, kernel, tokens):
     tokens = 512 if os.environ.get("LAHAR_THOROUGH") else tokens
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
     command = [sys.executable, "-m", "support.divergence", model, path, f"--tokens={tokens}"]
-    print(figures := json.loads(subprocess.check_output(command, env=environment)))
+    lines = subprocess.check_output(command, env=environment, text=True).splitlines()
+    # A recent validation layer says on stdout where its log goes.
+    (figures,) = (json.loads(line) for line in lines if line.startswith("{"))
+    print(figures)
     assert kernel in figures["kernels"]
     assert 0 <= figures["mean_kl"] < MAX_MEAN_KL
