@@ -19,7 +19,10 @@ _GPU_SHARE, _HOST_SHARE = 0.9, 0.25
 def place_to_fit(
     graph: Graph, demand: Demand, workers: Sequence[Register], used_bytes: Mapping[str, int]
 ) -> Placement:
-    """Lowers the demand's KV pool to what fits, and its context to the pool."""
+    """Lowers the demand's KV pool to what fits, and its context to the pool.
+
+    No more than the demand's sequences run at once.
+    """
 
     def with_pages(pages: int) -> Demand:
         return replace(demand, kv_pages=pages, context=min(demand.context, pages * PAGE_TOKENS))
@@ -38,7 +41,9 @@ def place_to_fit(
         wanted = min(demand.sequences * pages_for(demand.context), _bindable_pages(graph, workers))
         fitting = bisect_left(range(1, int(wanted / share) + 3), True, key=overflows)
         pages = max(1, min(wanted, int(fitting * share)))
-    return place(graph, with_pages(pages), workers, used_bytes)
+    placement = place(graph, with_pages(pages), workers, used_bytes)
+    rows = min(placement.limits.step_rows, demand.sequences)
+    return replace(placement, limits=placement.limits.model_copy(update={"step_rows": rows}))
 
 
 def _bindable_pages(graph: Graph, workers: Sequence[Register]) -> int:
