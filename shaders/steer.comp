@@ -15,7 +15,7 @@ void store(uint mask_at, uint id, float value) {
 void main() {
     const uint record = 4 * gl_WorkGroupID.x, mask_at = table[record];
     EACH_LOGIT(if (id < VOCABULARY) store(mask_at, id, value);)
-    memoryBarrierBuffer();
+    groupMemoryBarrier();
     barrier();
     for (uint i = THREAD; i < table[record + 2]; i += THREADS) {
         const uint at = table[record + 1] + 2 * i, id = min(table[at], VOCABULARY - 1);

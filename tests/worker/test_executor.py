@@ -205,3 +205,22 @@ def test_running_out_of_memory_at_any_point_leaks_nothing(gpu, monkeypatch, max_
     graph.output(graph.apply("matmul", x, graph.matrix("w", "q8_0", 256, 512)))
     with pytest.raises(LaharError, match="max_memory"):
         run_steps(gpu, graph, [(256, {"x": graph.normal(256, 512)})])
+
+
+async def test_a_step_finishes_without_waiting_for_later_ones(float_gpu):
+    if float_gpu.device.info.kind != "software":
+        pytest.skip("a GPU would finish the later step too soon to tell")
+    graph = RandomGraph()
+    x, matrix = graph.input("x", ("tokens", 512)), graph.matrix("w", "f16", 496, 512)
+    for n in range(8):
+        graph.output(graph.apply("matmul", x, matrix, name=f"y{n}"))
+    with load(float_gpu, graph) as loaded:
+        short, long = (loaded.job([run_of(n)], {"x": graph.normal(n, 512)}) for n in (1, 512))
+        finish_long, finish_short = [await loaded.executor.launch(job) for job in (long, short)]
+        await finish_long()
+        await finish_short()
+        short, long = (loaded.job([run_of(n)], {"x": graph.normal(n, 512)}) for n in (1, 512))
+        finish_short, finish_long = [await loaded.executor.launch(job) for job in (short, long)]
+        await finish_short()
+        assert not finish_long.args[-1].recording.wait(0)
+        await finish_long()

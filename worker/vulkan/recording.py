@@ -11,10 +11,12 @@ from lahar.worker.vulkan.api import check, ffi, lib, translated, vk
 from lahar.worker.vulkan.commands import Command, Copy, Launch, barriers_before
 from lahar.worker.vulkan.device import Device
 from lahar.worker.vulkan.info import MAX_BINDINGS
+from lahar.worker.vulkan.memory import Home, Pool, Region
 
 _COMPUTE = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 _STORAGE = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
 _FOREVER_NS = 2**64 - 1
+_WHOLE_TICKS = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
 
 # Pipeline stages, their write accesses, and all their accesses.
 _Scope: TypeAlias = tuple[int, int, int]
@@ -51,6 +53,11 @@ class Recording:
         self._stamp_count = len(stamps) + 2 if device.info.timestamp_bits else 0
         self._ticks = np.zeros(self._stamp_count, np.uint64)
         self._ticks_pointer = ffi.from_buffer(self._ticks)
+        # Lavapipe answers vkGetQueryPoolResults only once all later work has finished too.
+        self._pool = Pool(device.memory, Home.HOST)
+        self._copied_ticks: Region | None = None
+        if self._stamp_count and device.info.kind == "software":
+            self._copied_ticks = self._pool.region(self._ticks.nbytes)
         with translated("recording commands"):
             self._create_objects(len(cuts) + 1)
         try:
@@ -84,6 +91,7 @@ class Recording:
         lib.vkDestroyCommandPool(handle, self._command_pool, ffi.NULL)
         lib.vkDestroyDescriptorPool(handle, self._descriptor_pool, ffi.NULL)
         lib.vkDestroyQueryPool(handle, self._queries, ffi.NULL)
+        self._pool.clear()
 
     def record(self, commands: Sequence[Command]) -> None:
         """Replaces the commands. Drivers take milliseconds to make the objects that this reuses."""
@@ -123,10 +131,19 @@ class Recording:
         """The time between consecutive timestamps of the finished run. Empty without a clock."""
         if not self._stamp_count:
             return []
-        flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
-        arguments = (0, self._stamp_count, self._ticks.nbytes, self._ticks_pointer, 8, flags)
-        result = lib.vkGetQueryPoolResults(self._device.handle, self._queries, *arguments)
-        check(result, "reading timestamps")
+        if self._copied_ticks:
+            self._ticks[:] = self._copied_ticks.view().view(np.uint64)
+        else:
+            arguments = (
+                0,
+                self._stamp_count,
+                self._ticks.nbytes,
+                self._ticks_pointer,
+                8,
+                _WHOLE_TICKS,
+            )
+            result = lib.vkGetQueryPoolResults(self._device.handle, self._queries, *arguments)
+            check(result, "reading timestamps")
         info, ticks = self._device.info, self._ticks.tolist()
         return [
             round(elapsed_ticks(before, after, info.timestamp_bits) * info.timestamp_period_ns)
@@ -184,6 +201,9 @@ class Recording:
             if index in stamps:
                 self._stamp(buffer, 1 + stamps.index(index))
         self._stamp(buffer, self._stamp_count - 1)
+        if self._copied_ticks:
+            target = (self._copied_ticks.allocation.buffer, 0, 8, _WHOLE_TICKS)
+            lib.vkCmdCopyQueryPoolResults(buffer, self._queries, 0, self._stamp_count, *target)
         _barrier(buffer, _ANY, _HOST)
         vk.vkEndCommandBuffer(buffer)
 
