@@ -25,14 +25,14 @@ test: $(VENV)/has-dev vulkan
 	@$(SETUP) test-packages
 	$(PYTEST) $(ARGS)
 
-# The kernel tests on a lavapipe that has cooperative matrices. Its validation layer needs a newer
+# The kernel and accuracy tests on a lavapipe that has cooperative matrices. Its validation layer needs a newer
 # C++ library than the system's, which NumPy would load first.
 test-tiles: $(VENV)/has-dev vulkan tools
 	driver=$$(ls "$(LAVAPIPE)"/share/vulkan/icd.d/lvp_icd*.json) && \
 	LD_PRELOAD="$(LAVAPIPE)/lib/libstdc++.so.6" \
 	VK_DRIVER_FILES="$$driver" VK_ICD_FILENAMES="$$driver" \
-	VK_LAYER_PATH="$(LAVAPIPE)/share/vulkan/explicit_layer.d" $(PYTEST) $(ARGS) tests/worker \
-		tests/system/test_quantised.py::test_cooperative_matrices_stay_close_to_fp32
+	VK_LAYER_PATH="$(LAVAPIPE)/share/vulkan/explicit_layer.d" $(PYTEST) $(ARGS) \
+		tests/system/test_quantised.py tests/worker
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check
