@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from lahar.protocol.codec import Frame
 from lahar.protocol.errors import GraphError, LaharError
 from lahar.protocol.graph import Graph, TensorType
+from lahar.protocol.graph.arrays import real_array
 from lahar.protocol.values import Array
 
 
@@ -20,12 +21,7 @@ def input_arrays(graph: Graph, inputs: Mapping[str, ArrayLike] | None) -> dict[s
         raise GraphError('inputs are a dict of arrays by name, such as {"x": values}')
     arrays = {}
     for name, values in inputs.items():
-        try:
-            array = np.asarray(values)
-        except ValueError:
-            raise GraphError(f"the rows of input {name!r} must be equally long") from None
-        if array.dtype.kind not in "fiub":
-            raise GraphError(f"input {name!r} must hold real numbers, not {array.dtype}")
+        array = real_array(values, f"input {name!r}")
         is_ids = name in graph.buffers and graph.buffers[name].type is TensorType.I32
         with np.errstate(all="ignore"):
             arrays[name] = array.astype(np.int32 if is_ids else np.float32)

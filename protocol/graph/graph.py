@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from lahar.protocol.errors import GraphError, explain
 from lahar.protocol.graph import analysis, document, ordering
+from lahar.protocol.graph.arrays import real_array
 from lahar.protocol.graph.buffers import Axis, Buffer, BufferKind, Extents, TensorType
 from lahar.protocol.graph.document import MAX_NODES, GraphDocument
 from lahar.protocol.graph.dot import dot_text
@@ -105,12 +106,7 @@ class Graph:
 
     def weight(self, name: str, values: ArrayLike) -> Buffer:
         """A constant that the graph holds and saves: as f16 if `values` is, otherwise as f32."""
-        try:
-            array = np.asarray(values)
-        except ValueError:
-            raise GraphError(f"the rows of weight {name!r} must be equally long") from None
-        if array.dtype.kind not in "fiub":
-            raise GraphError(f"weight {name!r} must hold real numbers, not {array.dtype}")
+        array = real_array(values, f"weight {name!r}")
         is_half = array.dtype == np.float16
         data = array.astype("<f2" if is_half else "<f4").tobytes()
         type = TensorType.F16 if is_half else TensorType.F32

@@ -14,8 +14,6 @@ from lahar.scheduler.models import Model
 
 Json: TypeAlias = dict[str, Any]
 
-# JSON has no infinity.
-_LEAST_LOGPROB = -9999.0
 _dump = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -123,9 +121,9 @@ class CompletionReply(Reply):
     def _logprobs(self, scores: Sequence[Score]) -> Json:
         return {
             "tokens": [self._name(score.token) for score in scores],
-            "token_logprobs": [_finite(score.logprobs.chosen) for score in scores],
+            "token_logprobs": [score.logprobs.chosen for score in scores],
             "top_logprobs": [
-                {self._name(id): _finite(p) for id, p in (*found.top, (token, found.chosen))}
+                {self._name(id): p for id, p in (*found.top, (token, found.chosen))}
                 for token, found, _ in scores
             ],
             "text_offset": [score.offset for score in scores],
@@ -172,7 +170,7 @@ class ChatReply(Reply):
 
     def _scored(self, token: int, logprob: float) -> Json:
         data = list(self._spell(token))
-        return {"token": self._name(token), "logprob": _finite(logprob), "bytes": data}
+        return {"token": self._name(token), "logprob": logprob, "bytes": data}
 
 
 def _call(piece: CallPiece) -> Json:
@@ -180,7 +178,3 @@ def _call(piece: CallPiece) -> Json:
         return {"function": {"arguments": piece.arguments}}
     function = {"name": piece.name, "arguments": piece.arguments}
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
-
-
-def _finite(logprob: float) -> float:
-    return logprob if logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
