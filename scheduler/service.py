@@ -15,13 +15,12 @@ from lahar.protocol.graph import Graph
 from lahar.protocol.logs import Logger
 from lahar.protocol.sockets import PeerGone, PeerStalled, Socket
 from lahar.protocol.steps import pages_for
-from lahar.protocol.timing import TimingEvent
 from lahar.scheduler.cluster.membership import Member, Membership
 from lahar.scheduler.config import SchedulerConfig
 from lahar.scheduler.planning.memory import Demand
 from lahar.scheduler.planning.placement import place
 from lahar.scheduler.planning.sizing import place_to_fit
-from lahar.scheduler.reports.timing_log import TimingLog
+from lahar.scheduler.reports.outlet import TimingOutlet
 from lahar.scheduler.reports.units import counted
 from lahar.scheduler.serving.library import Library
 from lahar.scheduler.serving.program import Outlets, Program
@@ -44,9 +43,7 @@ async def open_scheduler(config: SchedulerConfig, log: Logger) -> AsyncIterator[
     with ExitStack() as stack, sole_error():
         socket = stack.enter_context(Socket.open(zmq.ROUTER))
         address = socket.bind(config.listen)
-        timings = None
-        if config.timing_log:
-            timings = stack.enter_context(TimingLog(config.timing_log, append=True))
+        timings = stack.enter_context(TimingOutlet(config.timing_log, log))
         async with trio.open_nursery() as nursery:
             scheduler = Scheduler(config, address, socket, nursery, log, timings)
             nursery.start_soon(scheduler.listen)
@@ -64,7 +61,7 @@ class Scheduler:
         socket: Socket,
         nursery: trio.Nursery,
         log: Logger,
-        timings: TimingLog | None,
+        timings: TimingOutlet,
     ) -> None:
         self.address = address
         self.library = Library()
@@ -74,7 +71,7 @@ class Scheduler:
         self._socket = socket
         self._nursery = nursery
         self._log = log
-        self._timings = timings
+        self.timings = timings
         self._workers = Membership(config.worker_timeout_s)
         self._joined = trio.lowlevel.ParkingLot()
         self._clients: dict[bytes, _Loads] = {}
@@ -115,7 +112,7 @@ class Scheduler:
             for worker in self._workers.tick(_TICK_SECONDS):
                 self._send(worker.peer, m.Rejoin())
                 self._lose_worker(worker, f"was silent for {self._config.worker_timeout_s:g} s")
-            self._write_timing(None)
+            self.timings.flush()
 
     def _handle(self, peer: bytes, message: m.Message) -> None:
         match message:
@@ -238,7 +235,7 @@ class Scheduler:
         outlets = Outlets(
             to_stage=lambda message: self._send(peers[message.stage], message),
             to_client=self._send,
-            to_log=self._write_timing if self._timings else None,
+            to_log=self.timings.emit,
         )
         id = next(self._program_ids)
         self._programs.add(Program(id, peer, load, graph, placement, self.library, outlets))
@@ -292,14 +289,3 @@ class Scheduler:
             for loading in self._clients.pop(peer, {}).values():
                 loading.cancel()
             self._programs.forget(peer)
-
-    def _write_timing(self, event: TimingEvent | None) -> None:
-        """None flushes. A full disk costs the log, not the service."""
-        try:
-            if self._timings and event:
-                self._timings.write(event)
-            elif self._timings:
-                self._timings.flush()
-        except OSError as error:
-            self._log.error("stopped writing the timing log", reason=error.strerror)
-            self._timings = None

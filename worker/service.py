@@ -13,6 +13,7 @@ from lahar.protocol.errors import DeviceError, LaharError, sole_error
 from lahar.protocol.logs import Logger
 from lahar.protocol.sockets import PeerGone, Socket
 from lahar.worker.config import WorkerConfig
+from lahar.worker.download import Download
 from lahar.worker.host.machine import host_report
 from lahar.worker.peers import Peers
 from lahar.worker.stage import Stage
@@ -73,6 +74,9 @@ class _Membership:
                 nursery.start_soon(self._peers.listen, self._deliver)
                 await connection.disconnected()
                 nursery.cancel_scope.cancel()
+
+    def download(self, spec: m.BeginStage) -> Download:
+        return Download(spec, self.to_scheduler, self.reads_files)
 
     def to_scheduler(self, message: m.Message) -> None:
         self._scheduler.send(message)

@@ -27,7 +27,8 @@ _POLLING_NS, _POLLING_SLICE_NS = 10_000_000, 300_000
 class Links(Protocol):
     name: str
     sample_every: int
-    reads_files: bool
+
+    def download(self, spec: m.BeginStage) -> Download: ...
 
     def to_scheduler(self, message: m.Message) -> None: ...
 
@@ -67,7 +68,7 @@ class Stage:
         self._ids: dict[str, Any] = {"epoch": spec.epoch, "stage": spec.stage}
         self._routed = frozenset(name for route in spec.routes for name in route.buffers)
         self._sample_result: str | None = None
-        self._download = Download(spec, links.to_scheduler, links.reads_files)
+        self._download = links.download(spec)
         self._arrivals: dict[int, _Arrivals] = defaultdict(_Arrivals)
         self._sampled: dict[int, tuple[int, ...]] = {}
         self._next_step = 0

@@ -15,12 +15,13 @@ from pydantic import ValidationError
 from lahar.protocol.errors import GraphError, explain
 from lahar.protocol.graph import analysis, document, ordering
 from lahar.protocol.graph.arrays import real_array
-from lahar.protocol.graph.buffers import Axis, Buffer, BufferKind, Extents, TensorType
+from lahar.protocol.graph.buffers import Axis, Buffer, BufferKind, Extents
 from lahar.protocol.graph.document import MAX_NODES, GraphDocument
 from lahar.protocol.graph.dot import dot_text
 from lahar.protocol.graph.findings import GraphAnalysis
 from lahar.protocol.graph.nodes import Edge, ExecDomain, HardwareInfo, Node, OpCost, OpType, Param
 from lahar.protocol.graph.signatures import SIGNATURES, infer_cost, infer_result
+from lahar.protocol.graph.tensor_types import TensorType
 from lahar.protocol.graph.validation import check_runnable
 from lahar.protocol.values import Frozen
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from lahar.protocol.errors import ModelError
 from lahar.protocol.graph import TensorType
-from lahar.protocol.graph.buffers import NUMPY_TYPES
+from lahar.protocol.graph.tensor_types import NUMPY_TYPES
 from lahar.protocol.values import Array
 from lahar.scheduler.models.files import MappedFile
 from lahar.scheduler.models.tokenizer import Tokenizer

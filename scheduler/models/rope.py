@@ -3,7 +3,7 @@
 import numpy as np
 
 from lahar.protocol.errors import ModelError
-from lahar.protocol.graph.signatures import MAX_HEAD_DIM
+from lahar.protocol.graph.cache_signatures import MAX_HEAD_DIM
 from lahar.protocol.values import Array
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph import Buffer, BufferKind, Graph, OpType
-from lahar.protocol.graph.buffers import NUMPY_TYPES
 from lahar.protocol.graph.signatures import params_of
+from lahar.protocol.graph.tensor_types import NUMPY_TYPES
 from lahar.protocol.values import Array
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import trio
 
 from lahar.protocol.graph import Buffer, OpType
-from lahar.protocol.graph.buffers import NUMPY_TYPES
+from lahar.protocol.graph.tensor_types import NUMPY_TYPES
 from lahar.protocol.steps import Limits
 from lahar.worker.gpu.store import GpuStore
 from lahar.worker.jobs import Finish, Job, Section

@@ -1,33 +1,19 @@
 """The NumPy version of each op. Each takes the step's runs, its operands and its parameters."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from lahar.protocol.graph import OpType
-from lahar.protocol.steps import Run
 from lahar.protocol.values import Array
+from lahar.worker.host.attention import CACHE_OPS, Runs, positions_of, softmax
 from lahar.worker.host.sampling import draw, top_logprobs
-from lahar.worker.jobs import sampled_rows, slots_of
-
-Runs: TypeAlias = Sequence[Run]
-
-_F16_MAX = 65504
-_QUERIES_AT_ONCE = 128
-
-
-def _positions(run: Run) -> Array:
-    return np.arange(run.position, run.position + run.count)
+from lahar.worker.jobs import sampled_rows
 
 
 def _sigmoid(x: Array) -> Any:
     return 1 / (1 + np.exp(np.minimum(-x, 80)))
-
-
-def _softmax(x: Array) -> Any:
-    weights = np.exp(x - x.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
 
 
 def _geglu(_: Runs, gate: Array, x: Array) -> Any:
@@ -39,39 +25,13 @@ def _rms_norm_mul(_: Runs, x: Array, gain: Array, eps: float) -> Any:
 
 
 def _rope(runs: Runs, x: Array, frequencies: Array, style: str) -> Any:
-    positions = np.concatenate([_positions(run) for run in runs])
+    positions = np.concatenate([positions_of(run) for run in runs])
     angles = positions[:, None, None] * frequencies.astype(np.float64)
     cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
     axis = -2 if style == "halves" else -1
     pairs = (2, len(frequencies)) if style == "halves" else (len(frequencies), 2)
     first, second = np.moveaxis(x.reshape(len(x), -1, *pairs), axis, 0)
     return np.stack([first * cos - second * sin, first * sin + second * cos], axis).reshape(x.shape)
-
-
-def _kv_cache_write(runs: Runs, x: Array, cache: Array) -> Any:
-    slots = np.concatenate([slots_of(run, _positions(run)) for run in runs])
-    cache[slots] = x.clip(-_F16_MAX, _F16_MAX)
-    return cache
-
-
-def _flash_attn(runs: Runs, queries: Array, keys: Array, values: Array, head_dim: int) -> Any:
-    kv_heads = keys.shape[1] // head_dim
-    # Axes: KV head, query head within its group, token, dimension.
-    grouped = queries.reshape(len(queries), kv_heads, -1, head_dim).transpose(1, 2, 0, 3)
-    results, token = [], 0
-    for run in runs:
-        seen = np.arange(run.position + run.count)
-        k, v = (
-            cache[slots_of(run, seen)].astype(np.float32).reshape(-1, kv_heads, 1, head_dim)
-            for cache in (keys, values)
-        )
-        for positions in np.array_split(_positions(run), -(-run.count // _QUERIES_AT_ONCE)):
-            q = grouped[:, :, token : token + len(positions)]
-            scores = q @ k.transpose(1, 2, 3, 0) * head_dim**-0.5
-            scores[..., seen > positions[:, None]] = -np.inf
-            results.append(_softmax(scores) @ v.transpose(1, 2, 0, 3))
-            token += len(positions)
-    return np.concatenate(results, 2).transpose(2, 0, 1, 3).reshape(queries.shape)
 
 
 def _sample(runs: Runs, logits: Array) -> Any:
@@ -88,10 +48,9 @@ HOST_OPS: Mapping[OpType, Callable[..., Array]] = {
     OpType.SIGMOID_MUL: lambda _, gate, x: _sigmoid(gate) * x,
     OpType.ADD: lambda _, a, b: a + b,
     OpType.COPY: lambda _, x: x.copy(),
-    OpType.SOFTMAX: lambda _, x: _softmax(x),
+    OpType.SOFTMAX: lambda _, x: softmax(x),
     OpType.ROPE: _rope,
-    OpType.KV_CACHE_WRITE: _kv_cache_write,
-    OpType.FLASH_ATTN: _flash_attn,
+    **CACHE_OPS,
     OpType.SELECT_ROWS: lambda runs, x: x[[row.token for row in sampled_rows(runs)]],
     OpType.SAMPLE: _sample,
     OpType.TOP_LOGPROBS: lambda _, logits, chosen, count: top_logprobs(logits, chosen, count),

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lahar.protocol.graph import Node
+from lahar.protocol.graph import Node, OpType
 from lahar.worker.kernels.dispatch import (
     Dispatch,
     Operand,
@@ -127,3 +127,6 @@ def _spreads(heads: Heads, target: Target) -> Iterator[Spread]:
         wanted = waves * target.compute_units // (shape.lone * heads.QUERY_HEADS // together)
         splits = min(wanted, shape.depth // _MIN_KEYS_PER_SPLIT, _MAX_SPLITS)
         yield Spread(threads, together, floor_power_of_two(splits), unroll)
+
+
+ATTENTION_OPS = {OpType.FLASH_ATTN: lower_attention}
