@@ -1,5 +1,6 @@
 """Where a scheduler's timing events go."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +13,8 @@ class TimingOutlet:
     """A full disk costs the log, not the service."""
 
     def __init__(self, path: Path | None, log: Logger) -> None:
+        self.listeners: list[Callable[[TimingEvent], object]] = []
+        """Each gets every event, on the decode path, so none may block."""
         self._log = log
         self._file = self._open = TimingLog(path, append=True) if path else None
 
@@ -23,6 +26,8 @@ class TimingOutlet:
             self._open.close()
 
     def emit(self, event: TimingEvent) -> None:
+        for listener in self.listeners:
+            listener(event)
         try:
             if self._file:
                 self._file.write(event)
