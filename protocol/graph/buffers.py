@@ -12,6 +12,8 @@ from lahar.protocol.values import Frozen, Name, Positive
 
 MAX_RANK = 8
 
+_CACHE_TYPES = (TensorType.F16, TensorType.I32)
+
 Axis: TypeAlias = Literal["tokens", "sampled", "slots"]
 """A leading dimension that is sized at run time: a step's tokens, those of them that get an
 output row, or the token slots of the KV cache."""
@@ -51,8 +53,8 @@ class Buffer(Frozen):
         match self.kind:
             case BufferKind.WEIGHT if self.axis:
                 raise ValueError("a weight has a fixed shape")
-            case BufferKind.STATE if self.type is not TensorType.F16 or len(self.shape) != 2:
-                raise ValueError("state is f16, shaped ('slots', width)")
+            case BufferKind.STATE if self.type not in _CACHE_TYPES or len(self.shape) != 2:
+                raise ValueError("state is f16, or i32 if compressed, shaped ('slots', width)")
             case BufferKind.INPUT if self.axis == "sampled":
                 raise ValueError("an input has a fixed shape or one row per token")
             case BufferKind.INPUT | BufferKind.OUTPUT | BufferKind.ACTIVATION:

@@ -16,6 +16,7 @@ from lahar.protocol.errors import GraphError, explain
 from lahar.protocol.graph import analysis, document, ordering
 from lahar.protocol.graph.arrays import real_array
 from lahar.protocol.graph.buffers import Axis, Buffer, BufferKind, Extents
+from lahar.protocol.graph.cache_signatures import compressed_width
 from lahar.protocol.graph.document import MAX_NODES, GraphDocument
 from lahar.protocol.graph.dot import dot_text
 from lahar.protocol.graph.findings import GraphAnalysis
@@ -124,6 +125,14 @@ class Graph:
     def state(self, name: str, width: int) -> Buffer:
         """A KV cache: one f16 row for each token of a sequence, kept from step to step."""
         return self.add_buffer(name, BufferKind.STATE, ("slots", width), TensorType.F16)
+
+    def compressed_state(self, name: str, width: int, head_dim: int, bits: int = 4) -> Buffer:
+        """A KV cache for the `tq_*` ops: `bits` for each of `width` elements, and a norm a head."""
+        try:
+            words = compressed_width(width, head_dim, bits)
+        except GraphError as error:
+            raise GraphError(f"buffer {name!r}: {error}") from None
+        return self.add_buffer(name, BufferKind.STATE, ("slots", words), TensorType.I32)
 
     def output(self, buffer: Buffer | str) -> Buffer:
         """Makes an op's result one of the graph's outputs."""

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph.buffers import Buffer, BufferKind
-from lahar.protocol.graph.nodes import ExecDomain, Node, OpType
-from lahar.protocol.graph.signatures import SIGNATURES, infer_result
+from lahar.protocol.graph.nodes import ExecDomain, Node, OpType, Param
+from lahar.protocol.graph.signatures import SIGNATURES, infer_result, params_of
 
 _COMPUTED = (BufferKind.ACTIVATION, BufferKind.OUTPUT)
 
@@ -15,6 +15,7 @@ def check_runnable(nodes: Sequence[Node], buffers: Mapping[str, Buffer]) -> None
         _check_node(node, buffers)
     _check_producers(nodes, buffers)
     _check_state_has_one_home(nodes, buffers)
+    _check_state_has_one_code(nodes, buffers)
     if sum(node.op is OpType.SAMPLE for node in nodes) > 1:
         raise GraphError("a graph can have only one sample node")
 
@@ -56,3 +57,14 @@ def _check_state_has_one_home(nodes: Sequence[Node], buffers: Mapping[str, Buffe
             is_state = buffers[name].kind is BufferKind.STATE
             if is_state and homes.setdefault(name, node.domain) is not node.domain:
                 raise GraphError(f"state {name!r} is used both on the host and on the GPU")
+
+
+def _check_state_has_one_code(nodes: Sequence[Node], buffers: Mapping[str, Buffer]) -> None:
+    """Its width alone does not tell how a compressed cache is coded."""
+    codes: dict[str, tuple[Param, int]] = {}
+    for node in nodes:
+        for name in node.inputs:
+            if buffers[name].kind is BufferKind.STATE and "bits" in (params := params_of(node)):
+                code = params["bits"], buffers[node.inputs[-1]].width
+                if codes.setdefault(name, code) != code:
+                    raise GraphError(f"the nodes on state {name!r} differ in bits or head_dim")

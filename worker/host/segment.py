@@ -8,6 +8,7 @@ import trio
 
 from lahar.protocol.graph import Buffer, BufferKind, ExecDomain, TensorType
 from lahar.protocol.graph.signatures import params_of
+from lahar.protocol.graph.tensor_types import NUMPY_TYPES
 from lahar.protocol.steps import PAGE_TOKENS, Limits
 from lahar.protocol.timing import DispatchInfo
 from lahar.protocol.values import Array
@@ -40,7 +41,9 @@ class HostStore:
         self.arrays = {
             buffer.name: np.zeros(
                 buffer.sized({"slots": limits.kv_pages * PAGE_TOKENS}),
-                np.float16 if buffer.kind is BufferKind.STATE else _widened(buffer.type),
+                NUMPY_TYPES[buffer.type]
+                if buffer.kind is BufferKind.STATE
+                else _widened(buffer.type),
             )
             for buffer in buffers
             if buffer.kind in (BufferKind.WEIGHT, BufferKind.STATE)

@@ -1,10 +1,10 @@
 """Paged, grouped-query attention: long runs in tiles, and other tokens one at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lahar.protocol.graph import Node, OpType
+from lahar.protocol.graph import Buffer, Node, OpType
 from lahar.worker.kernels.dispatch import (
     Dispatch,
     Operand,
@@ -55,6 +55,18 @@ def tile_keys(device: DeviceInfo, head_dim: int) -> list[int]:
     # Lavapipe's compile time grows faster than the tiles of keys: to minutes.
     choices = (device.tile,) if device.kind == "software" else TILE_KEYS
     return [keys for keys in choices if shared_bytes(keys) <= device.max_shared_bytes][:2]
+
+
+def can_tile(device: DeviceInfo, nodes: Iterable[Node], buffers: Mapping[str, Buffer]) -> bool:
+    """Whether all the attention among `nodes` can take long runs in tiles."""
+    attending = (node for node in nodes if node.op in (OpType.FLASH_ATTN, OpType.TQ_ATTENTION))
+    return all(tile_keys(device, _head_dim(node, buffers)) for node in attending)
+
+
+def _head_dim(node: Node, buffers: Mapping[str, Buffer]) -> int:
+    if node.op is OpType.TQ_ATTENTION:
+        return buffers[node.inputs[-1]].width
+    return int(node.params["head_dim"])
 
 
 def lower_attention(node: Node, target: Target) -> Iterator[Dispatch]:

@@ -36,7 +36,7 @@ def share_state_with_the_host(graph):
 @pytest.mark.parametrize(
     ("mistake", "complaint"),
     [
-        (lambda g: g.add_node("tq_attention", "tq"), "'tq'.*no worker runs it"),
+        (lambda g: g.add_node("tq_attention", "tq"), r"'tq'.*takes \(queries, keys"),
         (lambda g: wire(g, "add", ["x"]), r"takes \(a, b\), not 1 inputs"),
         (lambda g: wire(g, "copy", ["x"]), "needs one output"),
         (lambda g: wire(g, "copy", ["x"], g.add_buffer("z", "output", (8,))), "does not fit 'z'"),
