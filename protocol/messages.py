@@ -200,6 +200,7 @@ class Register(Message):
     """Where other workers send it activations."""
     device: DeviceReport
     max_memory: Count | None
+    runs_custom: bool = False
     reads_files: bool = False
     """Only a worker that its scheduler started does, as it can trust the paths."""
 

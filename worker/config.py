@@ -20,3 +20,4 @@ class WorkerConfig(Frozen):
     max_memory: Annotated[ByteSize, Field(gt=0, lt=2**63)] | None = None
     disable: frozenset[Literal["int8_dot", "cooperative_matrix"]] = frozenset()
     sample_every: Count = 64
+    allow_custom_kernels: bool = False

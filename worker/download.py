@@ -23,10 +23,15 @@ Part: TypeAlias = m.Batch | m.WeightData | m.WeightInFile
 
 class Download:
     def __init__(
-        self, spec: m.BeginStage, ask: Callable[[m.Message], None], reads_files: bool
+        self,
+        spec: m.BeginStage,
+        ask: Callable[[m.Message], None],
+        reads_files: bool,
+        runs_custom: bool = False,
     ) -> None:
         self._spec = spec
         self._ask = ask
+        self._runs_custom = runs_custom
         self._reads_files = reads_files
         self._ids: dict[str, Any] = {"epoch": spec.epoch, "stage": spec.stage}
         self._arrived, self._parts = trio.open_memory_channel[Part](_BATCHES_AT_ONCE)
@@ -47,6 +52,8 @@ class Download:
                 raise _unexpected(batch)
             nodes += batch.nodes
             buffers |= {buffer.name: buffer for buffer in batch.buffers}
+        if not self._runs_custom and any(node.op.value == "custom" for node in nodes):
+            raise LaharError("it runs custom nodes only with allow_custom_kernels")
         return nodes, buffers
 
     async def weights(self, executor: Executor) -> None:

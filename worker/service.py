@@ -35,6 +35,7 @@ async def serve(
             address=peers.address,
             device=report,
             max_memory=config.max_memory,
+            runs_custom=config.allow_custom_kernels and gpu is not None,
             reads_files=reads_files,
         )
         while True:
@@ -56,6 +57,7 @@ class _Membership:
         self.reads_files = False
         self._address = config.connect
         self._gpu = gpu
+        self._runs_custom = config.allow_custom_kernels
         self._scheduler = scheduler
         self._peers = peers
         self._stages: dict[tuple[int, int], tuple[Stage, trio.CancelScope]] = {}
@@ -76,7 +78,7 @@ class _Membership:
                 nursery.cancel_scope.cancel()
 
     def download(self, spec: m.BeginStage) -> Download:
-        return Download(spec, self.to_scheduler, self.reads_files)
+        return Download(spec, self.to_scheduler, self.reads_files, self._runs_custom)
 
     def to_scheduler(self, message: m.Message) -> None:
         self._scheduler.send(message)

@@ -55,6 +55,13 @@ def place(
     balanced: bool = True,
 ) -> Placement:
     """`graph` must be valid. Every worker with room gets a stage, while the batches last."""
+    if any(node.op.value == "custom" for node in graph.nodes):
+        workers = [worker for worker in workers if worker.runs_custom]
+        if not workers:
+            raise LaharError(
+                f"{graph.name} has a custom node, which only a Vulkan worker that allows them "
+                "runs; set allow_custom_kernels, or --allow-custom-kernels"
+            )
     limits = limits_for(graph, demand, min(w.device.max_buffer_bytes for w in workers))
     units = units_of(graph, node_batches(graph), len(workers))
     rooms = free_bytes(workers, used_bytes)

@@ -24,15 +24,21 @@ _ANY_PORT = "tcp://127.0.0.1:0"
 
 @contextmanager
 def local_cluster(
-    workers: int = 1, *, device: str | int = "auto", max_memory: int | str | None = None
+    workers: int = 1,
+    *,
+    device: str | int = "auto",
+    max_memory: int | str | None = None,
+    allow_custom_kernels: bool = False,
 ) -> Iterator[str]:
     """Starts a scheduler and `workers` worker processes, and yields the scheduler's address.
 
-    `device` and `max_memory` are as in a worker's config.
+    The other arguments are as in a worker's config.
     """
     from anyio.from_thread import start_blocking_portal
 
-    configs = worker_configs(workers, device=device, max_memory=max_memory)
+    configs = worker_configs(
+        workers, device=device, max_memory=max_memory, allow_custom_kernels=allow_custom_kernels
+    )
     with (
         start_blocking_portal("trio") as portal,
         portal.wrap_async_context_manager(open_cluster(configs)) as scheduler,

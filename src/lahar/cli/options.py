@@ -1,7 +1,7 @@
 """Arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import ValidationError
 from typer import Argument, Option
@@ -39,7 +39,7 @@ Context = Annotated[
     Option(metavar="N", min=1, help="Room for N tokens in a sequence.", show_default="as needed"),
 ]
 Out = Annotated[
-    Path | None, Option(metavar="DIR", help="Write timing.jsonl, report.json and graph.dot here.")
+    Path | None, Option(metavar="DIR", help="Write the timing log and the reports here.")
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Temperature = Annotated[float, Option(help="0 always takes the likeliest token.")]
@@ -53,3 +53,16 @@ def sampling_from(**fields: float) -> Sampling:
         return Sampling.model_validate(fields)
     except ValidationError as error:
         raise LaharError(explain(error)) from None
+
+
+KeyFile = Annotated[
+    Path | None,
+    Option(metavar="F", help="The cluster's key, from `lahar keygen`.", show_default="$LAHAR_KEY"),
+]
+AllowCustom = Annotated[
+    bool, Option("--allow-custom-kernels", help="Let workers run the SPIR-V of custom nodes.")
+]
+KvCache = Annotated[
+    Literal["f16", "tq4", "tq3"] | None,
+    Option(help="How keys and values are stored.", show_default="f16"),
+]
