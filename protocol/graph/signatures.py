@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph.buffers import Buffer, BufferKind, Extents, Shape
 from lahar.protocol.graph.cache_signatures import CACHE_SIGNATURES
+from lahar.protocol.graph.expert_signatures import EXPERT_SIGNATURES
 from lahar.protocol.graph.nodes import Node, OpCost, OpType
 from lahar.protocol.graph.rules import (
     F32,
@@ -38,6 +39,12 @@ def _elementwise(_: Params, a: Buffer, b: Buffer) -> Shape:
     return a.shape
 
 
+def _sigmoid_mul(params: Params, gate: Buffer, x: Buffer) -> Shape:
+    if gate.shape == (*x.shape[:-1], 1) and isinstance(x.shape[-1], int):
+        return x.shape
+    return _elementwise(params, gate, x)
+
+
 def _is_matrix(buffer: Buffer) -> None:
     require(len(buffer.shape) == 2 and not buffer.axis, f"{buffer} must be a fixed-size matrix")
 
@@ -48,13 +55,16 @@ def _matmul(params: Params, x: Buffer, matrix: Buffer) -> Shape:
     return (*x.shape[:-1], matrix.shape[0])
 
 
-def _embed(_: Params, ids: Buffer, table: Buffer) -> Shape:
+def _embed(params: Params, ids: Buffer, table: Buffer) -> Shape:
     _is_matrix(table)
+    scale = params["scale"]
+    require(not isinstance(scale, str) and abs(scale) <= _MAX_F32, "scale is too large for f32")
     return (*ids.shape, table.width)
 
 
 def _norm(params: Params, x: Buffer, gain: Buffer) -> Shape:
-    require(gain.shape == (x.width,), f"{gain} must be as long as a row of {x}")
+    fits = gain.shape == (gain.width,) and x.width % gain.width == 0
+    require(fits, f"{gain} must be as long as a row of {x}, or as each of its heads")
     eps = params["eps"]
     fits = not isinstance(eps, str) and 0 <= eps <= _MAX_F32
     require(fits, "eps cannot be negative, or too large for f32")
@@ -97,16 +107,17 @@ _GATED = {"gate": F32, "x": F32}
 SIGNATURES: Mapping[OpType, Signature] = {
     OpType.MATMUL: _MATMUL,
     OpType.DMMV: _MATMUL,
-    OpType.EMBED: Signature({"ids": I32, "table": MATRIX}, _embed, flops(0)),
+    OpType.EMBED: Signature({"ids": I32, "table": MATRIX}, _embed, flops(0), {"scale": 1.0}),
     OpType.RMS_NORM_MUL: Signature({"x": F32, "gain": F32}, _norm, flops(5), {"eps": 1e-5}),
     OpType.SWIGLU: Signature(_GATED, _elementwise, flops(6)),
     OpType.GEGLU: Signature(_GATED, _elementwise, flops(10)),
-    OpType.SIGMOID_MUL: Signature(_GATED, _elementwise, flops(5)),
+    OpType.SIGMOID_MUL: Signature(_GATED, _sigmoid_mul, flops(5)),
     OpType.ADD: Signature({"a": F32, "b": F32}, _elementwise, flops(1)),
     OpType.COPY: Signature({"x": F32 | I32}, _same, flops(0), result_type=None),
     OpType.SOFTMAX: Signature({"x": F32}, _rowwise, flops(5)),
     OpType.ROPE: Signature({"x": F32, "frequencies": F32}, _rope, flops(3), {"style": "halves"}),
     **CACHE_SIGNATURES,
+    **EXPERT_SIGNATURES,
     OpType.SELECT_ROWS: Signature({"x": F32}, _select_rows, flops(0)),
     OpType.SAMPLE: Signature({"logits": F32}, _sample, flops(1), result_type=TensorType.I32),
     OpType.TOP_LOGPROBS: Signature(
@@ -156,6 +167,9 @@ def infer_cost(node: Node, operands: Sequence[Buffer], result: Buffer, extents: 
     written = result.nbytes(extents)
     if node.op is OpType.EMBED:
         touched[1] = result.rows(extents) * operands[1].row_bytes
+    elif node.op in (OpType.MOE_GATE, OpType.MOE_GATHER):
+        experts, routes = int(operands[2].shape[0]), operands[1].rows(extents)
+        touched[2:] = [size // experts * min(experts, routes) for size in touched[2:]]
     elif signature.updates is not None:
         touched[signature.updates] = 0
         written = extents["tokens"] * result.row_bytes

@@ -15,6 +15,14 @@ class TensorType(StrEnum):
     Q5_0 = "q5_0"
     Q4_K = "q4_k"
     Q6_K = "q6_k"
+    Q4_1 = "q4_1"
+    Q5_1 = "q5_1"
+    Q2_K = "q2_k"
+    Q3_K = "q3_k"
+    Q5_K = "q5_k"
+    IQ4_NL = "iq4_nl"
+    IQ4_XS = "iq4_xs"
+    MXFP4 = "mxfp4"
 
     @property
     def block_elements(self) -> int:
@@ -39,6 +47,29 @@ _BLOCKS = {
     TensorType.Q5_0: (32, 22),
     TensorType.Q4_K: (256, 144),
     TensorType.Q6_K: (256, 210),
+    TensorType.Q4_1: (32, 20),
+    TensorType.Q5_1: (32, 24),
+    TensorType.Q2_K: (256, 84),
+    TensorType.Q3_K: (256, 110),
+    TensorType.Q5_K: (256, 176),
+    TensorType.IQ4_NL: (32, 18),
+    TensorType.IQ4_XS: (256, 136),
+    TensorType.MXFP4: (32, 17),
+}
+
+# On a device, six-bit scales get a byte each, and a block's f16 factors a whole word.
+_REPACKED_BLOCK_BYTES = {
+    TensorType.Q3_K: 116,
+    TensorType.Q4_K: 148,
+    TensorType.Q5_K: 180,
+    TensorType.Q6_K: 212,
+    TensorType.IQ4_XS: 140,
 }
 
 NUMPY_TYPES = {TensorType.F32: "float32", TensorType.F16: "float16", TensorType.I32: "int32"}
+
+
+def device_row_bytes(type: TensorType, width: int) -> int:
+    """What a row takes on a Vulkan device, where quantised ones are repacked and aligned."""
+    size = width // type.block_elements * _REPACKED_BLOCK_BYTES.get(type, type.block_bytes)
+    return -(-size // 16) * 16 if type.is_quantised else size

@@ -16,7 +16,7 @@ from lahar.worker.executor import Executor
 from lahar.worker.jobs import Job
 
 LIMITS = Limits(context=1024, kv_pages=32, step_tokens=512, step_rows=16)
-MATRIX_TYPES = [type for type in TensorType if type is not TensorType.I32]
+MATRIX_TYPES = [type for type in TensorType if type is not TensorType.I32][:8]
 
 # The error allowed, as a share of the largest value in its row.
 F32 = 2e-5

@@ -71,6 +71,24 @@ def test_norm_and_softmax(wide_gpu, width):
     compare(wide_gpu, graph, [(5, {"x": values})], F32)
 
 
+def test_a_short_gain_norms_each_head(gpu):
+    graph = RandomGraph()
+    x, gain = graph.input("x", ("tokens", 72)), graph.gain("gain", 24)
+    graph.output(graph.apply("rms_norm_mul", x, gain, eps=0, name="y"))
+    normed = graph.apply("rms_norm_mul", x, gain)
+    graph.output(graph.apply("matmul", normed, graph.matrix("w", "f32", 5, 72)))
+    (job,) = compare(gpu, graph, [(3, {"x": graph.normal(3, 72)})], F32)
+    heads = job.values["y"].reshape(9, 24) / np.frombuffer(graph.inline_weights["gain"], "f4")
+    np.testing.assert_allclose((heads**2).mean(1), 1, rtol=1e-5)
+
+
+def test_one_gate_can_serve_a_whole_row(gpu):
+    graph = RandomGraph()
+    gate, x = graph.input("gate", ("tokens", 1)), graph.input("x", ("tokens", 77))
+    graph.output(graph.apply("sigmoid_mul", gate, x))
+    compare(gpu, graph, [(5, {"gate": graph.normal(5, 1), "x": graph.normal(5, 77)})], F32)
+
+
 def test_softmax_gives_masked_entries_nothing(gpu):
     graph = RandomGraph()
     graph.output(graph.apply("softmax", graph.input("x", (4,)), name="y"))
@@ -105,7 +123,7 @@ def test_embed_clamps_ids_to_the_table(gpu):
     table, ids = graph.matrix("table", "f32", 5, 3), graph.input("ids", ("tokens", 2), "i32")
     constant = graph.store("constant", "i32", (3,), np.array([4, -2, 1], np.int32))
     graph.output(graph.apply("embed", ids, table))
-    graph.output(graph.apply("embed", constant, table))
+    graph.output(graph.apply("embed", constant, table, scale=-4))
     compare(gpu, graph, [(2, {"ids": np.array([[5, -1], [2**31 - 1, -(2**31)]], np.int32)})], 0)
 
 

@@ -72,7 +72,7 @@ def fuse(
 
 def _projections(nodes: Sequence[Node], buffers: Mapping[str, Buffer]) -> Iterator[Projection]:
     """Whatever matches at the start of `nodes`, longest first."""
-    norm = nodes[0] if nodes[0].op is OpType.RMS_NORM_MUL else None
+    norm = nodes[0] if _norms_rows(nodes[0], buffers) else None
     x = norm.outputs[0] if norm else nodes[0].inputs[0]
     body = nodes[1:] if norm else nodes
     products = list(islice(takewhile(lambda n: n.op in _MATMULS and n.inputs[0] == x, body), 3))
@@ -84,6 +84,11 @@ def _projections(nodes: Sequence[Node], buffers: Mapping[str, Buffer]) -> Iterat
             yield replace(found, nodes=[norm, *found.nodes], x=source, gain=gain, eps=eps)
         else:
             yield found
+
+
+def _norms_rows(node: Node, buffers: Mapping[str, Buffer]) -> bool:
+    is_norm = node.op is OpType.RMS_NORM_MUL
+    return is_norm and len({buffers[name].width for name in node.inputs}) == 1
 
 
 def _plain(products: list[Node], *_: object) -> Projection:

@@ -19,12 +19,12 @@ def _per_element(
     name: str,
     target: Target,
     bindings: Mapping[str, Operand],
-    push: Mapping[str, int],
+    push: Mapping[str, float],
     label: str | None = None,
     **constants: int,
 ) -> Dispatch:
     threads = target.threads(256)
-    groups = long_x(ceil_div(push["count"], threads))
+    groups = long_x(ceil_div(int(push["count"]), threads))
     return Dispatch(kernel(name, threads, **constants), bindings, groups, push, label)
 
 
@@ -33,7 +33,9 @@ def _elementwise(node: Node, target: Target) -> Iterator[Dispatch]:
         yield Dispatch(None, _bind(node, target, "source", "result"))
         return
     bindings = _bind(node, target, *"ab"[: len(node.inputs)], "result")
-    push = {"count": target.elements(node.inputs[0]), "b_count": target.elements(node.inputs[-1])}
+    count = target.elements(node.outputs[0])
+    a_count, b_count = target.elements(node.inputs[0]), target.elements(node.inputs[-1])
+    push = {"count": count, "b_count": b_count, "a_spread": count // a_count}
     yield _per_element(
         "elementwise", target, bindings, push, node.op, OP=_ELEMENTWISE.index(node.op)
     )
@@ -41,7 +43,8 @@ def _elementwise(node: Node, target: Target) -> Iterator[Dispatch]:
 
 def _rowwise(node: Node, target: Target) -> Iterator[Dispatch]:
     is_norm = node.op is OpType.RMS_NORM_MUL
-    rows, width = target.rows(node.inputs[0]), target.buffers[node.inputs[0]].width
+    width = target.buffers[node.inputs[-1]].width
+    rows = target.elements(node.inputs[0]) // width
     yield Dispatch(
         kernel("rms_norm" if is_norm else "softmax", target.threads(256 if width > 256 else 32)),
         _bind(node, target, "x", *["gain"] * is_norm, "result"),
@@ -78,7 +81,7 @@ def _select_rows(node: Node, target: Target) -> Iterator[Dispatch]:
 
 def _embed(node: Node, target: Target) -> Iterator[Dispatch]:
     ids, table = (target.buffers[name] for name in node.inputs)
-    result = node.outputs[0]
+    result, scale = node.outputs[0], float(params_of(node)["scale"])
     bindings = {"ids": target.operand(ids.name), "result": target.operand(result)}
     sizes = {"count": target.elements(result), "table_rows": target.rows(table.name)}
     for part, first_row, rows in target.slices(table.name):
@@ -86,7 +89,7 @@ def _embed(node: Node, target: Target) -> Iterator[Dispatch]:
             "embed",
             target,
             bindings | {"matrix0": part, "feed": target.feed},
-            sizes | {"first_row": first_row, "rows": rows},
+            {**sizes, "first_row": first_row, "rows": rows, "scale": scale},
             COLUMNS=table.width,
             TYPE0=TYPE_CODES[table.type],
             FED=ids.kind is BufferKind.INPUT,

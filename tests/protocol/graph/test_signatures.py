@@ -16,6 +16,10 @@ CASES = [
     ("dmmv", "x q8", {}, ("f32", ("tokens", 10)), (128, 40, 340, 640)),
     ("embed", "ids q8", {}, ("f32", ROWS), (4, 128, 34, 0)),
     ("rms_norm_mul", "x gain", {"eps": 0}, ("f32", ROWS), (128, 128, 128, 160)),
+    ("rms_norm_mul", "x frequencies", {}, ("f32", ROWS), (128, 128, 16, 160)),
+    ("softmax_topk", "x", {"count": 3}, ("f32", ("tokens", 3, 2)), (128, 24, 0, 160)),
+    ("moe_gate", "x routes stack stack", {}, ("f32", ("tokens", 3, 10)), (152, 120, 2040, 3840)),
+    ("moe_gather", "routed routes stack", {}, ("f32", ("tokens", 10)), (408, 40, 1020, 1920)),
     ("swiglu", "x x", {}, ("f32", ROWS), (256, 128, 0, 192)),
     ("geglu", "x x", {}, ("f32", ROWS), (256, 128, 0, 320)),
     ("sigmoid_mul", "x x", {}, ("f32", ROWS), (256, 128, 0, 160)),
@@ -43,6 +47,10 @@ def graph():
     graph.input("ids", ("tokens",), "i32")
     graph.weight("w", np.ones((10, 32), np.float16))
     graph.stored_weight("q8", (10, 32), "q8_0", "0" * 64)
+    graph.input("routes", ("tokens", 3, 2))
+    graph.input("routed", ("tokens", 3, 32))
+    graph.stored_weight("stack", (8, 10, 32), "q8_0", "1" * 64)
+    graph.stored_weight("crowd", (1025, 10, 32), "q8_0", "2" * 64)
     graph.weight("gain", np.ones(32))
     graph.weight("frequencies", np.ones(4))
     graph.state("k", 16)
@@ -68,6 +76,13 @@ def test_more_tokens_read_the_same_weights(graph):
     graph.apply("matmul", "x", "w")
     cost = graph.cost(0, {"tokens": 5, "sampled": 1, "slots": 5})
     assert cost == OpCost(read_bytes=640, write_bytes=200, weight_bytes=640, flops=3200)
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(2, 6), (3, 8), (500, 8)])
+def test_tokens_read_only_the_experts_that_they_can_reach(graph, tokens, experts):
+    graph.apply("moe_gather", "routed", "routes", "stack")
+    cost = graph.cost(0, {"tokens": tokens, "sampled": 1, "slots": 5})
+    assert (cost.weight_bytes, cost.flops) == (340 * experts, 1920 * tokens)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +113,18 @@ def test_more_tokens_read_the_same_weights(graph):
         ("flash_attn", "x wide wide", {"head_dim": 8}, "whole groups"),
         ("sample", "x", {}, "see select_rows"),
         ("top_logprobs", "logits chosen", {"count": 11}, "within a row"),
-        ("moe_gate", "x", {}, "no worker runs it"),
+        ("embed", "ids w", {"scale": 1e39}, "too large"),
+        ("softmax_topk", "x", {}, "count is from 1 to 32"),
+        ("softmax_topk", "narrow", {"count": 17}, "within a row"),
+        ("softmax_topk", "x", {"count": 2, "over": "some"}, "'chosen' or 'all'"),
+        ("moe_gate", "x x stack stack", {}, "see softmax_topk"),
+        ("moe_gate", "x routes w w", {}, "shaped .experts, rows, columns"),
+        ("moe_gate", "x routes stack w", {}, "one shape"),
+        ("moe_gate", "narrow routes stack stack", {}, "equally long"),
+        ("moe_gate", "fixed routes stack stack", {}, "routes for each row"),
+        ("moe_gather", "x routes stack", {}, "a row for each route"),
+        ("moe_gather", "routed routes cube", {}, "must be a weight"),
+        ("moe_gather", "routed routes crowd", {}, "more than 1,024 experts"),
     ],
 )
 def test_misfits_are_named(graph, op, operands, params, complaint):
