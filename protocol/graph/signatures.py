@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph.buffers import Buffer, BufferKind, Extents, Shape
-from lahar.protocol.graph.cache_signatures import CACHE_SIGNATURES
+from lahar.protocol.graph.cache_signatures import CACHE_SIGNATURES, extents_read
 from lahar.protocol.graph.expert_signatures import EXPERT_SIGNATURES
 from lahar.protocol.graph.nodes import Node, OpCost, OpType
 from lahar.protocol.graph.rules import (
@@ -162,6 +162,7 @@ def _check_params(signature: Signature, params: Params) -> None:
 
 def infer_cost(node: Node, operands: Sequence[Buffer], result: Buffer, extents: Extents) -> OpCost:
     """The cost of a well-formed node, where `extents["slots"]` is the KV depth."""
+    extents = extents_read(node, operands, extents)
     signature = SIGNATURES[node.op]
     touched = [operand.nbytes(extents) for operand in operands]
     written = result.nbytes(extents)

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Self, TypeAlias
 import numpy as np
 import trio
 
-from lahar.protocol.graph import Buffer, OpType
+from lahar.protocol.graph import Buffer
 from lahar.protocol.graph.tensor_types import NUMPY_TYPES
 from lahar.protocol.steps import Limits
 from lahar.worker.gpu.store import GpuStore
 from lahar.worker.jobs import Finish, Job, Section
-from lahar.worker.kernels.attention import tile_keys
+from lahar.worker.kernels.attention import can_tile
 from lahar.worker.kernels.dispatch import Chooser, Target
 from lahar.worker.kernels.plan import Plan
 from lahar.worker.kernels.tables import StepShape, fill_tables, shape_of
@@ -77,11 +77,7 @@ class GpuSegment:
         self._wait_slice_ns = (
             _SOFTWARE_WAIT_SLICE_NS if device.info.kind == "software" else _WAIT_SLICE_NS
         )
-        self._can_tile = all(
-            tile_keys(device.info, int(node.params["head_dim"]))
-            for node in section.nodes
-            if node.op is OpType.FLASH_ATTN
-        )
+        self._can_tile = can_tile(device.info, section.nodes, buffers)
         self._stack = ExitStack()
         self._arena_pool = self._stack.enter_context(Pool(device.memory, Home.DEVICE))
         self._arena: Region | None = None

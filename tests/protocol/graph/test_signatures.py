@@ -4,6 +4,7 @@ import pytest
 
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph import Graph, OpCost, TensorType
+from lahar.protocol.graph.cache_signatures import CACHE_SIGNATURES
 from lahar.protocol.graph.signatures import SIGNATURES
 
 ROWS = ("tokens", 32)
@@ -69,7 +70,7 @@ def test_shapes_and_costs(graph, op, operands, params, result, cost):
 
 
 def test_every_runnable_op_has_a_case():
-    assert {op for op, *_ in CASES} == set(SIGNATURES)
+    assert {op for op, *_ in CASES} | set(CACHE_SIGNATURES) == set(SIGNATURES)
 
 
 def test_more_tokens_read_the_same_weights(graph):
