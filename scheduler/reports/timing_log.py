@@ -1,61 +1,87 @@
 """`timing.jsonl`: one timing event a line."""
 
-import io
 import json
-from collections.abc import Iterator, Mapping
+import queue
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
 
 from lahar.protocol.errors import LaharError, explain
 from lahar.protocol.timing import VERSION, TimingEvent
+from lahar.scheduler.reports.log_file import Line, LogFile
 
 MAX_LINE_BYTES = 2**26
+MAX_BACKLOG_BYTES = 16 * 2**20
+
+_BATCH_BYTES = 2**16
+_CLOSING_S = 5
 _LINE_START = b'{"event":'
 
 
-class _LineWriter:
-    """A structlog logger. Unlike structlog's own, it does not flush each line."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-
-    def info(self, line: str) -> None:
-        self._file.write(f"{line}\n".encode())
-
-
 class TimingLog:
-    """Writes events to a file through a buffer, which `flush` and `close` empty."""
+    """Writes events from a thread. Those that the disk refuses, or falls behind on, are dropped.
 
-    def __init__(self, path: str | PathLike[str], *, append: bool = False) -> None:
+    `on_error` is called in that thread, once for each spell of failures.
+    """
+
+    def __init__(
+        self,
+        path: str | PathLike[str],
+        *,
+        append: bool = False,
+        max_bytes: int | None = None,
+        backups: int = 0,
+        on_error: Callable[[OSError], object] | None = None,
+    ) -> None:
         # structlog is slow to import, and commands that only read reports never need it.
         import structlog
 
         try:
-            self._file = _open(Path(path), append)
+            self._file = LogFile(Path(path), append=append, max_bytes=max_bytes, backups=backups)
         except OSError as error:
             raise LaharError(f"cannot write {path}: {error.strerror}") from None
-        self._logger = structlog.BoundLogger(
-            _LineWriter(self._file),
-            processors=[
-                _event_first,
-                structlog.processors.TimeStamper(fmt="iso", utc=True),
-                structlog.processors.JSONRenderer(separators=(",", ":")),
-            ],
-            context={},
-        )
+        stamp = structlog.processors.TimeStamper(fmt="iso", utc=True)
+        self._render = structlog.BoundLogger(structlog.ReturnLogger(), [stamp, _as_line], {}).info
+        self._on_error = on_error
+        self._batch: list[Line] = []
+        self._batches: queue.SimpleQueue[list[Line] | None] = queue.SimpleQueue()
+        # Each counter has one writer, so none needs a lock.
+        self._refused = self._taken_bytes = self._flushed_bytes = self._done_bytes = 0
+        self._thread = threading.Thread(target=self._drain, name="timing log", daemon=True)
+        self._thread.start()
+
+    @property
+    def dropped(self) -> int:
+        return self._refused + self._file.dropped
 
     def write(self, event: TimingEvent) -> None:
-        self._logger.info(**event.model_dump(), version=VERSION)
+        # Later steps cannot be read without the other events, so those get more room.
+        room = MAX_BACKLOG_BYTES * (1 if event.event == "step" else 2)
+        if self._taken_bytes - self._done_bytes >= room:
+            self._refused += 1
+            return
+        text = self._render(**vars(event), version=VERSION)
+        self._batch.append(Line(event.event, event.program, text))
+        self._taken_bytes += len(text)
+        if self._taken_bytes - self._flushed_bytes >= _BATCH_BYTES:
+            self.flush()
 
     def flush(self) -> None:
-        self._file.flush()
+        """Hands the events so far to the thread, without waiting for it."""
+        if self._batch:
+            self._batches.put(self._batch)
+            self._batch, self._flushed_bytes = [], self._taken_bytes
 
     def close(self) -> None:
-        self._file.close()
+        self.flush()
+        self._batches.put(None)
+        self._thread.join(_CLOSING_S)
 
     def __enter__(self) -> Self:
         return self
@@ -63,22 +89,23 @@ class TimingLog:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _drain(self) -> None:
+        is_failing = False
+        while batch := self._batches.get():
+            try:
+                self._file.write(batch)
+                is_failing = False
+            except OSError as error:
+                if self._on_error and not is_failing:
+                    self._on_error(error)
+                is_failing = True
+            self._done_bytes += sum(len(line.text) for line in batch)
+        self._file.close()
 
-def _event_first(_logger: object, _method: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+
+def _as_line(_logger: object, _method: str, fields: Mapping[str, Any]) -> bytes:
     """Every line starts alike, which is how the reader knows a cut one."""
-    return {"event": fields["event"], **fields}
-
-
-def _open(path: Path, append: bool) -> BinaryIO:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if not (append and path.is_file() and path.stat().st_size):
-        return path.open("ab" if append else "wb")
-    file = path.open("a+b")
-    file.seek(-1, io.SEEK_END)
-    # A line that a crash cut must not swallow the next event.
-    if file.read(1) != b"\n":
-        file.write(b"\n")
-    return file
+    return to_json({"event": fields["event"], **fields}) + b"\n"
 
 
 def read_timing_log(path: str | PathLike[str]) -> Iterator[TimingEvent]:

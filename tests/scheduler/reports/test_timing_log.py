@@ -6,6 +6,7 @@ import structlog
 
 from lahar.protocol.errors import LaharError
 from lahar.scheduler.reports import TimingLog, read_timing_log, timing_log
+from support.commands import eventually
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def test_a_log_is_replaced_unless_it_is_appended_to(events, path):
     with TimingLog(path, append=True) as log:
         log.write(events[1])
         log.flush()
-        assert list(read_timing_log(path)) == events[:2]
+        eventually(lambda: list(read_timing_log(path)) == events[:2])
 
 
 @pytest.mark.parametrize("kept_bytes", [1, 9, 100, -2])
