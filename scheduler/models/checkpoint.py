@@ -4,14 +4,16 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TypeAlias
 
 import numpy as np
 
 from lahar.protocol.errors import ModelError
 from lahar.protocol.graph import TensorType
 from lahar.protocol.graph.tensor_types import NUMPY_TYPES
+from lahar.protocol.scattered import Scattered
 from lahar.protocol.values import Array
+from lahar.scheduler.models.config import Config
 from lahar.scheduler.models.files import MappedFile
 from lahar.scheduler.models.tokenizer import Tokenizer
 
@@ -43,27 +45,42 @@ class Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Config:
-    family: str
-    layers: int
-    hidden: int
-    ffn: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocabulary_size: int
-    context_length: int
-    norm_eps: float
-    rope_frequencies: Array
-    """Radians per position for each pair in a head, with any scaling applied."""
-    rope_style: Literal["halves", "pairs"]
+class Stack:
+    """Tensors of one type and shape, which may lie in several files, as one of a higher rank."""
+
+    name: str
+    parts: tuple[Tensor, ...]
+
+    @property
+    def type(self) -> TensorType:
+        return self.parts[0].type
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.parts), *self.parts[0].shape)
+
+    @property
+    def file(self) -> MappedFile:
+        """Where it begins."""
+        return self.parts[0].file
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.parts) * self.parts[0].nbytes
+
+    @property
+    def data(self) -> Scattered:
+        return Scattered([part.data for part in self.parts])
+
+
+Weight: TypeAlias = Tensor | Stack
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
     config: Config
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, Weight]
     """Keyed by GGUF's names, such as "blk.0.attn_q.weight"."""
     tied_output: bool
     load_tokenizer: Callable[[], Tokenizer]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from lahar.protocol.paths import read_cached, write_cached
-from lahar.scheduler.models.checkpoint import Tensor
+from lahar.scheduler.models.checkpoint import Stack, Weight
 from lahar.scheduler.models.files import MappedFile
 
 _CHUNK_BYTES = 2**25
@@ -17,35 +17,44 @@ _MAX_THREADS = 16
 _SEAL_BYTES = 64
 
 
-def recall(tensors: Collection[Tensor]) -> dict[Tensor, str]:
+def recall(tensors: Collection[Weight]) -> dict[Weight, str]:
     """The digests that the cache holds for files that have not changed since."""
     known = {file: _read(file) for file in {tensor.file for tensor in tensors}}
-    return {t: known[t.file][t.name] for t in tensors if t.name in known[t.file]}
+    return {t: known[t.file][key] for t in tensors if (key := _key(t)) in known[t.file]}
 
 
-def remember(digests: Mapping[Tensor, str]) -> None:
+def remember(digests: Mapping[Weight, str]) -> None:
     for file in {tensor.file for tensor in digests}:
-        body = json.dumps({t.name: digest for t, digest in digests.items() if t.file is file})
+        body = json.dumps({_key(t): digest for t, digest in digests.items() if t.file is file})
         write_cached(_entry_name(file), _seal(file, body.encode()) + body.encode())
 
 
-def compute(tensors: Collection[Tensor]) -> dict[Tensor, str]:
+def compute(tensors: Collection[Weight]) -> dict[Weight, str]:
     # The largest go first, so that no thread is left with one at the end.
     ordered = sorted(tensors, key=lambda tensor: tensor.nbytes, reverse=True)
     with (
         _progress(sum(tensor.nbytes for tensor in ordered)) as advance,
         ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool,
     ):
-        digests = pool.map(lambda tensor: _sha256(tensor.data, advance), ordered)
+        digests = pool.map(lambda tensor: _sha256(tensor, advance), ordered)
         return dict(zip(ordered, digests, strict=True))
 
 
-def _sha256(data: memoryview, advance: Callable[[int], None]) -> str:
+def _key(tensor: Weight) -> str:
+    """A stack is remembered with its first file, so its key changes when another does."""
+    if not isinstance(tensor, Stack):
+        return tensor.name
+    files = dict.fromkeys(part.file for part in tensor.parts)
+    return " ".join([tensor.name, *(f"{f.path.name}:{len(f.data)}:{f.mtime_ns}" for f in files)])
+
+
+def _sha256(tensor: Weight, advance: Callable[[int], None]) -> str:
     hasher = hashlib.sha256()
-    for start in range(0, len(data), _CHUNK_BYTES):
-        chunk = data[start : start + _CHUNK_BYTES]
-        hasher.update(chunk)
-        advance(len(chunk))
+    for part in tensor.parts if isinstance(tensor, Stack) else [tensor]:
+        for start in range(0, part.nbytes, _CHUNK_BYTES):
+            chunk = part.data[start : start + _CHUNK_BYTES]
+            hasher.update(chunk)
+            advance(len(chunk))
     return hasher.hexdigest()
 
 

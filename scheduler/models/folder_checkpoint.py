@@ -1,37 +1,53 @@
 """A Hugging Face folder as a checkpoint: config.json, and safetensors in one file or in shards."""
 
 import re
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from lahar.protocol.errors import ModelError
-from lahar.protocol.values import Array
-from lahar.scheduler.models.checkpoint import Checkpoint, Config, Tensor
+from lahar.scheduler.models.checkpoint import Checkpoint, Tensor
 from lahar.scheduler.models.families import FAMILIES
+from lahar.scheduler.models.folder_config import read_config, text_settings
 from lahar.scheduler.models.folder_tokenizer import folder_tokenizer
-from lahar.scheduler.models.rope import base_frequencies, llama3_scaled
 from lahar.scheduler.models.safetensors_file import read_safetensors
 from lahar.scheduler.models.settings import Settings
+from lahar.scheduler.models.stacks import stack_experts
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 
+# RoPE's frequencies follow from the config, and Lahar takes no images.
+_IGNORED = re.compile(r"rotary_emb\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.")
+_TENSOR_NAME = re.compile(
+    r"(model\.|language_model\.){0,3}(layers\.(?P<layer>\d+)\.)?"
+    r"(?P<part>.+?)(?P<suffix>\.weight|\.bias)?"
+)
+_EXPERT = re.compile(r"\.\d+")
 _GGUF_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
     "lm_head": "output",
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
     "self_attn.k_proj": "attn_k",
     "self_attn.v_proj": "attn_v",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
     "self_attn.o_proj": "attn_output",
     "post_attention_layernorm": "ffn_norm",
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.N.gate_proj": "ffn_gate",
+    "mlp.experts.N.up_proj": "ffn_up",
+    "mlp.experts.N.down_proj": "ffn_down",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
+    "mlp.experts.down_proj": "ffn_down_exps",
 }
 
 
@@ -40,47 +56,20 @@ def open_folder(folder: Path) -> Checkpoint:
         gguf = min(folder.glob("*.gguf"), default=None)
         hint = f"; for GGUF, give the file itself, such as {gguf}" if gguf else ""
         raise ModelError(f"{folder} is not a checkpoint folder: it has no {CONFIG}{hint}")
-    settings = Settings.from_json(folder / CONFIG)
+    settings = text_settings(Settings.from_json(folder / CONFIG))
     config = read_config(settings)
+    names = {**_GGUF_NAMES, **FAMILIES[config.family].tensor_names}
     tensors = {
-        _gguf_name(name): tensor
+        _gguf_name(name, names): tensor
         for path in _weight_files(folder)
         for name, tensor in read_safetensors(path).items()
-        # Older checkpoints store these frequencies, which follow from the config.
-        if not name.endswith("rotary_emb.inv_freq")
+        if not _IGNORED.search(name)
     }
     tied = settings.get("tie_word_embeddings", bool, False) and not _has_own_head(tensors)
     if tied:
         tensors.pop("output.weight", None)
-    return Checkpoint(folder, config, tensors, tied, partial(folder_tokenizer, folder))
-
-
-def read_config(settings: Settings) -> Config:
-    settings.expect("model_type", *FAMILIES)
-    settings.expect("hidden_act", "silu", "swish")
-    for flag in ("attention_bias", "mlp_bias", "rope_interleaved"):
-        settings.expect(flag, False)
-    if "quantization_config" in settings:
-        raise ModelError(
-            f"{settings.origin}: quantization_config is not supported; "
-            "use the unquantised checkpoint, or a GGUF file"
-        )
-    hidden, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
-    head_dim = settings.count("head_dim", hidden // heads)
-    context_length = settings.count("max_position_embeddings", 2048)
-    return Config(
-        family=settings.get("model_type", str),
-        layers=settings.count("num_hidden_layers"),
-        hidden=hidden,
-        ffn=settings.count("intermediate_size"),
-        heads=heads,
-        kv_heads=settings.count("num_key_value_heads", heads),
-        head_dim=head_dim,
-        vocabulary_size=settings.count("vocab_size"),
-        context_length=context_length,
-        norm_eps=settings.number("rms_norm_eps", 1e-6),
-        rope_frequencies=_rope(settings, head_dim, context_length),
-        rope_style="halves",
+    return Checkpoint(
+        folder, config, stack_experts(tensors), tied, partial(folder_tokenizer, folder)
     )
 
 
@@ -90,28 +79,6 @@ def shard_names(index_path: Path) -> list[str]:
     if not all(isinstance(name, str) and re.fullmatch(r"[^/\\\0]+", name) for name in names):
         raise index.invalid("weight_map", "a map from tensors to files in the same folder")
     return sorted(set(names))
-
-
-def _rope(settings: Settings, head_dim: int, context_length: int) -> Array:
-    # transformers 4 writes rope_theta and rope_scaling; 5 gathers them in rope_parameters.
-    gathered = settings.get("rope_scaling", dict, {}) or settings.get("rope_parameters", dict, {})
-    rope = Settings(settings.origin, {**settings.values, **gathered})
-    type_key = "rope_type" if "rope_type" in rope else "type"
-    rope.expect(type_key, "default", "linear", "llama3")
-    rope.expect("partial_rotary_factor", 1)
-    frequencies = base_frequencies(rope.number("rope_theta", 10_000), head_dim)
-    match rope.get(type_key, str, "default"):
-        case "linear":
-            return frequencies / rope.number("factor")
-        case "llama3":
-            return llama3_scaled(
-                frequencies,
-                factor=rope.number("factor"),
-                trained_length=rope.count("original_max_position_embeddings", context_length),
-                low_turns=rope.number("low_freq_factor"),
-                high_turns=rope.number("high_freq_factor"),
-            )
-    return frequencies
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -125,13 +92,14 @@ def _weight_files(folder: Path) -> list[Path]:
     return shards
 
 
-def _gguf_name(name: str) -> str:
+def _gguf_name(name: str, names: Mapping[str, str]) -> str:
     """The tensor's name in GGUF, or its own if it has none there."""
-    parts = re.fullmatch(r"(?:model\.layers\.(\d+)\.)?(.+)\.(weight|bias)", name)
-    if not parts or parts[2] not in _GGUF_NAMES:
+    parts = _TENSOR_NAME.fullmatch(name)
+    if not parts or (part := _EXPERT.sub(".N", parts["part"])) not in names:
         return name
-    block = f"blk.{parts[1]}." if parts[1] else ""
-    return f"{block}{_GGUF_NAMES[parts[2]]}.{parts[3]}"
+    block = f"blk.{parts['layer']}." if parts["layer"] else ""
+    expert = "".join(_EXPERT.findall(parts["part"]))
+    return f"{block}{names[part]}{expert}{parts['suffix'] or '.weight'}"
 
 
 def _has_own_head(tensors: dict[str, Tensor]) -> bool:

@@ -15,9 +15,9 @@ from lahar.scheduler.models.folder_checkpoint import (
     CONFIG,
     SHARD_INDEX,
     WEIGHTS,
-    read_config,
     shard_names,
 )
+from lahar.scheduler.models.folder_config import read_config, text_settings
 from lahar.scheduler.models.folder_tokenizer import TOKENIZER_FILES
 from lahar.scheduler.models.settings import Settings
 
@@ -29,7 +29,8 @@ def fetch_folder(repo: str) -> Path:
         if not _cached(repo, CONFIG) and CONFIG not in huggingface_hub.list_repo_files(repo):
             raise ModelError(f"{repo} has no {CONFIG}; if it holds GGUF files, use {repo}:Q4_K_M")
         folder = _fetch(repo, CONFIG).parent
-        read_config(Settings.from_json(folder / CONFIG))  # Refuses before weights are downloaded.
+        # Refuses before weights are downloaded.
+        read_config(text_settings(Settings.from_json(folder / CONFIG)))
         # The folder is named after its commit, and every other file must come from that one.
         commit = folder.name
         offered = _files_of(repo, folder)

@@ -9,26 +9,34 @@ from lahar.protocol.errors import GraphError, ModelError
 from lahar.protocol.graph import Graph
 from lahar.scheduler.models import digests
 from lahar.scheduler.models.builder import Builder
-from lahar.scheduler.models.checkpoint import Tensor
+from lahar.scheduler.models.checkpoint import Weight
+from lahar.scheduler.models.decoder import build_decoder
 from lahar.scheduler.models.families import FAMILIES
 from lahar.scheduler.models.folder_checkpoint import open_folder
 from lahar.scheduler.models.gguf_checkpoint import open_gguf
 from lahar.scheduler.models.sources import locate
 from lahar.scheduler.models.tokenizer import Tokenizer
 
+_KV_BITS = {"f16": None, "tq4": 4, "tq3": 3}
+KV_CACHES = tuple(_KV_BITS)
+
 
 class Model:
     """Opens a GGUF file, a checkpoint folder, a Hugging Face id, or `id:QUANT` for a GGUF
-    repository. Opening downloads what is missing and reads only headers.
+    repository. Opening downloads what is missing and reads only headers. With a `kv_cache` of
+    "tq4" or "tq3", the graph keeps keys and values in 4 or 3 bits.
 
     A checkpoint that is damaged or unsupported raises `ModelError`, here or on the first use of
     the part that is affected.
     """
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
+    def __init__(self, source: str | os.PathLike[str], *, kv_cache: str = "f16") -> None:
+        if kv_cache not in KV_CACHES:
+            raise ModelError(f"the KV cache is one of {', '.join(KV_CACHES)}, not {kv_cache!r}")
         name, path = locate(source)
         self._checkpoint = open_folder(path) if path.is_dir() else open_gguf(path)
         self.name: str = name
+        self.kv_cache: str = kv_cache
         self.context_length: int = self._checkpoint.config.context_length
         self.vocabulary_size: int = self._checkpoint.config.vocabulary_size
         self.layers: int = self._checkpoint.config.layers
@@ -61,10 +69,10 @@ class Model:
             digests.remember(known)
         return self._build(known.__getitem__)
 
-    def _build(self, digest: Callable[[Tensor], str]) -> Builder:
+    def _build(self, digest: Callable[[Weight], str]) -> Builder:
         try:
-            builder = Builder(self.name, self._checkpoint, digest)
-            FAMILIES[builder.config.family](builder)
+            builder = Builder(self.name, self._checkpoint, digest, _KV_BITS[self.kv_cache])
+            build_decoder(builder, FAMILIES[builder.config.family].block)
         except GraphError as error:
             raise ModelError(f"{self._checkpoint.path} cannot be run: {error}") from None
         return builder

@@ -46,6 +46,14 @@ class Settings:
             raise self.invalid(key, "a positive number")
         return float(value)
 
+    def section(self, key: str) -> "Settings":
+        """The object under `key`, which is empty if absent."""
+        return Settings(self.origin, self.get(key, dict, {}))
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+        """A null is kept: it switches off what a default would switch on."""
+        return Settings(self.origin, {**defaults, **self.values})
+
     def expect(self, key: str, *supported: str | float) -> None:
         """Refuses a setting that is present with any other value."""
         if key in self and self.values[key] not in supported:

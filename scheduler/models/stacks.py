@@ -1,0 +1,51 @@
+"""A layer's experts as one weight for each of gate, up and down, however a file lays them out."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from lahar.protocol.errors import ModelError
+from lahar.scheduler.models.checkpoint import Stack, Tensor, Weight
+
+_ONE_EXPERT = re.compile(r"(?P<stem>blk\.\d+\.ffn_(gate|up|down))\.(?P<expert>\d{1,9})\.weight")
+_FUSED = re.compile(r"(?P<block>blk\.\d+)\.ffn_gate_up_exps\.weight")
+
+
+def stack_experts(tensors: Mapping[str, Tensor]) -> dict[str, Weight]:
+    found: dict[str, Weight] = {}
+    groups: defaultdict[str, dict[int, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if one := _ONE_EXPERT.fullmatch(name):
+            groups[f"{one['stem']}_exps.weight"][int(one["expert"])] = tensor
+        elif (fused := _FUSED.fullmatch(name)) and _is_fused(tensor):
+            for half, part in enumerate(["gate", "up"]):
+                groups[f"{fused['block']}.ffn_{part}_exps.weight"] = dict(_halves(tensor, half))
+        else:
+            found[name] = tensor
+    return found | {name: _stack(name, experts) for name, experts in groups.items()}
+
+
+def _is_fused(tensor: Tensor) -> bool:
+    match tensor.shape:
+        case (experts, rows, _):
+            return 0 < experts <= 2**12 and rows % 2 == 0
+    return False
+
+
+def _halves(fused: Tensor, half: int) -> Iterator[tuple[int, Tensor]]:
+    """Each expert has its gate's rows, then those of up."""
+    experts, rows, columns = fused.shape
+    first = replace(fused, shape=(rows // 2, columns))
+    for expert in range(experts):
+        yield expert, replace(first, offset=fused.offset + (2 * expert + half) * first.nbytes)
+
+
+def _stack(name: str, experts: Mapping[int, Tensor]) -> Stack:
+    some = next(iter(experts.values()))
+    if missing := set(range(len(experts))) - experts.keys():
+        raise ModelError(f"{some.file.path} lacks expert {min(missing)} of {name}")
+    for tensor in experts.values():
+        if (tensor.type, tensor.shape) != (some.type, some.shape):
+            raise tensor.file.damaged(f"{tensor.name} and {some.name} differ in type or shape")
+    return Stack(name, tuple(experts[index] for index in range(len(experts))))
