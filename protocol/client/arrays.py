@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lahar.protocol.codec import Frame
 from lahar.protocol.errors import GraphError, LaharError
 from lahar.protocol.graph import Graph, TensorType
 from lahar.protocol.graph.arrays import real_array
+from lahar.protocol.scattered import Scattered, WeightBytes
 from lahar.protocol.values import Array
 
 
@@ -44,9 +44,9 @@ def rows_per_step(graph: Graph, arrays: Mapping[str, Array]) -> int:
     return max((len(array) for array in per_token if array.ndim), default=1) or 1
 
 
-def weight_bytes(graph: Graph, supplied: Mapping[str, Frame]) -> dict[str, Frame]:
+def weight_bytes(graph: Graph, supplied: Mapping[str, WeightBytes]) -> dict[str, WeightBytes]:
     """The bytes of every weight that a node reads, by sha256."""
-    found: dict[str, Frame] = {}
+    found: dict[str, WeightBytes] = {}
     for name in dict.fromkeys(name for node in graph.nodes for name in node.inputs):
         if (weight := graph.buffers[name]).sha256 is None:
             continue
@@ -56,10 +56,12 @@ def weight_bytes(graph: Graph, supplied: Mapping[str, Frame]) -> dict[str, Frame
                 f"the bytes of weight {name!r} were not supplied; give the model that the graph "
                 "was made from, with --weights (in Python, weights=model.weights)"
             )
-        view = memoryview(data)
+        view = data if isinstance(data, Scattered) else memoryview(data)
         if view.nbytes != weight.nbytes({}):
             raise GraphError(f"{view.nbytes:,} bytes do not fit the weight {weight}")
-        found[weight.sha256] = view if view.c_contiguous else view.tobytes()
+        found[weight.sha256] = (
+            view if isinstance(view, Scattered) or view.c_contiguous else bytes(view)
+        )
     return found
 
 

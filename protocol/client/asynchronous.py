@@ -17,9 +17,9 @@ from lahar.protocol.client.arrays import (
     weight_bytes,
 )
 from lahar.protocol.client.link import Exchange, Holding, Link, open_link
-from lahar.protocol.codec import Frame
 from lahar.protocol.errors import GraphError, LaharError, explain
 from lahar.protocol.graph import Graph
+from lahar.protocol.scattered import WeightBytes
 from lahar.protocol.steps import Sampling
 from lahar.protocol.timing import TimingEvent
 from lahar.protocol.values import Array
@@ -49,7 +49,7 @@ class AsyncClient:
         graph: Graph,
         inputs: Mapping[str, ArrayLike] | None = None,
         *,
-        weights: Mapping[str, Frame] | None = None,
+        weights: Mapping[str, WeightBytes] | None = None,
         on_timing: Callable[[TimingEvent], object] | None = None,
     ) -> dict[str, Array]:
         """Loads the graph, runs one step, and unloads it. Returns the outputs by name."""
@@ -65,7 +65,7 @@ class AsyncClient:
         self,
         graph: Graph,
         *,
-        weights: Mapping[str, Frame] | None = None,
+        weights: Mapping[str, WeightBytes] | None = None,
         context: int = DEFAULT_CONTEXT,
         sequences: int = 1,
         step_tokens: int | None = None,
@@ -90,7 +90,7 @@ class AsyncClient:
     async def _load(
         self,
         graph: Graph,
-        weights: Mapping[str, Frame],
+        weights: Mapping[str, WeightBytes],
         on_timing: Callable[[TimingEvent], object] | None,
         on_progress: Callable[[int, int], object] | None,
         **fields: Any,

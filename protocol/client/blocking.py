@@ -17,9 +17,9 @@ from lahar.protocol.client.asynchronous import (
     AsyncProgram,
     connect_async,
 )
-from lahar.protocol.codec import Frame
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Graph
+from lahar.protocol.scattered import WeightBytes
 from lahar.protocol.steps import Sampling
 from lahar.protocol.timing import TimingEvent
 from lahar.protocol.values import Array
@@ -78,7 +78,7 @@ class Client:
         graph: Graph,
         inputs: Mapping[str, ArrayLike] | None = None,
         *,
-        weights: Mapping[str, Frame] | None = None,
+        weights: Mapping[str, WeightBytes] | None = None,
         on_timing: Callable[[TimingEvent], object] | None = None,
     ) -> dict[str, Array]:
         """Loads the graph, runs one step, and unloads it. Returns the outputs by name."""
@@ -89,7 +89,7 @@ class Client:
         self,
         graph: Graph,
         *,
-        weights: Mapping[str, Frame] | None = None,
+        weights: Mapping[str, WeightBytes] | None = None,
         context: int = DEFAULT_CONTEXT,
         sequences: int = 1,
         step_tokens: int | None = None,

@@ -7,13 +7,12 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Self, TypeAlias
 
-import numpy as np
 import trio
 import zmq
 
 from lahar.protocol import messages as m
-from lahar.protocol.codec import Frame
 from lahar.protocol.errors import GraphError, LaharError, sole_error
+from lahar.protocol.scattered import WeightBytes, piece_of
 from lahar.protocol.sockets import Monitor, PeerGone, Socket
 from lahar.protocol.timing import TimingEvent
 
@@ -24,7 +23,7 @@ Answer: TypeAlias = m.Reply | m.Committed
 class Holding:
     """What the link keeps for a graph that is loading or loaded."""
 
-    weights: Mapping[str, Frame]
+    weights: Mapping[str, WeightBytes]
     on_timing: Callable[[TimingEvent], object] | None
     program: int | None = None
     lost: str | None = None
@@ -144,8 +143,7 @@ class Link:
     def _send_weight(self, want: m.WantWeight) -> None:
         for holding in self.holdings.values():
             if want.sha256 in holding.weights:
-                weight = np.frombuffer(holding.weights[want.sha256], np.uint8)
-                data = weight[want.offset :][: want.size]
+                data = piece_of(holding.weights[want.sha256], want.offset, want.size)
                 self.notify(m.WeightData(epoch=want.epoch, stage=want.stage, data=data))
                 return
 

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lahar.protocol.client.arrays import weight_bytes
-from lahar.protocol.codec import Frame
 from lahar.protocol.graph import Graph
+from lahar.protocol.scattered import WeightBytes
 from lahar.scheduler.models import Model
 
 
 @dataclass
 class Library:
-    data: dict[str, Frame] = field(default_factory=dict)
+    data: dict[str, WeightBytes] = field(default_factory=dict)
     """By sha256."""
     places: dict[str, tuple[Path, int]] = field(default_factory=dict)
     """The file and offset of those that lie in one as they are."""

@@ -5,10 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from lahar.protocol import messages as m
 from lahar.protocol.graph import Graph
+from lahar.protocol.scattered import piece_of
 from lahar.protocol.timing import Placed
 from lahar.scheduler.planning.placement import Placement
 from lahar.scheduler.serving.inputs import TokenLoop
@@ -81,7 +80,7 @@ class Loader:
             self._to_client(want)
             return
         ids: dict[str, Any] = {"epoch": want.epoch, "stage": want.stage}
-        data = np.frombuffer(self._library.data[want.sha256], np.uint8)[want.offset :][: want.size]
+        data = piece_of(self._library.data[want.sha256], want.offset, want.size)
         place = self._library.places.get(want.sha256)
         if (
             place
