@@ -3,26 +3,22 @@
 // over one of SPLITS ranges of keys. A team of threads shares each key, and keeps its own running
 // softmax until the end. With several splits, `result` is what attention_merge reads.
 #include "common.glsl"
+#include "cache.glsl"
 
-layout(constant_id = 3) const uint HEAD_DIM = 64;
-layout(constant_id = 4) const uint QUERY_HEADS = 1;
-layout(constant_id = 5) const uint KV_HEADS = 1;
 layout(constant_id = 6) const uint HEADS = 1;
 layout(constant_id = 7) const uint SPLITS = 1;
 layout(constant_id = 8) const uint TEAM = 1;
 layout(constant_id = 9) const uint UNROLL = 1;
 
-// `keys` counts those that the token sees. It is 0 in padding.
+// `keys` counts those up to the token's own. It is 0 in padding.
 struct Query { uint token; uint keys; uint pages; uint unused; };
 
 layout(binding = 0) readonly buffer Work { Query work[]; };
 layout(binding = 1) readonly buffer Pages { uint pages[]; };
 layout(binding = 2) readonly buffer Queries { vec4 queries[]; };
-layout(binding = 3) readonly buffer Keys { uvec4 keys[]; };
-layout(binding = 4) readonly buffer Values { uvec4 values[]; };
 layout(binding = 5) writeonly buffer Result { vec4 result[]; };
 
-const uint OCTETS = HEAD_DIM / 8, QUADS = HEAD_DIM / 4, OCTETS_EACH = CEIL_DIV(OCTETS, TEAM);
+const uint QUADS = HEAD_DIM / 4, OCTETS_EACH = CEIL_DIV(OCTETS, TEAM);
 const uint TEAMS = THREADS / TEAM, BANDS = THREADS / LANES;
 
 shared vec4 band_sums[BANDS][HEADS][QUADS];
@@ -33,8 +29,9 @@ void main() {
     if (query.keys == 0) return;
     const uint first_head = gl_WorkGroupID.x * HEADS, kv_head = first_head / (QUERY_HEADS / KV_HEADS);
     const uint member = THREAD % TEAM, split = gl_WorkGroupID.z;
-    const uint share = CEIL_DIV(query.keys, SPLITS);
-    const uint first = split * share, end = min(first + share, query.keys);
+    const uint oldest = first_seen(query.keys), share = CEIL_DIV(query.keys - oldest, SPLITS);
+    const uint first = oldest + split * share, end = min(first + share, query.keys);
+    prepare_to_decode();
 
     vec4 q[HEADS][OCTETS_EACH][2], sums[HEADS][OCTETS_EACH][2];
     float top[HEADS], total[HEADS];
@@ -44,7 +41,7 @@ void main() {
         UNROLLED(o, OCTETS_EACH) UNROLLED(i, 2) {
             const uint octet = o * TEAM + member;
             const uint at = (query.token * QUERY_HEADS + first_head + h) * QUADS + 2 * octet + i;
-            q[h][o][i] = octet < OCTETS ? queries[at] * (inversesqrt(float(HEAD_DIM)) / log(2.0)) : vec4(0);
+            q[h][o][i] = octet < OCTETS ? queries[at] * scale : vec4(0);
             sums[h][o][i] = vec4(0);
         }
     }
@@ -54,10 +51,14 @@ void main() {
         UNROLLED(u, UNROLL) {
             const uint key = min(start + u * TEAMS + THREAD / TEAM, end - 1);
             const uint slot = pages[query.pages + key / PAGE_TOKENS] * PAGE_TOKENS + key % PAGE_TOKENS;
+            UNROLLED(o, OCTETS_EACH) fetch_octet(slot, kv_head, min(o * TEAM + member, OCTETS - 1), k[u][o], v[u][o]);
+        }
+        vec2 factors[UNROLL];
+        UNROLLED(u, UNROLL) {
+            factors[u] = vec2(octet_factor(k[u][0]), octet_factor(v[u][0]));
             UNROLLED(o, OCTETS_EACH) {
-                const uint at = (slot * KV_HEADS + kv_head) * OCTETS + min(o * TEAM + member, OCTETS - 1);
-                k[u][o] = keys[at];
-                v[u][o] = values[at];
+                k[u][o] = octet_halves(k[u][o]);
+                v[u][o] = octet_halves(v[u][o]);
             }
         }
         UNROLLED(h, HEADS) {
@@ -69,7 +70,7 @@ void main() {
                     unpack_halves(k[u][o], low, high);
                     score += dot(q[h][o][0], low) + dot(q[h][o][1], high);
                 }
-                scores[u] = team_sum(score, TEAM);
+                scores[u] = team_sum(score, TEAM) * factors[u].x;
                 new_top = max(new_top, scores[u]);
             }
             const float fade = exp2(top[h] - new_top);
@@ -81,8 +82,8 @@ void main() {
                 total[h] += weight;
                 UNROLLED(o, OCTETS_EACH) {
                     unpack_halves(v[u][o], low, high);
-                    sums[h][o][0] += weight * low;
-                    sums[h][o][1] += weight * high;
+                    sums[h][o][0] += weight * factors[u].y * low;
+                    sums[h][o][1] += weight * factors[u].y * high;
                 }
             }
         }

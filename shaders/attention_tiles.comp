@@ -7,10 +7,8 @@
 // HEADROOM, which is rare after the first keys.
 #include "common.glsl"
 #include "tiles.glsl"
+#include "cache.glsl"
 
-layout(constant_id = 3) const uint HEAD_DIM = 64;
-layout(constant_id = 4) const uint QUERY_HEADS = 1;
-layout(constant_id = 5) const uint KV_HEADS = 1;
 layout(constant_id = 6) const uint KEYS = 64;  // Divides PAGE_TOKENS.
 // Lavapipe counts a subgroup barrier as a workgroup barrier, so one that only some subgroups reach
 // lets the others run ahead. Its subgroups run in lockstep, and need only the memory barrier.
@@ -22,13 +20,11 @@ struct Run { uint token; uint count; uint position; uint pages; };
 layout(binding = 0) readonly buffer Work { Run work[]; };
 layout(binding = 1) readonly buffer Pages { uint pages[]; };
 layout(binding = 2) readonly buffer Queries { vec4 queries[]; };
-layout(binding = 3) readonly buffer Keys { uvec4 keys[]; };
-layout(binding = 4) readonly buffer Values { uvec4 values[]; };
 layout(binding = 5) writeonly buffer Result { uvec4 result[]; };
 
 const float HEADROOM = 8.0;  // In powers of two.
 const float MASKED = -1.0e30;
-const uint OCTETS = HEAD_DIM / 8, PITCH = OCTETS + 1, OCTETS_EACH = CEIL_DIV(KEYS * OCTETS, THREADS);
+const uint PITCH = OCTETS + 1, OCTETS_EACH = CEIL_DIV(KEYS * OCTETS, THREADS);
 const uint DIM_TILES = HEAD_DIM / TILE, KEY_TILES = KEYS / TILE, TILE_QUADS = TILE / 4;
 const uint DESK_PITCH = (KEYS / 8 > TILE_QUADS ? KEYS / 8 : TILE_QUADS) + 1;
 
@@ -82,7 +78,7 @@ Left load_queries(Run run, uint first_row, uint dim_tile) {
         uvec4 halves;
         UNROLLED(i, 2) {
             vec4 q = queries[2 * (head * OCTETS + dim_tile * TILE_OCTETS + octet) + i];
-            q = clamp(q * (inversesqrt(float(HEAD_DIM)) / log(2.0)), -F16_MAX, F16_MAX);
+            q = clamp(q * scale, -F16_MAX, F16_MAX);
             halves[2 * i] = packHalf2x16(q.xy);
             halves[2 * i + 1] = packHalf2x16(q.zw);
         }
@@ -95,24 +91,32 @@ Left load_queries(Run run, uint first_row, uint dim_tile) {
     return tile;
 }
 
-// Slots past the last key are replaced by it: a stale value there could be NaN.
+uvec4 decoded(uvec4 octet) {
+    uvec4 halves = octet_halves(octet);
+    if (BITS == 0) return halves;
+    // No centroid reaches 3.
+    const float16_t factor = float16_t(min(octet_factor(octet), F16_MAX / 3));
+    UNROLLED(i, 4) halves[i] = packFloat2x16(unpackFloat2x16(halves[i]) * factor);
+    return halves;
+}
+
+// Slots that no token of the run sees are replaced by the nearest: a stale value could be NaN.
 void stage_keys(Run run, uint start) {
     const uint kv_head = gl_WorkGroupID.x / (QUERY_HEADS / KV_HEADS);
     const uint first_slot = pages[run.pages + start / PAGE_TOKENS] * PAGE_TOKENS + start % PAGE_TOKENS;
-    const uint last = run.position + run.count - 1 - start;
+    const uint first = max(first_seen(run.position + 1), start) - start;
+    const uint last = min(run.position + run.count - 1 - start, KEYS - 1);
     uvec4 k[OCTETS_EACH], v[OCTETS_EACH];
     UNROLLED(i, OCTETS_EACH) {
-        const uint item = i * THREADS + THREAD, key = min(item / OCTETS, min(last, KEYS - 1));
-        const uint at = ((first_slot + key) * KV_HEADS + kv_head) * OCTETS + item % OCTETS;
-        k[i] = keys[at];
-        v[i] = values[at];
+        const uint item = i * THREADS + THREAD;
+        fetch_octet(first_slot + clamp(item / OCTETS, first, last), kv_head, item % OCTETS, k[i], v[i]);
     }
     barrier();
     UNROLLED(i, OCTETS_EACH) {
         const uint item = i * THREADS + THREAD;
         if (KEYS * OCTETS % THREADS != 0 && item >= KEYS * OCTETS) continue;
-        key_tile[item / OCTETS * PITCH + item % OCTETS] = k[i];
-        value_tile[item / OCTETS * PITCH + item % OCTETS] = v[i];
+        key_tile[item / OCTETS * PITCH + item % OCTETS] = decoded(k[i]);
+        value_tile[item / OCTETS * PITCH + item % OCTETS] = decoded(v[i]);
     }
     barrier();
 }
@@ -133,6 +137,9 @@ void main() {
     const Run run = work[gl_WorkGroupID.y];
     if (run.count == 0) return;
     const uint first_row = gl_SubgroupID * TILE, first_position = run.position + first_row;
+    // Every row has met a key once this one has passed.
+    const uint last_to_start = first_seen(run.position + run.count);
+    prepare_to_decode();
     const Sums diagonal = diagonals();
     Left q[DIM_TILES];
     Sums sums[DIM_TILES], totals = Sums(0.0), shift = Sums(0.0);  // `shift` is minus the reference.
@@ -141,7 +148,7 @@ void main() {
         sums[d] = Sums(0.0);
     }
 
-    [[dont_unroll]] for (uint start = 0; start < run.position + run.count; start += KEYS) {
+    [[dont_unroll]] for (uint start = first_seen(run.position + 1) / KEYS * KEYS; start < run.position + run.count; start += KEYS) {
         stage_keys(run, start);
         Sums scores[KEY_TILES], tops = Sums(MASKED);
         UNROLLED(k, KEY_TILES) {
@@ -153,16 +160,17 @@ void main() {
             }
             const float reach = float(int(first_position) - int(start + k * TILE));
             EACH_ELEMENT(i, tops) {
-                if (diagonal[i] > reach) scores[k][i] = MASKED;
+                if (diagonal[i] > reach || WINDOW != 0 && diagonal[i] <= reach - WINDOW) scores[k][i] = MASKED;
                 tops[i] = max(tops[i], scores[k][i]);
             }
         }
         float top = MASKED;
         EACH_ELEMENT(i, tops) top = max(top, tops[i]);
-        if (start == 0 || team_max(top, LANES) > HEADROOM) {
+        if (start <= last_to_start || team_max(top, LANES) > HEADROOM) {
             tops = row_maxima(tops);
             EACH_ELEMENT(i, tops) {
-                const float rise = start == 0 ? tops[i] : max(tops[i], 0.0), fade = exp2(-max(rise, 0.0));
+                const bool starts = WINDOW == 0 ? start == 0 : totals[i] == 0.0 && tops[i] != MASKED;
+                const float rise = starts ? tops[i] : max(tops[i], 0.0), fade = exp2(-max(rise, 0.0));
                 shift[i] -= rise;
                 totals[i] *= fade;
                 UNROLLED(k, KEY_TILES) scores[k][i] -= rise;

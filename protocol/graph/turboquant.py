@@ -23,10 +23,15 @@ def record_words(head_dim: int, bits: int) -> int:
     return -(-head_dim * bits // 32) + 1
 
 
+def levels(bits: int) -> Array:
+    """The positive centroids for N(0, 1), ascending. Kernels hold them as f16, and so does this."""
+    return np.array(_LEVELS[bits], "<f2")
+
+
 def codebook(head_dim: int, bits: int) -> Array:
     """The centroids for one element of a random unit vector, ascending."""
-    levels = np.array(_LEVELS[bits]) / head_dim**0.5
-    return np.concatenate([-levels[::-1], levels]).astype(np.float32)
+    positive = levels(bits).astype(np.float32) / np.float32(head_dim**0.5)
+    return np.concatenate([-positive[::-1], positive])
 
 
 def random_rotation(head_dim: int) -> Array:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from lahar.protocol.steps import PAGE_TOKENS
+from support.attention import TOLERANCES, A, Attention, B, C, textbook
 from support.gpu import (
     F16,
     F32,
@@ -16,34 +17,10 @@ from support.gpu import (
     run_steps,
 )
 
-A, B, C = (7, 0, 21, 3, 30, 12, 5, 18, 26, 9), (31, 2, 14), (1, 20, 8)
 
-
-class Attention(RandomGraph):
-    def __init__(self, head_dim=16, heads=6, kv_heads=2):
-        super().__init__()
-        q = self.input("q", ("tokens", heads * head_dim))
-        k, v = (self.input(name, ("tokens", kv_heads * head_dim)) for name in "kv")
-        keys = self.apply("kv_cache_write", k, self.state("keys", k.width))
-        values = self.apply("kv_cache_write", v, self.state("values", v.width))
-        self.output(self.apply("flash_attn", q, keys, values, name="y", head_dim=head_dim))
-
-    def step(self, *runs):
-        """Its keys and values are exact in f16, so the cache's rounding mode does not matter."""
-        tokens = sum(run.count for run in runs)
-        inputs = {name: self.normal(tokens, self.buffers[name].width) for name in "qkv"}
-        return runs, {name: x.astype(np.float16).astype(np.float32) for name, x in inputs.items()}
-
-    def mixed_steps(self):
-        return [
-            self.step(run_of(70, 0, A), run_of(1, 0, B), run_of(17, 0, C)),
-            self.step(run_of(1, 17, C), run_of(59, 70, A), run_of(3, 1, B)),
-            self.step(run_of(1, 129, A), run_of(1, 4, B), run_of(1, 18, C)),
-        ]
-
-
-def test_numpy_attention_is_the_textbook_formula():
-    graph = Attention()
+@pytest.mark.parametrize("params", [{}, {"window": 1}, {"window": 37, "scale": 0.4}], ids=str)
+def test_numpy_attention_is_the_textbook_formula(params):
+    graph = Attention(**params)
     _, whole = graph.step(run_of(150))
     parts = [
         ([run_of(end - start, start, A)], {name: x[start:end] for name, x in whole.items()})
@@ -51,9 +28,7 @@ def test_numpy_attention_is_the_textbook_formula():
     ]
     actual = np.concatenate([job.values["y"] for job in run_steps(None, graph, parts)])
     q, k, v = (whole[name].reshape(150, -1, 16) for name in "qkv")
-    weights = np.tril(np.exp(np.einsum("thd,shd->hts", q, k.repeat(3, 1)) / 4))
-    expected = np.einsum("hts,shd->thd", weights / weights.sum(-1, keepdims=True), v.repeat(3, 1))
-    assert_close(actual, expected.reshape(150, -1), F32)
+    assert_close(actual, textbook(q, k, v, **params), F32)
 
 
 @pytest.mark.parametrize("heads", [(8, 1, 1), (24, 6, 2), (128, 4, 1)], ids=str)
@@ -108,6 +83,72 @@ def test_mixed_runs_ignore_what_earlier_steps_left_behind(request, device):
     steps = graph.mixed_steps()
     jobs = run_steps(request.getfixturevalue(device), graph, [poison] * 3 + steps)
     assert_same_outputs(jobs[3:], run_steps(None, graph, steps), F16)
+
+
+@pytest.mark.parametrize("device", ["float_gpu", "tile_gpu"])
+@pytest.mark.parametrize(
+    "window", [1, 21, *(pytest.param(n, marks=pytest.mark.slow) for n in (8, 64, 65, 2**31 - 1))]
+)
+def test_a_window_and_a_scale(request, device, window):
+    graph = Attention(window=window, scale=0.4)
+    compare(request.getfixturevalue(device), graph, graph.mixed_steps(), TOLERANCES[device])
+
+
+@pytest.mark.parametrize("device", ["float_gpu", "tile_gpu"])
+def test_a_row_that_starts_late_finds_its_own_maximum(request, device):
+    """All scores are far below zero, and most rows see none of their run's first keys."""
+    graph = Attention(window=21, scale=np.log(2))
+    runs, inputs = graph.step(run_of(150, 0, A))
+    inputs["q"][:, ::16], inputs["k"][:, ::16] = 4, -50
+    compare_variants(request.getfixturevalue(device), graph, [(runs, inputs)], F16)
+
+
+@pytest.mark.parametrize("device", ["float_gpu", "tile_gpu"])
+@pytest.mark.parametrize("bits", [0, 4])
+def test_keys_outside_the_window_are_never_read(request, device, bits):
+    """Masking a NaN would not do: its weight of 0 would still spoil the sum."""
+    graph = Attention(bits=bits, window=21)
+    steps = [graph.step(run_of(n, at, A)) for n, at in [(130, 0), (20, 130), (1, 150)]]
+    expected = run_steps(None, graph, steps)
+    for name in "kv":
+        steps[0][1][name][:110] = np.nan
+    jobs = run_steps(request.getfixturevalue(device), graph, steps)
+    assert_same_outputs(jobs[1:], expected[1:], F16)
+
+
+def test_a_window_is_split_among_workgroups(float_gpu):
+    graph = Attention(8, 1, 1, window=130)
+    steps = [graph.step(run_of(n, at, A)) for n, at in [(2, 0), (512, 2), (1, 514)]]
+    jobs = compare(float_gpu, graph, steps, F32)
+    (attention,) = (found for found in jobs[-1].dispatches if found.kernel == "attention")
+    assert attention.workgroups == (1, 1, 2)
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("shape", [(), (3,)], ids=str)
+def test_reading_the_cache(gpu, on_gpu, shape):
+    graph = RandomGraph()
+    cache = graph.apply("kv_cache_write", graph.input("x", ("tokens", 24)), graph.state("c", 24))
+    wanted = graph.input("at", ("tokens", *shape), "i32")
+    graph.output(graph.apply("kv_cache_read", wanted, cache, name="y"))
+    history = {
+        pages: graph.normal(80, 24).astype(np.float16).astype(np.float32) for pages in (A, B)
+    }
+    steps, expected = [], []
+    for spans in [{A: range(70), B: range(3)}, {B: range(3, 5), A: range(70, 71)}]:
+        tokens = [(pages, position) for pages, span in spans.items() for position in span]
+        at = np.int32([graph.rng.integers(-2, position + 3, shape) for _, position in tokens])
+        x = np.array([history[pages][position] for pages, position in tokens])
+        runs = [run_of(len(span), span.start, pages) for pages, span in spans.items()]
+        steps.append((runs, {"x": x, "at": at}))
+        expected.append(
+            [
+                history[pages][asked] * ((asked >= 0) & (asked <= position))[..., None]
+                for (pages, position), asked in zip(tokens, at, strict=True)
+            ]
+        )
+    for job, rows in zip(run_steps(gpu if on_gpu else None, graph, steps), expected, strict=True):
+        assert_close(job.values["y"], np.array(rows), 0)
 
 
 @pytest.mark.parametrize("fused", [False, True])

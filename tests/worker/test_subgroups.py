@@ -12,6 +12,7 @@ SUBSET = [
     "test_subgroups.py::test_the_subgroup_size_is_the_one_asked_for",
     "test_selftest.py::test_a_sound_device_passes[int8]",
     "test_attention.py::test_the_cache_saturates_instead_of_overflowing",
+    "test_turboquant.py::test_kernels_agree_with_numpy[float_gpu-24-3]",
     "test_projections.py::test_each_type_in_f32[q6_k]",
     "test_sampling.py::test_the_gpu_draws_what_numpy_draws[37]",
     "test_simple_ops.py::test_norm_and_softmax[257]",

@@ -1,10 +1,15 @@
 """Paged, grouped-query attention: long runs in tiles, and other tokens one at a time."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from lahar.protocol.graph import Buffer, Node, OpType
+from lahar.protocol.graph.cache_signatures import score_scale
+from lahar.protocol.graph.signatures import params_of
+from lahar.protocol.graph.turboquant import record_words
+from lahar.worker.kernels.cache import CACHE_KERNELS, pushed_levels, rotation_of
 from lahar.worker.kernels.dispatch import (
     Dispatch,
     Operand,
@@ -25,10 +30,30 @@ SPREADS = ((256, 4, 2, 4), (1024, 1, 0, 2), (512, 2, 0, 4), (256, 1, 2, 4), (256
 TILE_KEYS = (64, 32, 16)
 
 
-class Heads(NamedTuple):
+class Attention(NamedTuple):
+    """The constants of shaders/include/cache.glsl."""
+
     HEAD_DIM: int
     QUERY_HEADS: int
     KV_HEADS: int
+    BITS: int
+    WINDOW: int
+
+    @classmethod
+    def of(cls, node: Node, buffers: Mapping[str, Buffer]) -> Self:
+        params, widths = params_of(node), [buffers[name].width for name in node.inputs]
+        bits = int(params.get("bits", 0))
+        head_dim = widths[-1] if bits else int(params["head_dim"])
+        kv_heads = widths[1] // (record_words(head_dim, bits) if bits else head_dim)
+        return cls(head_dim, widths[0] // head_dim, kv_heads, bits, int(params["window"]))
+
+    @property
+    def table_bytes(self) -> int:
+        """The shared memory that holds pairs of centroids."""
+        return max(16, 4 << 2 * self.BITS)
+
+    def reach(self, depth: int) -> int:
+        return min(depth, self.WINDOW or depth)
 
 
 @dataclass(frozen=True)
@@ -41,16 +66,17 @@ class Spread:
     unroll: int
 
 
-def tile_keys(device: DeviceInfo, head_dim: int) -> list[int]:
+def tile_keys(device: DeviceInfo, attention: Attention) -> list[int]:
     """How many keys attention_tiles can take at a time. Empty if it cannot run."""
-    if not device.tile or head_dim % device.tile:
+    if not device.tile or attention.HEAD_DIM % device.tile:
         return []
     if TILE_RUN_TOKENS // device.tile * device.subgroup_size > device.max_threads:
         return []
 
     def shared_bytes(keys: int) -> int:
         desk_row_bytes = max(2 * keys, 4 * device.tile) + 16
-        return 2 * keys * (2 * head_dim + 16) + TILE_RUN_TOKENS * desk_row_bytes
+        tiles = 2 * keys * (2 * attention.HEAD_DIM + 16) + TILE_RUN_TOKENS * desk_row_bytes
+        return tiles + attention.table_bytes
 
     # Lavapipe's compile time grows faster than the tiles of keys: to minutes.
     choices = (device.tile,) if device.kind == "software" else TILE_KEYS
@@ -60,85 +86,96 @@ def tile_keys(device: DeviceInfo, head_dim: int) -> list[int]:
 def can_tile(device: DeviceInfo, nodes: Iterable[Node], buffers: Mapping[str, Buffer]) -> bool:
     """Whether all the attention among `nodes` can take long runs in tiles."""
     attending = (node for node in nodes if node.op in (OpType.FLASH_ATTN, OpType.TQ_ATTENTION))
-    return all(tile_keys(device, _head_dim(node, buffers)) for node in attending)
-
-
-def _head_dim(node: Node, buffers: Mapping[str, Buffer]) -> int:
-    if node.op is OpType.TQ_ATTENTION:
-        return buffers[node.inputs[-1]].width
-    return int(node.params["head_dim"])
+    return all(tile_keys(device, Attention.of(node, buffers)) for node in attending)
 
 
 def lower_attention(node: Node, target: Target) -> Iterator[Dispatch]:
-    head_dim = int(node.params["head_dim"])
-    queries, keys, _ = (target.buffers[name] for name in node.inputs)
-    heads = Heads(head_dim, queries.width // head_dim, keys.width // head_dim)
-    names = zip(("queries", "keys", "values", "result"), node.inputs + node.outputs, strict=True)
+    attention = Attention.of(node, target.buffers)
+    names = zip(("queries", "keys", "values"), node.inputs, strict=False)
     bindings = {binding: target.operand(name) for binding, name in names}
-    bindings["pages"] = target.table("pages")
+    bindings |= {"result": target.operand(node.outputs[0]), "pages": target.table("pages")}
+    if attention.BITS:
+        bindings["queries"] = rotated = Temp(target.elements(node.inputs[0]) * 4)
+        yield rotation_of(node, rotated, target)
+    scale = score_scale(float(params_of(node)["scale"]), attention.HEAD_DIM) / math.log(2)
+    push = {"scale": scale, **pushed_levels(attention.BITS)}
     if target.shape.tiled:
-        yield _in_tiles(heads, bindings | {"work": target.table("tiled")}, target)
+        yield _in_tiles(attention, bindings | {"work": target.table("tiled")}, push, target)
     if target.shape.lone:
-        yield from _one_at_a_time(heads, bindings | {"work": target.table("lone")}, target)
+        yield from _one_at_a_time(
+            attention, bindings | {"work": target.table("lone")}, push, target
+        )
 
 
-def _in_tiles(heads: Heads, bindings: dict[str, Operand], target: Target) -> Dispatch:
+def _in_tiles(
+    attention: Attention, bindings: dict[str, Operand], push: Mapping[str, float], target: Target
+) -> Dispatch:
     device = target.device
-    problem = f"attention_tiles {tuple(heads)}"
-    keys = target.choose(problem, tile_keys(device, heads.HEAD_DIM))
+    problem = f"attention_tiles {tuple(attention)}"
+    keys = target.choose(problem, tile_keys(device, attention))
     threads = TILE_RUN_TOKENS // device.tile * device.subgroup_size
     constants = {"TILE": device.tile, "KEYS": keys, "LOCKSTEP": device.kind == "software"}
     return Dispatch(
-        kernel("attention_tiles", threads, **heads._asdict(), **constants),
+        kernel("attention_tiles", threads, **attention._asdict(), **constants),
         bindings,
-        (heads.QUERY_HEADS, target.shape.tiled, 1),
+        (attention.QUERY_HEADS, target.shape.tiled, 1),
+        push,
         problem=problem,
     )
 
 
 def _one_at_a_time(
-    heads: Heads, bindings: dict[str, Operand], target: Target
+    attention: Attention, bindings: dict[str, Operand], push: Mapping[str, float], target: Target
 ) -> Iterator[Dispatch]:
     tokens, lanes = target.shape.lone, min(target.device.subgroup_size, 64)
-    problem = f"attention {tuple(heads)} tokens={tokens} depth={target.shape.depth}"
-    spread = target.choose(problem, list(dict.fromkeys(_spreads(heads, target))))
-    partials = Temp(tokens * heads.QUERY_HEADS * spread.splits * (heads.HEAD_DIM + 4) * 4)
+    problem = (
+        f"attention {tuple(attention)} tokens={tokens} depth={attention.reach(target.shape.depth)}"
+    )
+    spread = target.choose(problem, list(dict.fromkeys(_spreads(attention, target))))
+    partials = Temp(tokens * attention.QUERY_HEADS * spread.splits * (attention.HEAD_DIM + 4) * 4)
     yield Dispatch(
         kernel(
             "attention",
             spread.threads,
-            **heads._asdict(),
+            **attention._asdict(),
             HEADS=spread.heads,
             SPLITS=spread.splits,
-            TEAM=min(lanes, floor_power_of_two(heads.HEAD_DIM // 8)),
+            TEAM=min(lanes, floor_power_of_two(attention.HEAD_DIM // 8)),
             UNROLL=spread.unroll,
         ),
         bindings | {"result": partials} if spread.splits > 1 else bindings,
-        (heads.QUERY_HEADS // spread.heads, tokens, spread.splits),
+        (attention.QUERY_HEADS // spread.heads, tokens, spread.splits),
+        push,
         problem=problem,
     )
     if spread.splits > 1:
         threads, team = target.threads(128), min(lanes, max(1, spread.splits // 4))
-        sizes = {"HEAD_DIM": heads.HEAD_DIM, "QUERY_HEADS": heads.QUERY_HEADS}
+        sizes = {"HEAD_DIM": attention.HEAD_DIM, "QUERY_HEADS": attention.QUERY_HEADS}
         yield Dispatch(
             kernel("attention_merge", threads, **sizes, SPLITS=spread.splits, TEAM=team),
             {"work": bindings["work"], "partials": partials, "result": bindings["result"]},
-            (ceil_div(heads.QUERY_HEADS * heads.HEAD_DIM // 4 * team, threads), tokens, 1),
+            (ceil_div(attention.QUERY_HEADS * attention.HEAD_DIM // 4 * team, threads), tokens, 1),
             problem=problem,
         )
 
 
-def _spreads(heads: Heads, target: Target) -> Iterator[Spread]:
+def _spreads(attention: Attention, target: Target) -> Iterator[Spread]:
     device, shape = target.device, target.shape
     lanes = min(device.subgroup_size, 64)
-    group = heads.QUERY_HEADS // heads.KV_HEADS
+    group = attention.QUERY_HEADS // attention.KV_HEADS
     for threads, most_heads, waves, unroll in SPREADS:
         together = max(n for n in range(1, most_heads + 1) if group % n == 0)
-        bands = device.max_shared_bytes // (together * (heads.HEAD_DIM * 4 + 16))
+        bands = (device.max_shared_bytes - attention.table_bytes) // (
+            together * (attention.HEAD_DIM * 4 + 16)
+        )
         threads = target.threads(min(threads, floor_power_of_two(bands) * lanes))
-        wanted = waves * target.compute_units // (shape.lone * heads.QUERY_HEADS // together)
-        splits = min(wanted, shape.depth // _MIN_KEYS_PER_SPLIT, _MAX_SPLITS)
+        wanted = waves * target.compute_units // (shape.lone * attention.QUERY_HEADS // together)
+        splits = min(wanted, attention.reach(shape.depth) // _MIN_KEYS_PER_SPLIT, _MAX_SPLITS)
         yield Spread(threads, together, floor_power_of_two(splits), unroll)
 
 
-ATTENTION_OPS = {OpType.FLASH_ATTN: lower_attention}
+ATTENTION_OPS = {
+    OpType.FLASH_ATTN: lower_attention,
+    OpType.TQ_ATTENTION: lower_attention,
+    **CACHE_KERNELS,
+}

@@ -150,6 +150,12 @@ class Recording:
             for before, after in pairwise(ticks)
         ]
 
+    def began_ns(self) -> int:
+        """The first timestamp that `intervals_ns` read, on the device's own clock."""
+        # Some counters hold the date, which a float would round.
+        scaled_period = round(self._device.info.timestamp_period_ns * 2**24)
+        return (int(self._ticks[0]) * scaled_period >> 24) % 2**62
+
     def _create_objects(self, buffer_count: int) -> None:
         handle, family = self._device.handle, self._device.info.queue_family
         self._fence = ffi.new("VkFence[]", [vk.vkCreateFence(handle, vk.VkFenceCreateInfo(), None)])

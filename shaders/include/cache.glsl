@@ -1,0 +1,57 @@
+// What the attention kernels share: the two caches, f16 or compressed, and the window.
+
+layout(constant_id = 3) const uint HEAD_DIM = 64;
+layout(constant_id = 4) const uint QUERY_HEADS = 1;
+layout(constant_id = 5) const uint KV_HEADS = 1;
+layout(constant_id = 21) const uint WINDOW = 0;  // 0 for all keys.
+
+layout(binding = 3) readonly buffer Keys { uvec4 keys[]; };
+layout(binding = 3) readonly buffer KeyWords { uint key_words[]; };
+layout(binding = 4) readonly buffer Values { uvec4 values[]; };
+layout(binding = 4) readonly buffer ValueWords { uint value_words[]; };
+// `scale` turns a dot product into a score in powers of two.
+layout(push_constant) uniform Push { float scale; uint levels0; uint levels1; uint levels2; uint levels3; };
+
+#include "turboquant.glsl"
+
+const uint OCTETS = HEAD_DIM / 8, PAIRS = 1u << 2 * BITS;
+
+shared uint centroid_pairs[PAIRS];
+
+// The first key that a token sees, if it is the last of `count`.
+uint first_seen(uint count) { return WINDOW == 0 ? 0 : max(count, WINDOW) - WINDOW; }
+
+// Every thread calls it before any calls octet_halves.
+void prepare_to_decode() {
+    if (BITS == 0) return;
+    for (uint pair = THREAD; pair < PAIRS; pair += THREADS) {
+        centroid_pairs[pair] = packHalf2x16(vec2(centroid_at(pair & (1u << BITS) - 1), centroid_at(pair >> BITS)));
+    }
+    barrier();
+}
+
+// Eight elements of a key and of its value, as they are stored: halves, or else two words that
+// hold their indices, the bit where those start, and the norm.
+void fetch_octet(uint slot, uint kv_head, uint octet, out uvec4 key, out uvec4 value) {
+    const uint head = slot * KV_HEADS + kv_head;
+    if (BITS == 0) {
+        key = keys[head * OCTETS + octet];
+        value = values[head * OCTETS + octet];
+    } else {
+        const uint bit = 8 * BITS * octet, at = head * RECORD_WORDS + bit / 32, norm = head * RECORD_WORDS + CODE_WORDS;
+        key = uvec4(key_words[at], BITS == 3 ? key_words[at + 1] : 0, bit % 32, key_words[norm]);
+        value = uvec4(value_words[at], BITS == 3 ? value_words[at + 1] : 0, bit % 32, value_words[norm]);
+    }
+}
+
+// A fetched octet stands for octet_halves times octet_factor.
+uvec4 octet_halves(uvec4 octet) {
+    if (BITS == 0) return octet;
+    // A shift by 32 is undefined, so the second word moves in two steps.
+    const uint indices = octet.x >> octet.z | octet.y << 1 << 31 - octet.z;
+    uvec4 halves;
+    UNROLLED(i, 4) halves[i] = centroid_pairs[indices >> 2 * BITS * i & PAIRS - 1];
+    return halves;
+}
+
+float octet_factor(uvec4 octet) { return BITS == 0 ? 1.0 : uintBitsToFloat(octet.w) * inversesqrt(float(HEAD_DIM)); }
