@@ -2,6 +2,7 @@
 
 import base64
 import codecs
+import difflib
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +12,8 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from lahar.protocol.errors import GraphError, explain
 from lahar.protocol.graph.buffers import Buffer
-from lahar.protocol.graph.nodes import HardwareInfo, Node
+from lahar.protocol.graph.nodes import HardwareInfo, Node, OpCost
+from lahar.protocol.paths import expanded
 from lahar.protocol.values import Count, Frozen, Name
 
 FORMAT = "lahar-graph"
@@ -63,12 +65,12 @@ def write_file(path: Path, graph: GraphDocument, inline_weights: Mapping[str, by
     text = file.model_dump_json(indent=1, exclude_none=True).encode()
     if len(text) > MAX_FILE_BYTES:
         raise GraphError("a graph file holds at most 1 GiB; use stored_weight for large weights")
-    path.write_bytes(text)
+    expanded(path).write_bytes(text)
 
 
 def read_bounded(path: Path) -> bytes:
-    """The file's bytes. A pipe or a device has no size to check beforehand."""
-    content = bytearray()
+    """The file's text as UTF-8. A pipe or a device has no size to check beforehand."""
+    path, content = expanded(path), bytearray()
     try:
         with path.open("rb") as file:
             size = path.stat().st_size
@@ -79,6 +81,9 @@ def read_bounded(path: Path) -> bytes:
         raise GraphError(f"cannot read {path}: {error.strerror}") from None
     if size > MAX_FILE_BYTES:
         raise GraphError(f"{path} is larger than the 1 GiB limit on graph files")
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        # Windows PowerShell's redirection writes this.
+        return content.decode("utf-16", "replace").encode()
     return bytes(content).removeprefix(codecs.BOM_UTF8)
 
 
@@ -94,7 +99,8 @@ def parse_file(path: Path, text: bytes) -> tuple[GraphDocument, dict[str, bytes]
         file = _File.model_validate_json(text)
         inline = {name: base64.b64decode(data) for name, data in file.inline_weights.items()}
     except ValidationError as error:
-        raise GraphError(f"{path} is not a valid Lahar graph: {explain(error)}") from None
+        problem = _misspelling(error) or explain(error)
+        raise GraphError(f"{path} is not a valid Lahar graph: {problem}") from None
     except ValueError:
         raise GraphError(f"{path} has an inline weight that is not base64") from None
     weights = {buffer.name: buffer for buffer in file.graph.buffers if buffer.sha256}
@@ -104,3 +110,23 @@ def parse_file(path: Path, text: bytes) -> tuple[GraphDocument, dict[str, bytes]
         if len(data) != weights[name].nbytes({}):
             raise GraphError(f"{path}: {len(data)} bytes do not fit the weight {weights[name]}")
     return file.graph, inline
+
+
+def _misspelling(error: ValidationError) -> str | None:
+    """Names an unknown key that is close to a known one, if the first few problems hold one."""
+    sections: dict[str, type[Frozen]] = {
+        "": _File,
+        "graph": GraphDocument,
+        "hardware": HardwareInfo,
+        "buffers": Buffer,
+        "nodes": Node,
+        "cost": OpCost,
+    }
+    for problem in error.errors(include_url=False, include_input=False)[:20]:
+        if problem["type"] == "extra_forbidden":
+            *place, key = problem["loc"]
+            section = next((part for part in reversed(place) if isinstance(part, str)), "")
+            key = str(key)[:60]
+            if close := difflib.get_close_matches(key.lower(), sections[section].model_fields):
+                return f"{'.'.join(map(str, [*place, key]))} is unknown; did you mean {close[0]!r}?"
+    return None

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lahar.protocol.errors import ModelError
 from lahar.protocol.graph import Buffer, Graph, TensorType
+from lahar.protocol.scattered import Scattered
 from lahar.protocol.values import Array
 from lahar.scheduler.models.checkpoint import Checkpoint, Tensor, Weight
 
@@ -26,7 +27,7 @@ class Builder:
         self.tied_output = checkpoint.tied_output
         self.kv_bits = kv_bits
         """Of each element in a compressed KV cache."""
-        self.weights: dict[str, memoryview] = {}
+        self.weights: dict[str, memoryview | Scattered] = {}
         self.places: dict[str, tuple[Path, int]] = {}
         self._path = checkpoint.path
         self._unused = dict(checkpoint.tensors)
@@ -88,9 +89,7 @@ class Builder:
 
     def _as_stored(self, name: str, tensor: Weight, shape: tuple[int, ...]) -> Buffer:
         digest = self._digest(tensor)
-        self.weights[digest] = (
-            tensor.data if isinstance(tensor, Tensor) else memoryview(bytes(tensor.data))
-        )
+        self.weights[digest] = tensor.data
         if isinstance(tensor, Tensor):
             self.places[digest] = tensor.file.path.absolute(), tensor.offset
         return self.graph.stored_weight(name, shape, tensor.type, digest)

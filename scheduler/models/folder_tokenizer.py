@@ -1,7 +1,7 @@
 """The tokenizer of a Hugging Face folder."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,7 @@ from lahar.protocol.errors import ModelError
 from lahar.scheduler.models import spelling
 from lahar.scheduler.models.chat import ChatTemplate
 from lahar.scheduler.models.files import read_text
+from lahar.scheduler.models.sentencepiece_file import read_sentencepiece
 from lahar.scheduler.models.settings import Settings
 from lahar.scheduler.models.tokenizer import Tokenizer
 
@@ -21,12 +22,22 @@ _SPECIAL_TOKENS = "special_tokens_map.json"
 _TEMPLATE = "chat_template.jinja"
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _GENERATION = "generation_config.json"
-TOKENIZER_FILES = (_TOKENIZER, _CONFIG, _SPECIAL_TOKENS, _TEMPLATE, _TOOL_TEMPLATE, _GENERATION)
+_SENTENCEPIECE = "tokenizer.model"
+
+
+def tokenizer_files(offered: Container[str]) -> list[str]:
+    """Those of a repository's files that make its tokenizer."""
+    vocabulary = [_TOKENIZER] if _TOKENIZER in offered else [_SENTENCEPIECE, "added_tokens.json"]
+    wanted = (*vocabulary, _CONFIG, _SPECIAL_TOKENS, _TEMPLATE, _TOOL_TEMPLATE, _GENERATION)
+    return [name for name in wanted if name in offered]
 
 
 def folder_tokenizer(folder: Path) -> Tokenizer:
-    backend = _read_backend(folder / _TOKENIZER)
     config = Settings.from_json(folder / _CONFIG, optional=True)
+    if (folder / _SENTENCEPIECE).exists() and not (folder / _TOKENIZER).exists():
+        backend = read_sentencepiece(folder / _SENTENCEPIECE, config)
+    else:
+        backend = _read_backend(folder / _TOKENIZER)
     special = _special_tokens(Settings.from_json(folder / _SPECIAL_TOKENS, optional=True))
     special |= _special_tokens(config)
     stops = [backend.token_to_id(special.get("eos_token", "")), *_declared_ends(folder)]

@@ -77,8 +77,13 @@ class GgufFile:
     tensors: dict[str, Tensor]
 
 
-def read_gguf(path: Path) -> GgufFile:
-    file = map_file(path)
+def read_metadata(path: Path) -> Settings:
+    """Whatever the state or the types of the tensors."""
+    return _read_to_tensors(map_file(path))[0]
+
+
+def _read_to_tensors(file: MappedFile) -> tuple[Settings, "_Reader", int]:
+    path = file.path
     if not _MAGIC.startswith(file.data[:4]):
         raise ModelError(
             f"{path} is not a GGUF file; for safetensors, give the checkpoint's folder"
@@ -89,10 +94,14 @@ def read_gguf(path: Path) -> GgufFile:
         raise ModelError(f"{path} has GGUF version {version}; Lahar reads little-endian 2 and 3")
     tensor_count = reader.count("Q", "tensors", _MAX_ENTRIES)
     key_count = reader.count("Q", "metadata keys", _MAX_ENTRIES)
-
     reader.part = "metadata"
     metadata = Settings(path, {reader.string(): reader.value() for _ in range(key_count)})
+    return metadata, reader, tensor_count
 
+
+def read_gguf(path: Path) -> GgufFile:
+    file = map_file(path)
+    metadata, reader, tensor_count = _read_to_tensors(file)
     reader.part = "list of tensors"
     entries = [reader.tensor_entry() for _ in range(tensor_count)]
     start = reader.offset + -reader.offset % metadata.count("general.alignment", 32)

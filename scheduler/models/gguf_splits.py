@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 from lahar.protocol.errors import ModelError
-from lahar.scheduler.models.gguf_file import GgufFile, read_gguf
+from lahar.scheduler.models.gguf_file import GgufFile, read_gguf, read_metadata
+from lahar.scheduler.models.settings import Settings
 
 SPLIT_SUFFIX = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)", re.IGNORECASE)
 
@@ -32,6 +33,14 @@ def read_whole(path: Path) -> GgufFile:
     if not expected == len(tensors) == sum(len(part.tensors) for part in parts):
         raise ModelError(f"the parts of {path} do not belong together; download them again")
     return GgufFile(parts[0].metadata, tensors)
+
+
+def read_first_metadata(path: Path) -> Settings:
+    """Only the first part has the model's."""
+    metadata = read_metadata(path)
+    if not metadata.get("split.no", int, 0):
+        return metadata
+    return read_metadata(_part_paths(path, metadata.count("split.count"))[0])
 
 
 def _part_paths(path: Path, count: int) -> list[Path]:

@@ -18,50 +18,72 @@ from lahar.scheduler.models.folder_checkpoint import (
     shard_names,
 )
 from lahar.scheduler.models.folder_config import read_config, text_settings
-from lahar.scheduler.models.folder_tokenizer import TOKENIZER_FILES
+from lahar.scheduler.models.folder_tokenizer import tokenizer_files
+from lahar.scheduler.models.gguf_splits import SPLIT_SUFFIX, part_names
 from lahar.scheduler.models.settings import Settings
 
 _MAX_FILES_SHOWN = 30
 
 
-def fetch_folder(repo: str) -> Path:
+def fetch_folder(repo: str, *, with_weights: bool) -> Path:
     with _explained(repo):
         if not _cached(repo, CONFIG) and CONFIG not in huggingface_hub.list_repo_files(repo):
             raise ModelError(f"{repo} has no {CONFIG}; if it holds GGUF files, use {repo}:Q4_K_M")
         folder = _fetch(repo, CONFIG).parent
-        # Refuses before weights are downloaded.
-        read_config(text_settings(Settings.from_json(folder / CONFIG)))
+        if with_weights:
+            # Refuses before they are downloaded.
+            read_config(text_settings(Settings.from_json(folder / CONFIG)))
         # The folder is named after its commit, and every other file must come from that one.
         commit = folder.name
         offered = _files_of(repo, folder)
-        wanted = [name for name in TOKENIZER_FILES if name in offered]
-        if WEIGHTS in offered:
+        wanted = tokenizer_files(offered)
+        if with_weights and WEIGHTS in offered:
             wanted.append(WEIGHTS)
-        elif SHARD_INDEX in offered:
+        elif with_weights and SHARD_INDEX in offered:
             wanted += shard_names(_fetch(repo, SHARD_INDEX, commit))
         for name in wanted:
             _fetch(repo, name, commit)
         return folder
 
 
-def fetch_gguf(repo: str, quant: str) -> Path:
+def fetch_gguf(repo: str, quant: str, *, with_weights: bool) -> Path:
+    """The file, or the first of its parts, which is the only one with the vocabulary."""
     with _explained(repo):
-        snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
-        if cached := _matching(map(str, snapshots.rglob("*.gguf")), quant):
-            return Path(cached[0])
-        files = [name for name in huggingface_hub.list_repo_files(repo) if name.endswith(".gguf")]
-        if not (names := _matching(files, quant)):
-            listed = ", ".join(files[:_MAX_FILES_SHOWN]) or "none"
-            raise ModelError(
-                f"{repo} has no single GGUF file for {quant}; its GGUF files: {listed}"
-            )
-        return Path(huggingface_hub.hf_hub_download(repo, names[0]))
+        name, commit = _cached_gguf(repo, quant) or (_offered_gguf(repo, quant), None)
+        first = _fetch(repo, name, commit)
+        commit = first.parents[name.count("/")].name
+        for part in part_names(name)[1:] if with_weights else []:
+            _fetch(repo, part, commit)
+        return first
+
+
+def _cached_gguf(repo: str, quant: str) -> tuple[str, str] | None:
+    """A name in the repository, and the commit that it is cached for."""
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+    held = (path.relative_to(snapshots) for path in snapshots.rglob("*.gguf") if path.exists())
+    for found in _matching((path.as_posix() for path in held), quant):
+        commit, _, name = found.partition("/")
+        return name, commit
+    return None
+
+
+def _offered_gguf(repo: str, quant: str) -> str:
+    files = [name for name in huggingface_hub.list_repo_files(repo) if name.endswith(".gguf")]
+    if not (names := _matching(files, quant)):
+        firsts = [name for name in files if name == part_names(name)[0]]
+        listed = ", ".join(firsts[:_MAX_FILES_SHOWN]) or "none"
+        raise ModelError(f"{repo} has no GGUF file for {quant}; its GGUF files: {listed}")
+    return names[0]
 
 
 def _matching(names: Iterable[str], quant: str) -> list[str]:
-    """The files whose name ends in `quant`, plainest first. An mmproj file is not the model."""
-    pattern = re.compile(rf"(?!.*mmproj)(.*[-._])?{re.escape(quant)}\.gguf", re.IGNORECASE)
-    return sorted((name for name in names if pattern.fullmatch(Path(name).name)), key=len)
+    """The files or first parts whose name ends in `quant`, plainest first. An mmproj file is not
+    the model."""
+    pattern = re.compile(
+        rf"(?!.*mmproj)(.*[-._])?{re.escape(quant)}(-00001-of-\d{{5}})?\.gguf", re.IGNORECASE
+    )
+    found = (name for name in names if pattern.fullmatch(Path(name).name))
+    return sorted(found, key=lambda name: (len(SPLIT_SUFFIX.sub("", Path(name).name)), len(name)))
 
 
 def _files_of(repo: str, snapshot: Path) -> list[str]:
@@ -74,7 +96,7 @@ def _files_of(repo: str, snapshot: Path) -> list[str]:
     except Exception:
         # Without the hub, weights that another program downloaded are still good.
         if any(snapshot.glob("*.safetensors")):
-            return [path.name for path in snapshot.iterdir()]
+            return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
         raise
     write_cached(entry, json.dumps(names).encode())
     return names
@@ -87,7 +109,12 @@ def _cached(repo: str, name: str, commit: str | None = None) -> str | None:
 
 def _fetch(repo: str, name: str, commit: str | None = None) -> Path:
     cached = _cached(repo, name, commit)
-    return Path(cached or huggingface_hub.hf_hub_download(repo, name, revision=commit))
+    try:
+        return Path(cached or huggingface_hub.hf_hub_download(repo, name, revision=commit))
+    except errors.EntryNotFoundError as error:
+        if isinstance(error, errors.LocalEntryNotFoundError):
+            raise
+        raise ModelError(f"the repository {repo} lacks the file {name}") from None
 
 
 @contextlib.contextmanager

@@ -7,13 +7,17 @@ from types import MappingProxyType
 
 from lahar.protocol.errors import GraphError, ModelError
 from lahar.protocol.graph import Graph
+from lahar.protocol.scattered import Scattered
 from lahar.scheduler.models import digests
 from lahar.scheduler.models.builder import Builder
 from lahar.scheduler.models.checkpoint import Weight
 from lahar.scheduler.models.decoder import build_decoder
 from lahar.scheduler.models.families import FAMILIES
 from lahar.scheduler.models.folder_checkpoint import open_folder
+from lahar.scheduler.models.folder_tokenizer import folder_tokenizer
 from lahar.scheduler.models.gguf_checkpoint import open_gguf
+from lahar.scheduler.models.gguf_splits import read_first_metadata
+from lahar.scheduler.models.gguf_tokenizer import gguf_tokenizer
 from lahar.scheduler.models.sources import locate
 from lahar.scheduler.models.tokenizer import Tokenizer
 
@@ -50,7 +54,7 @@ class Model:
         return self._built.graph
 
     @property
-    def weights(self) -> Mapping[str, memoryview]:
+    def weights(self) -> Mapping[str, memoryview | Scattered]:
         """The bytes of each stored weight of the graph, by sha256."""
         return MappingProxyType(self._built.weights)
 
@@ -58,13 +62,18 @@ class Model:
     def tokenizer(self) -> Tokenizer:
         return self._checkpoint.load_tokenizer()
 
+    @property
+    def _outline(self) -> Graph:
+        """The graph with placeholder digests, for which no matrix is read."""
+        return self._build(lambda _: "0" * 64).graph
+
     @cached_property
     def _built(self) -> Builder:
         tensors = self._checkpoint.tensors.values()
         known = digests.recall(tensors)
         if missing := [tensor for tensor in tensors if tensor not in known]:
             # A dry run refuses an unsupported checkpoint before gigabytes of it are read.
-            self._build(lambda _: "0" * 64)
+            _ = self._outline
             known |= digests.compute(missing)
             digests.remember(known)
         return self._build(known.__getitem__)
@@ -76,3 +85,9 @@ class Model:
         except GraphError as error:
             raise ModelError(f"{self._checkpoint.path} cannot be run: {error}") from None
         return builder
+
+
+def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
+    """The tokenizer alone, so the model need not have weights or be of a known family."""
+    _, path = locate(source, with_weights=False)
+    return folder_tokenizer(path) if path.is_dir() else gguf_tokenizer(read_first_metadata(path))

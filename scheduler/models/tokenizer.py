@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from lahar.protocol.errors import ModelError
 from lahar.scheduler.models.chat import ChatTemplate
+from lahar.scheduler.models.spelling import sentencepiece
 
 if TYPE_CHECKING:
     import tokenizers
 
 # Checkpoints often declare only one of their end tokens, so these count wherever they are special.
-_END_TOKENS = {
+END_TOKENS = {
     "</s>",
     "<end_of_turn>",
     "<|end|>",
@@ -62,11 +63,16 @@ class Tokenizer:
         self._adds_space = adds_space
         self.template = template
         added = backend.get_added_tokens_decoder()
-        self._added_bytes = {id: token.content.encode() for id, token in added.items()}
+        # Gemma adds runs of spaces as tokens, and spells them as SentencePiece does.
+        self._added_bytes = {
+            id: token.content.encode()
+            for id, token in added.items()
+            if token.special or spelling is not sentencepiece
+        }
         self.special_ids = {token.content: id for id, token in added.items() if token.special}
         """The tokens that decoding leaves out, by their text."""
         self._hidden = frozenset(self.special_ids.values())
-        named = (id for text, id in self.special_ids.items() if text in _END_TOKENS)
+        named = (id for text, id in self.special_ids.items() if text in END_TOKENS)
         self.stop_tokens: frozenset[int] = frozenset([*declared_stops, *named])
         """Every id that ends a text or a turn."""
 

@@ -92,7 +92,7 @@ def folder_to_gguf(folder, path, *, pre="gpt-2", add_bos=True, metadata=None, te
     out.add_rope_dimension_count(head_dim)
     out.add_rope_freq_base(config["rope_theta"])
     out.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    _add_vocabulary(out, folder, pre, add_bos)
+    add_vocabulary(out, folder, pre, add_bos)
     for key, value in (metadata or {}).items():
         types = gguf.GGUFValueType
         out.add_key_value(key, value, types.UINT32 if type(value) is int else types.get_type(value))
@@ -101,7 +101,7 @@ def folder_to_gguf(folder, path, *, pre="gpt-2", add_bos=True, metadata=None, te
     converted = {}
     for name, weight in read_safetensors(folder / "model.safetensors"):
         if "q_proj" in name or "k_proj" in name:
-            weight = _interleave_rope_pairs(weight, head_dim)
+            weight = interleave_rope_pairs(weight, head_dim)
         stored = weight.astype(np.float16) if weight.ndim == 2 else weight
         converted[names.get_name(name, try_suffixes=(".weight",))] = stored
     for name, weight in (converted | (tensors or {})).items():
@@ -193,13 +193,13 @@ def _write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def _interleave_rope_pairs(weight, head_dim):
+def interleave_rope_pairs(weight, head_dim):
     """GGUF's llama layout rotates adjacent rows; the checkpoint rotates a head's two halves."""
     halves = weight.reshape(-1, 2, head_dim // 2, weight.shape[1])
     return halves.swapaxes(1, 2).reshape(weight.shape)
 
 
-def _add_vocabulary(out, folder, pre, add_bos):
+def add_vocabulary(out, folder, pre, add_bos):
     spec = json.loads((folder / "tokenizer.json").read_bytes())
     vocabulary = spec["model"]["vocab"]
     tokens = sorted(vocabulary, key=vocabulary.get)

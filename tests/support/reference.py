@@ -1,11 +1,14 @@
 """What transformers makes of a checkpoint folder, in fp32."""
 
+import itertools
+import json
 from functools import cache
 
 import numpy as np
 
 # Lahar keeps keys and values in f16, and tiled kernels round their operands to it.
 LOGIT_TOLERANCE = 0.02
+_ROUTING_MARGIN = 0.008
 
 
 @cache
@@ -15,12 +18,25 @@ def _load(folder):
 
     torch.set_num_threads(1)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return lambda tokens: model(torch.tensor([list(tokens)])).logits[0].detach().numpy()
+    return lambda tokens, **options: model(torch.tensor([list(tokens)]), **options)
 
 
 def logits(folder, tokens):
     """One row for each token."""
-    return _load(folder)(tokens)
+    return _load(folder)(tokens).logits[0].detach().numpy()
+
+
+def clear_prompt(folder, length):
+    """Random tokens, for which rounding cannot change a mixture's choice of experts."""
+    active = json.loads((folder / "config.json").read_text()).get("num_experts_per_tok")
+
+    def is_clear(tokens):
+        routers = _load(folder)(tokens, output_router_logits=True).router_logits
+        ranked = np.sort([router.detach().numpy() for router in routers])
+        return (ranked[..., -active] - ranked[..., -active - 1]).min() > _ROUTING_MARGIN
+
+    prompts = (random_prompt(length, seed) for seed in itertools.count())
+    return next(tokens for tokens in prompts if not active or is_clear(tokens))
 
 
 def greedy(folder, prompt, count):

@@ -68,6 +68,8 @@ def test_a_byte_order_mark_is_ignored(tmp_path):
         ("graph.nodes.0.name", "n" * 10_000, "at most 256"),
         ("graph.buffers.0.name", "ids", "two buffers have one name"),
         ("graph.buffers.0.path", "weights.bin", "Extra inputs"),
+        ("graph.nodes.1.imputs", [], "graph.nodes.1.imputs is unknown; did you mean 'inputs'"),
+        ("inline_weight", {}, "inline_weight is unknown; did you mean 'inline_weights'"),
         ("graph.buffers.0.shape", [2**40, 32], "less than"),
         ("graph.buffers.3.shape", [64], "128 bytes do not fit the weight 'gain'"),
         ("graph.hardware.bandwidth_gbps", float("inf"), "bandwidth_gbps"),
@@ -97,6 +99,15 @@ def test_other_files_are_refused(content, tmp_path):
     (tmp_path / "graph.json").write_bytes(content)
     with pytest.raises(GraphError, match="not a valid Lahar graph"):
         Graph.load(tmp_path / "graph.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_windows_saves_it(encoding, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Graph.load(VERSION_1).save("~/été.json")
+    text = (tmp_path / "été.json").read_text("utf-8")
+    (tmp_path / "été.json").write_text(text, encoding, newline="\r\n")
+    assert Graph.load("~/été.json").nodes == Graph.load(VERSION_1).nodes
 
 
 @pytest.mark.parametrize("name", ["missing.json", "."])

@@ -10,6 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from lahar import Model
+from support import llama_cpp
 from support.models import folder_to_gguf, tiny_checkpoint
 
 COMMIT = "c" * 40
@@ -37,10 +39,11 @@ class Hub(BaseHTTPRequestHandler):
             self.reply(404, {"X-Error-Code": "RepoNotFound"})
         elif action == "tree":
             files = [
-                {"type": "file", "path": f.name, "size": 1, "oid": COMMIT} for f in repo.iterdir()
+                {"type": "file", "path": str(f.relative_to(repo)), "size": 1, "oid": COMMIT}
+                for f in repo.rglob("*.*")
             ]
             self.reply(200, {}, json.dumps(files).encode())
-        elif (file := repo / parts[5]).exists():
+        elif (file := repo.joinpath(*parts[5:])).exists():
             if self.command == "GET":
                 self.server.downloads.append(f"{repo.name}/{file.name}")
             data = file.read_bytes()
@@ -123,6 +126,34 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     # As if another program had filled Hugging Face's cache.
     unused = str(hub.root.parent / "unused")
     assert open_each(hub, *sources, HF_HUB_OFFLINE="1", LAHAR_CACHE=unused) == opened
+
+
+def test_a_split_gguf_is_fetched_whole_and_mended(hub, tmp_path):
+    whole = folder_to_gguf(tiny_checkpoint(tmp_path / "tiny"), tmp_path / "whole.gguf")
+    for repo in ("split", "broken"):
+        (hub.root / repo / "F16").mkdir(parents=True)
+        stem = hub.root / repo / "F16" / "m-F16"
+        llama_cpp.run("llama-gguf-split", "--split-max-tensors", 20, whole, stem)
+    second = "F16/m-F16-00002-of-00002.gguf"
+    (hub.root / "broken" / second).unlink()
+    opened = "acme/split:F16 30  the"
+    assert open_each(hub, "acme/split:F16", "acme/broken:F16") == [
+        opened,
+        f"the repository acme/broken lacks the file {second}",
+    ]
+    assert open_each(hub, "acme/split:F16", HF_HUB_OFFLINE="1") == [opened]
+    # As after a download that was interrupted.
+    (tmp_path / "home/hub/models--acme--split/snapshots" / COMMIT / second).unlink()
+    assert open_each(hub, "acme/split:F16") == [opened]
+
+
+def test_a_folder_in_the_cache_opens_as_a_path(hub, tmp_path):
+    expected = Model(tiny_checkpoint(hub.root / "whole")).weights.keys()
+    open_each(hub, "acme/whole")
+    cached = tmp_path / "home/hub/models--acme--whole"
+    assert (cached / "snapshots" / COMMIT / "model.safetensors").is_symlink()
+    assert Model(cached).weights.keys() == expected
+    assert Model(cached / "snapshots" / COMMIT).weights.keys() == expected
 
 
 def test_failures_name_the_cause(hub):

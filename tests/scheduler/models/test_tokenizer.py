@@ -233,7 +233,7 @@ def test_stop_tokens_come_from_every_place_that_declares_them(tmp_path):
 @pytest.mark.parametrize(
     ("key", "value", "complaint"),
     [
-        ("pre", "tekken", "tekken"),
+        ("pre", "chatglm-bpe", "chatglm-bpe"),
         ("model", "bert", "bert"),
         ("merges", ["not there"], "damaged vocabulary"),
         ("merges", ["<|im_start|> <|im_end|>"], "damaged vocabulary"),

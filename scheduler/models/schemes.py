@@ -1,0 +1,43 @@
+"""BPE pre-tokenizers, by the names that GGUF gives them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Scheme(NamedTuple):
+    patterns: tuple[str, ...]
+    """They split a text into words, each in turn."""
+    adds_bos: bool = False
+    prefers_whole_words: bool = False
+
+
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _llama_words(digits: str) -> str:
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+|{digits}"
+        rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+    )
+
+
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_TEKKEN_WORDS = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}"
+    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
+_LLAMA3_WORDS = _llama_words(r"\p{N}{1,3}")
+
+SCHEMES: Mapping[str, Scheme] = {
+    "gpt-2": Scheme((_GPT2_WORDS,)),
+    **dict.fromkeys(["smollm", "starcoder", "refact"], Scheme((r"\p{N}", _GPT2_WORDS))),
+    **dict.fromkeys(
+        ["llama-bpe", "llama3", "llama-v3"],
+        Scheme((_LLAMA3_WORDS,), adds_bos=True, prefers_whole_words=True),
+    ),
+    **dict.fromkeys(["smaug-bpe", "dbrx"], Scheme((_LLAMA3_WORDS,))),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], Scheme((_llama_words(r"\p{N}"),))),
+    "tekken": Scheme((_TEKKEN_WORDS,), adds_bos=True, prefers_whole_words=True),
+}
