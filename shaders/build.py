@@ -12,6 +12,8 @@ from lahar.shaders import MANIFEST, SPV
 
 SOURCES = Path(__file__).parent
 INCLUDES = SOURCES / "include"
+# The folders of a checkout that hold kernels for custom nodes, and the Vulkan that each is for.
+STANDALONE = {"examples": "vulkan1.3", "tests/data": "vulkan1.0"}
 
 _INCLUDE = re.compile(r'#include "(.+)"')
 _BINDING = re.compile(
@@ -53,5 +55,16 @@ def build(glslc: str) -> None:
     MANIFEST.write_text(json.dumps(manifest, indent=1) + "\n")
 
 
+def build_standalone(glslc: str) -> None:
+    """Each module goes beside its source, and holds its text, by which a test finds it stale."""
+    for folder, target in STANDALONE.items():
+        for source in sorted((SOURCES.resolve().parent / folder).glob("*.comp")):
+            # From a pipe, the source leaves no path in the module.
+            options = [f"--target-env={target}", "-fshader-stage=compute", "-Werror", "-O", "-g"]
+            command = [glslc, *options, "-", "-o", str(source.with_suffix(".spv"))]
+            subprocess.run(command, input=source.read_text().encode(), check=True)
+
+
 if __name__ == "__main__":
     build(sys.argv[1])
+    build_standalone(sys.argv[1])

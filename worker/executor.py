@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Self
 
+from lahar.protocol.errors import GraphError
 from lahar.protocol.graph import Buffer, BufferKind, ExecDomain, Node, OpType
 from lahar.protocol.steps import Limits
 from lahar.protocol.values import Array
@@ -44,6 +45,8 @@ class Executor:
         sections = sections_of(nodes, gpu is not None)
         on_gpu = [section for section in sections if not section.on_host]
         host_nodes = [node for section in sections if section.on_host for node in section.nodes]
+        if custom := next((node for node in host_nodes if node.op is OpType.CUSTOM), None):
+            raise GraphError(f"{custom} needs a Vulkan device")
         on_host = {name for node in host_nodes for name in node.inputs}
         self.weights = [buffer for buffer in buffers.values() if buffer.kind is BufferKind.WEIGHT]
         gpu_ops = {node.op for section in on_gpu for node in section.nodes}
@@ -57,6 +60,10 @@ class Executor:
             gpu_segments: Iterator[Segment] = iter(())
             self._loading = ExitStack()
             if gpu and on_gpu:
+                # A worker without a GPU may have no Vulkan loader.
+                from lahar.worker.kernels.custom import compile_custom
+
+                compile_custom(gpu.device, nodes, buffers, limits, stack)
                 prepared, uploader = gpu.prepare(on_gpu, buffers, limits, stack)
                 gpu_segments = iter(prepared)
                 self._writers.append(self._loading.enter_context(uploader).write)

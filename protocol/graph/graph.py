@@ -1,5 +1,6 @@
 """The compute graph: a table of typed buffers, and the nodes that read and write them."""
 
+import base64
 import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,10 +18,21 @@ from lahar.protocol.graph import analysis, document, ordering
 from lahar.protocol.graph.arrays import real_array
 from lahar.protocol.graph.buffers import Axis, Buffer, BufferKind, Extents
 from lahar.protocol.graph.cache_signatures import compressed_width
+from lahar.protocol.graph.custom import check_custom
 from lahar.protocol.graph.document import MAX_NODES, GraphDocument
 from lahar.protocol.graph.dot import dot_text
 from lahar.protocol.graph.findings import GraphAnalysis
-from lahar.protocol.graph.nodes import Edge, ExecDomain, HardwareInfo, Node, OpCost, OpType, Param
+from lahar.protocol.graph.nodes import (
+    MAX_CUSTOM_BINDINGS,
+    MAX_SPIRV_BYTES,
+    Edge,
+    ExecDomain,
+    HardwareInfo,
+    Node,
+    OpCost,
+    OpType,
+    Param,
+)
 from lahar.protocol.graph.signatures import SIGNATURES, infer_cost, infer_result
 from lahar.protocol.graph.tensor_types import TensorType
 from lahar.protocol.graph.validation import check_runnable
@@ -163,6 +175,8 @@ class Graph:
             layer_index=layer,
             domain=domain,
         )
+        if node.op is OpType.CUSTOM:
+            raise GraphError(f"{node}: add it with Graph.custom")
         type, shape = infer_result(node, inputs)
         updates = SIGNATURES[node.op].updates
         if updates is None:
@@ -170,6 +184,52 @@ class Graph:
         else:
             result = inputs[updates]
         self._nodes.append(node.model_copy(update={"outputs": (result.name,)}))
+        return result
+
+    def custom(
+        self,
+        spirv: bytes,
+        *operands: Buffer | str,
+        shape: Sequence[int | Axis],
+        workgroups: Sequence[int | Axis],
+        type: TensorType | str = TensorType.F32,
+        bindings: Sequence[int] | None = None,
+        push: Sequence[float] = (),
+        constants: Mapping[int, float] | None = None,
+        entry_point: str = "main",
+        name: str | None = None,
+        layer: int | None = None,
+    ) -> Buffer:
+        """Adds a node that runs a compute shader, and returns its result, of `shape` and `type`.
+
+        The operands and then the result take `bindings`, by default 0, 1, 2 and so on. `push` has
+        each scalar of the push constants, and `constants` the specialization constants by id.
+        """
+        inputs = [self._buffer(operand) for operand in operands]
+        name = name or f"custom_{len(self._nodes)}"
+        if not isinstance(spirv, bytes | bytearray) or len(spirv) > MAX_SPIRV_BYTES:
+            raise GraphError(f"node {name!r}: spirv is the bytes of a module, at most 1 MiB")
+        if len(inputs) >= MAX_CUSTOM_BINDINGS:
+            raise GraphError(f"node {name!r} can have at most {MAX_CUSTOM_BINDINGS - 1} operands")
+        if not (isinstance(workgroups, tuple | list) and 1 <= len(workgroups) <= 3):
+            raise GraphError(f"node {name!r}: workgroups is a tuple of one to three counts")
+        kernel = {
+            "spirv": base64.b64encode(spirv).decode(),
+            "entry_point": entry_point,
+            "workgroups": (*workgroups, 1, 1)[:3],
+            "bindings": range(len(inputs) + 1) if bindings is None else bindings,
+            "push": push,
+            "constants": constants or {},
+        }
+        names = {"inputs": [buffer.name for buffer in inputs], "outputs": [name]}
+        node = self._new_node(op="custom", name=name, kernel=kernel, layer_index=layer, **names)
+        result = _build(
+            Buffer, f"buffer {name!r}", name=name, kind="activation", shape=shape, type=type
+        )
+        threads = math.prod(check_custom(node, inputs, result).workgroup)
+        node = _changed(node, str(node), threads_per_workgroup=threads)
+        self.add_buffer(name, result.kind, shape, type)
+        self._nodes.append(node)
         return result
 
     def add_node(self, op: OpType | str, name: str, **params: Param) -> int:
@@ -255,7 +315,8 @@ class Graph:
             return OpCost()
         operands = [self._buffers[name] for name in found.inputs]
         try:
-            infer_result(found, operands)
+            if not (found.op is OpType.CUSTOM and operands):
+                infer_result(found, operands)
         except GraphError:
             return OpCost()
         result = self._buffers[found.outputs[0]]
@@ -264,6 +325,8 @@ class Graph:
     def workgroups(self, node: int) -> tuple[int, int, int]:
         """The node's declared workgroups, or enough for one thread per element of a token."""
         found = self._node(node)
+        if found.kernel and found.workgroups is None:
+            return found.kernel.sized(self._one_token())
         if found.workgroups is not None or not (found.inputs and found.outputs):
             return found.workgroups or (1, 1, 1)
         in_place = found.outputs[0] in found.inputs

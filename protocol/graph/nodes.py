@@ -1,12 +1,17 @@
 """Nodes, and the vocabulary that describes them."""
 
 from enum import StrEnum
-from typing import Annotated, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 
+from lahar.protocol.graph.buffers import Extents
 from lahar.protocol.values import Count, Frozen, Name, Positive
+
+MAX_SPIRV_BYTES = 2**20
+MAX_WORKGROUPS = 65535
+MAX_CUSTOM_BINDINGS = 12
 
 
 def _as_builtin(value: object) -> object:
@@ -15,6 +20,9 @@ def _as_builtin(value: object) -> object:
 
 
 Param: TypeAlias = Annotated[int | float | Name, BeforeValidator(_as_builtin)]
+_Number: TypeAlias = Annotated[int | float, BeforeValidator(_as_builtin)]
+_Groups: TypeAlias = Annotated[int, Field(gt=0, le=MAX_WORKGROUPS)] | Literal["tokens", "sampled"]
+_Binding: TypeAlias = Annotated[int, Field(ge=0, lt=MAX_CUSTOM_BINDINGS)]
 
 
 class ExecDomain(StrEnum):
@@ -50,6 +58,7 @@ class OpType(StrEnum):
     SELECT_ROWS = "select_rows"
     SAMPLE = "sample"
     TOP_LOGPROBS = "top_logprobs"
+    CUSTOM = "custom"
 
 
 class OpCost(Frozen):
@@ -74,6 +83,23 @@ class HardwareInfo(Frozen):
     preferred_workgroup_size: Count = 0
 
 
+class CustomKernel(Frozen):
+    """A user's compute shader, and how a `custom` node dispatches it."""
+
+    spirv: Annotated[str, Field(max_length=-(-MAX_SPIRV_BYTES // 3) * 4, repr=False)]
+    """In base64."""
+    entry_point: Name = "main"
+    workgroups: tuple[_Groups, _Groups, _Groups]
+    bindings: Annotated[tuple[_Binding, ...], Field(max_length=MAX_CUSTOM_BINDINGS)]
+    """Of the operands, and then of the result."""
+    push: Annotated[tuple[_Number, ...], Field(max_length=32)] = ()
+    constants: dict[Count, _Number] = Field(default_factory=dict, max_length=256)
+
+    def sized(self, extents: Extents) -> tuple[int, int, int]:
+        x, y, z = (extents[size] if isinstance(size, str) else size for size in self.workgroups)
+        return x, y, z
+
+
 class Node(Frozen):
     """One op. `inputs` and `outputs` name buffers."""
 
@@ -83,6 +109,7 @@ class Node(Frozen):
     inputs: tuple[Name, ...] = ()
     outputs: tuple[Name, ...] = ()
     params: dict[Name, Param] = Field(default_factory=dict)
+    kernel: CustomKernel | None = None
     domain: ExecDomain = ExecDomain.GPU_COMPUTE
     layer_index: Count | None = None
     depends_on: tuple[Count, ...] = ()

@@ -102,6 +102,7 @@ def _top_logprobs(params: Params, logits: Buffer, chosen: Buffer) -> Shape:
 
 
 _MATMUL = Signature({"x": F32, "matrix": MATRIX}, _matmul, lambda _, x, w: 2 * w.rows({}))
+_UNKNOWN_WORK = Signature({}, _same, flops(0))
 _GATED = {"gate": F32, "x": F32}
 
 SIGNATURES: Mapping[OpType, Signature] = {
@@ -163,7 +164,7 @@ def _check_params(signature: Signature, params: Params) -> None:
 def infer_cost(node: Node, operands: Sequence[Buffer], result: Buffer, extents: Extents) -> OpCost:
     """The cost of a well-formed node, where `extents["slots"]` is the KV depth."""
     extents = extents_read(node, operands, extents)
-    signature = SIGNATURES[node.op]
+    signature = _UNKNOWN_WORK if node.op is OpType.CUSTOM else SIGNATURES[node.op]
     touched = [operand.nbytes(extents) for operand in operands]
     written = result.nbytes(extents)
     if node.op is OpType.EMBED:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph.buffers import Buffer, BufferKind
+from lahar.protocol.graph.custom import check_custom, check_total_size
 from lahar.protocol.graph.nodes import ExecDomain, Node, OpType, Param
 from lahar.protocol.graph.signatures import SIGNATURES, infer_result, params_of
 
@@ -11,8 +12,9 @@ _COMPUTED = (BufferKind.ACTIVATION, BufferKind.OUTPUT)
 
 
 def check_runnable(nodes: Sequence[Node], buffers: Mapping[str, Buffer]) -> None:
+    check_total_size(nodes)
     for node in nodes:
-        _check_node(node, buffers)
+        (_check_custom_node if node.op is OpType.CUSTOM else _check_node)(node, buffers)
     _check_producers(nodes, buffers)
     _check_state_has_one_home(nodes, buffers)
     _check_state_has_one_code(nodes, buffers)
@@ -20,7 +22,17 @@ def check_runnable(nodes: Sequence[Node], buffers: Mapping[str, Buffer]) -> None
         raise GraphError("a graph can have only one sample node")
 
 
+def _check_custom_node(node: Node, buffers: Mapping[str, Buffer]) -> None:
+    if len(node.outputs) != 1 or buffers[node.outputs[0]].kind not in _COMPUTED:
+        raise GraphError(
+            f"{node} needs one activation or output to write; add it with Graph.custom"
+        )
+    check_custom(node, [buffers[name] for name in node.inputs], buffers[node.outputs[0]])
+
+
 def _check_node(node: Node, buffers: Mapping[str, Buffer]) -> None:
+    if node.kernel:
+        raise GraphError(f"{node} has a kernel, which only a custom node takes")
     type_, shape = infer_result(node, [buffers[name] for name in node.inputs])
     if len(node.outputs) != 1:
         raise GraphError(f"{node} needs one output; see set_output")

@@ -4,9 +4,10 @@ import struct
 import pytest
 
 from lahar.shaders import MANIFEST, SPV, shaders
-from lahar.shaders.build import INCLUDES, SOURCES, source_digest
+from lahar.shaders.build import INCLUDES, SOURCES, STANDALONE, source_digest
 from lahar.worker.vulkan.info import MAX_BINDINGS
 from lahar.worker.vulkan.pipelines import PUSH_BYTES
+from support.tools import ROOT
 
 
 def test_the_spirv_is_not_stale():
@@ -14,6 +15,15 @@ def test_the_spirv_is_not_stale():
     current = {source.stem: source_digest(source) for source in SOURCES.glob("*.comp")}
     assert built == current, "run `make shaders`"
     assert {path.stem for path in SPV.glob("*.spv")} == current.keys()
+
+
+@pytest.mark.parametrize("folder", STANDALONE)
+def test_the_kernels_of_custom_nodes_are_not_stale(folder):
+    sources = sorted((ROOT / folder).glob("*.comp"))
+    assert sources
+    for source in sources:
+        module = source.with_suffix(".spv").read_bytes()
+        assert source.read_text().encode() + b"\0" in module, "run `make shaders`"
 
 
 def test_a_digest_covers_nested_includes(tmp_path, monkeypatch):

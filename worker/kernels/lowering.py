@@ -3,8 +3,9 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import TypeAlias
 
-from lahar.protocol.graph import Node
+from lahar.protocol.graph import Node, OpType
 from lahar.worker.kernels.attention import ATTENTION_OPS
+from lahar.worker.kernels.custom import lower_custom
 from lahar.worker.kernels.dispatch import Dispatch, Target
 from lahar.worker.kernels.fragments import Fragments, fragment_variants
 from lahar.worker.kernels.fusion import Projection, fuse
@@ -19,7 +20,7 @@ _Way: TypeAlias = Matvec | Matmul | Fragments
 _FEWEST_FOR_TILES = 4
 _MOST_FOR_MATVEC = 8
 
-_LOWERINGS = {**SIMPLE_OPS, **ATTENTION_OPS}
+_LOWERINGS = {**SIMPLE_OPS, **ATTENTION_OPS, OpType.CUSTOM: lower_custom}
 
 
 def lower(nodes: Sequence[Node], exported: Collection[str], target: Target) -> list[Dispatch]:

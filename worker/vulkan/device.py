@@ -22,6 +22,7 @@ class Device:
             self.handle = _create_device(physical, info)
         self._queue = vk.vkGetDeviceQueue(self.handle, info.queue_family, 0)
         self._queue_lock = threading.Lock()
+        self.max_workgroup, self.subgroup_operations = _shader_limits(physical)
         self.memory = Allocator(self.handle, physical, info)
         self.pipelines = Pipelines(self.handle, info)
 
@@ -37,6 +38,14 @@ class Device:
         # Loading and tuning submit from threads.
         with self._queue_lock:
             check(lib.vkQueueSubmit(self._queue, 1, submission, fence), "submitting work")
+
+
+def _shader_limits(physical: Any) -> tuple[tuple[int, ...], int]:
+    """The most threads along each axis of a workgroup, and the VkSubgroupFeatureFlags."""
+    v11 = vk.VkPhysicalDeviceVulkan11Properties()
+    root = chained(vk.VkPhysicalDeviceProperties2(), v11)
+    lib.vkGetPhysicalDeviceProperties2(physical, ffi.addressof(root))
+    return tuple(root.properties.limits.maxComputeWorkGroupSize), v11.subgroupSupportedOperations
 
 
 def _create_device(physical: Any, info: DeviceInfo) -> Any:

@@ -3,9 +3,12 @@
 import hashlib
 import os
 import threading
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from lahar.protocol.paths import read_cached, write_cached
@@ -18,7 +21,7 @@ ROBUSTNESS = "VK_EXT_pipeline_robustness"
 
 _MAX_CACHE_BYTES = 256 * 2**20
 _DIGEST_BYTES = 32
-_ROBUSTNESS_DISABLED = 1
+_ROBUSTNESS_DISABLED, _ROBUST_BUFFER_ACCESS = 1, 2
 # A VkPipelineShaderStageCreateFlagBits value that the wrapper lacks.
 _REQUIRE_FULL_SUBGROUPS = 2
 
@@ -34,6 +37,28 @@ class Kernel:
     @property
     def shader(self) -> Shader:
         return shaders()[self.name]
+
+
+@dataclass(frozen=True)
+class UserKernel(Kernel):
+    """A module that came with a graph. Its constants are named by their ids."""
+
+    code: bytes = field(repr=False)
+    entry_point: str
+    slots: tuple[int, ...]
+    """The binding of each buffer. Only the last is written."""
+    push_words: int
+
+    @cached_property
+    def shader(self) -> Shader:
+        return Shader(
+            self.name,
+            digest=hashlib.sha256(self.code).hexdigest(),
+            bindings={str(slot): slot for slot in self.slots},
+            writes=[str(self.slots[-1])],
+            constants={name: int(name) for name, _ in self.constants},
+            push={str(index): "I" for index in range(self.push_words)},
+        )
 
 
 @dataclass(frozen=True)
@@ -55,7 +80,8 @@ class Pipelines:
         self._info = info
         self._lock = threading.Lock()
         self._layouts: dict[str, Layout] = {}
-        self._pipelines: dict[Kernel, Any] = {}
+        self._pipelines: dict[Kernel, tuple[Any, Layout]] = {}
+        self._holders: Counter[UserKernel] = Counter()
         self._cache_name = f"pipelines/{cache_key(info)}"
         # Drivers trust the cache's body, so a damaged one must not reach them.
         stored = read_cached(self._cache_name)
@@ -69,16 +95,14 @@ class Pipelines:
         self._cache = vk.vkCreatePipelineCache(device, create, None)
 
     def close(self) -> None:
-        for pipeline in self._pipelines.values():
+        for pipeline, _ in self._pipelines.values():
             vk.vkDestroyPipeline(self._device, pipeline, None)
         for layout in self._layouts.values():
-            vk.vkDestroyPipelineLayout(self._device, layout.pipeline, None)
-            vk.vkDestroyDescriptorSetLayout(self._device, layout.descriptors, None)
-            vk.vkDestroyShaderModule(self._device, layout.module, None)
+            self._destroy_layout(layout)
         vk.vkDestroyPipelineCache(self._device, self._cache, None)
 
     def __getitem__(self, kernel: Kernel) -> tuple[Any, Layout]:
-        return self._pipelines[kernel], self._layouts[kernel.name]
+        return self._pipelines[kernel]
 
     def compile(self, kernels: Iterable[Kernel]) -> None:
         """Makes `kernels` available, in parallel. Safe to call from any thread."""
@@ -87,13 +111,35 @@ class Pipelines:
             if not missing:
                 return
             for name in {kernel.name for kernel in missing} - self._layouts.keys():
-                self._layouts[name] = self._create_layout(shaders()[name])
+                self._layouts[name] = self._create_layout(shaders()[name], shaders()[name].code())
             with ThreadPoolExecutor(os.cpu_count()) as threads:
                 list(threads.map(self._create_pipeline, missing))
             self._save()
 
-    def _create_layout(self, shader: Shader) -> Layout:
-        code = shader.code()
+    @contextmanager
+    def holding(self, kernel: UserKernel, doing: str) -> Iterator[None]:
+        """Makes `kernel` available within the block. It stays out of the cache on disk."""
+        with self._lock, translated(doing):
+            if not self._holders[kernel]:
+                self._pipelines[kernel] = self._create_user_pipeline(kernel)
+            self._holders[kernel] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= Counter([kernel])
+                if not self._holders[kernel]:
+                    pipeline, layout = self._pipelines.pop(kernel)
+                    vk.vkDestroyPipeline(self._device, pipeline, None)
+                    self._destroy_layout(layout)
+
+    def _destroy_layout(self, layout: Layout) -> None:
+        vk.vkDestroyPipelineLayout(self._device, layout.pipeline, None)
+        vk.vkDestroyDescriptorSetLayout(self._device, layout.descriptors, None)
+        vk.vkDestroyShaderModule(self._device, layout.module, None)
+
+    def _create_layout(self, shader: Shader, code: bytes) -> Layout:
+        push_bytes = max(PUSH_BYTES, 4 * len(shader.push))
         stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
         bindings = [
             vk.VkDescriptorSetLayoutBinding(slot, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, stage)
@@ -104,7 +150,7 @@ class Pipelines:
         )
         pipeline = vk.VkPipelineLayoutCreateInfo(
             pSetLayouts=[descriptors],
-            pPushConstantRanges=[vk.VkPushConstantRange(stage, 0, PUSH_BYTES)],
+            pPushConstantRanges=[vk.VkPushConstantRange(stage, 0, push_bytes)],
         )
         module = vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code)
         return Layout(
@@ -117,30 +163,49 @@ class Pipelines:
         lanes, layout = self._info.subgroup_size, self._layouts[kernel.name]
         named = {"THREADS": kernel.threads, "LANES": min(lanes, 64), **dict(kernel.constants)}
         by_id = {0: kernel.threads} | {kernel.shader.constants[k]: v for k, v in named.items()}
-        values = ffi.new("uint32_t[]", list(by_id.values()))
-        specialization = vk.VkSpecializationInfo(
-            pMapEntries=[vk.VkSpecializationMapEntry(id_, 4 * i, 4) for i, id_ in enumerate(by_id)],
-            dataSize=ffi.sizeof(values),
-            pData=values,
-        )
         pinned = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=lanes)
+        pinning = {"pNext": pinned, "flags": _REQUIRE_FULL_SUBGROUPS}
+        stage = {"pName": "main", **(pinning if self._info.pins_subgroups else {})}
+        # Some drivers check the bounds of every load unless they are told not to.
+        pipeline = self._link(layout, by_id, stage, _ROBUSTNESS_DISABLED, self._cache)
+        self._pipelines[kernel] = pipeline, layout
+
+    def _create_user_pipeline(self, kernel: UserKernel) -> tuple[Any, Layout]:
+        layout = self._create_layout(kernel.shader, kernel.code)
+        by_id = {kernel.shader.constants[name]: word for name, word in kernel.constants}
+        stage = {"pName": ffi.new("char[]", kernel.entry_point.encode())}
+        try:
+            return self._link(layout, by_id, stage, _ROBUST_BUFFER_ACCESS, ffi.NULL), layout
+        except BaseException:
+            self._destroy_layout(layout)
+            raise
+
+    def _link(
+        self,
+        layout: Layout,
+        constants: Mapping[int, int],
+        stage_fields: Mapping[str, Any],
+        robustness: int,
+        cache: Any,
+    ) -> Any:
+        values = ffi.new("uint32_t[]", list(constants.values()))
+        entries = [vk.VkSpecializationMapEntry(id_, 4 * i, 4) for i, id_ in enumerate(constants)]
+        specialization = vk.VkSpecializationInfo(
+            pMapEntries=entries, dataSize=ffi.sizeof(values), pData=values
+        )
         stage = vk.VkPipelineShaderStageCreateInfo(
-            pNext=pinned if self._info.pins_subgroups else None,
-            flags=_REQUIRE_FULL_SUBGROUPS if self._info.pins_subgroups else 0,
             stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
             module=layout.module,
-            pName="main",
-            pSpecializationInfo=specialization,
+            pSpecializationInfo=specialization if constants else None,
+            **stage_fields,
         )
-        # Some drivers check the bounds of every load unless they are told not to.
-        unchecked = vk.VkPipelineRobustnessCreateInfoEXT(storageBuffers=_ROBUSTNESS_DISABLED)
+        bounds = vk.VkPipelineRobustnessCreateInfoEXT(storageBuffers=robustness)
         create = vk.VkComputePipelineCreateInfo(
-            pNext=unchecked if ROBUSTNESS in self._info.extensions else None,
+            pNext=bounds if ROBUSTNESS in self._info.extensions else None,
             stage=stage,
             layout=layout.pipeline,
         )
-        made = vk.vkCreateComputePipelines(self._device, self._cache, 1, [create], None)
-        self._pipelines[kernel] = made[0]
+        return vk.vkCreateComputePipelines(self._device, cache, 1, [create], None)[0]
 
     def _save(self) -> None:
         size = ffi.new("size_t*")
