@@ -61,7 +61,7 @@ def read_request(kind: type[_Request], body: bytes) -> _Request:
     if not isinstance(fields, dict):
         raise ApiError("the body must be a JSON object")
     for name, harmless in _UNSUPPORTED.items():
-        if fields.get(name) not in (None, *harmless):
+        if name not in kind.model_fields and fields.get(name) not in (None, *harmless):
             raise unsupported(name)
     try:
         return kind.model_validate(fields)

@@ -35,6 +35,7 @@ class Delta(NamedTuple):
     calls: Sequence[CallPiece]
     scores: Sequence[Score]
     finish_reason: str | None
+    reasoning: str = ""
 
 
 class Choice:
@@ -113,6 +114,9 @@ class Choice:
         if finish_reason:
             text += decoder.flush()
         self._offset += len(text)
+        reasoning = ""
+        if splitter := self._task.reasoning:
+            reasoning, text = splitter.push(text, is_last=finish_reason is not None)
         text = stops.push(text)
         if stops.has_stopped:
             finish_reason = "stop"
@@ -125,7 +129,7 @@ class Choice:
                 finish_reason = "tool_calls"
         if self.tokens == 1:
             text = self._task.echo + text
-        return Delta(text, calls, scores, finish_reason)
+        return Delta(text, calls, scores, finish_reason, reasoning)
 
 
 def total(deltas: Sequence[Delta]) -> Delta:
@@ -138,4 +142,5 @@ def total(deltas: Sequence[Delta]) -> Delta:
         [CallPiece(p.number, p.name, "".join(arguments[p.number])) for p in pieces if p.name],
         [score for delta in deltas for score in delta.scores],
         deltas[-1].finish_reason,
+        "".join(delta.reasoning for delta in deltas),
     )

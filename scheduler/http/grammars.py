@@ -11,13 +11,14 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from lahar.protocol.values import Array
 from lahar.scheduler.http.call_formats import MARKERS, CallFormat
 from lahar.scheduler.http.errors import ApiError
+from lahar.scheduler.http.reasoning import TAGS, Reasoning
 from lahar.scheduler.http.schemas import Function, Schema
 from lahar.scheduler.models import Tokenizer
 
 # Given free whitespace, a model can write it until the tokens run out.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_MARKER = re.compile(f"({'|'.join(map(re.escape, MARKERS))})")
-_ANY_TEXT = "TEXT: /(?s:.*)/"
+_MARKER = re.compile(f"({'|'.join(map(re.escape, (*MARKERS, *TAGS)))})")
+_ANY = "(?s:.*)"
 
 
 class Grammar:
@@ -67,13 +68,14 @@ class Grammars:
             )
             self._index = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=stops)
 
-    def for_json(self, schema: Schema) -> Grammar:
-        return self._compile([f"start: {_json(schema)}"], "response_format")
+    def for_json(self, schema: Schema, reasoning: Reasoning | None = None) -> Grammar:
+        return self._compile([f"answer: {_json(schema)}"], reasoning, "response_format")
 
     def for_calls(
         self,
         format: CallFormat,
         functions: Sequence[Function],
+        reasoning: Reasoning | None,
         *,
         only_one: bool,
         is_required: bool,
@@ -82,22 +84,25 @@ class Grammars:
         """Unless a call is required, the answer may be text, or JSON that fits `otherwise`."""
         opener = self._literal(format.opener)
         calls = f"{opener}? calls" if format.may_be_bare else f"{opener} calls"
+        # Text must not swallow the reasoning, in which a call's opener means nothing.
+        no_reasoning = rf" & ~/\s*{_pattern(reasoning.opener)}{_ANY}/" if reasoning else ""
+        text = f"TEXT: /{_ANY}/{no_reasoning}"
         if is_required:
-            rules = ["start: calls" if format.may_be_bare else f"start: {calls}"]
+            rules = ["answer: calls" if format.may_be_bare else f"answer: {calls}"]
         elif otherwise is not None:
-            rules = [f"start: {calls} | {_json(otherwise)}"]
+            rules = [f"answer: {calls} | {_json(otherwise)}"]
         elif format.may_be_bare:
-            rules = [rf"start: {calls} | /\s*[^\s{{](?s:.*)/"]
+            rules = [f"answer: {calls} | TEXT", rf"TEXT: /\s*[^\s{{]{_ANY}/{no_reasoning}"]
         elif format.opener in self._special:
-            rules = [f"start: TEXT? ({calls})?", _ANY_TEXT]
+            rules = [f"answer: TEXT? ({calls})?", text]
         else:
-            rules = ["start: TEXT | opened calls", f"opened[lazy]: TEXT {opener}", _ANY_TEXT]
+            rules = ["answer: TEXT | opened calls", f"opened[lazy]: TEXT {opener}", text]
         more = f"({self._literal(format.separator)} call)*" if format.separator else ""
         start, end = self._literal(format.start), self._literal(format.end)
         rules.append(f"calls: {start} call {'' if only_one else more} {end}")
         is_held = [is_required or function.strict for function in functions]
         options = map(self._call, [format] * len(functions), functions, is_held)
-        return self._compile([*rules, f"call: {' | '.join(options)}"], "tools")
+        return self._compile([*rules, f"call: {' | '.join(options)}"], reasoning, "tools")
 
     def _call(self, format: CallFormat, function: Function, is_held: bool) -> str:
         before, after = format.call.split("ARGUMENTS")
@@ -112,9 +117,28 @@ class Grammars:
             if part
         )
 
-    def _compile(self, rules: list[str], param: str) -> Grammar:
+    def _start(self, reasoning: Reasoning | None) -> list[str]:
+        """The rules for what comes before the answer."""
+        if reasoning is None:
+            return ["start: answer"]
+        start = "thought GAP?"
+        if not reasoning.is_open:
+            start = f"({self._literal(reasoning.opener)} {start})?"
+        rules = [f"start: {start} answer", r"GAP: /[ \n]{1,4}/"]
+        closer, spelt = self._literal(reasoning.closer), _pattern(reasoning.closer)
+        if reasoning.closer not in self._special:
+            return [*rules, f"thought[lazy]: /{_ANY}{spelt}/"]
+        # Spelt out, the closer would end the reasoning for the parser but not for the grammar.
+        return [
+            *rules,
+            f"thought: THOUGHT? {closer}",
+            f"THOUGHT: /{_ANY}/ & ~/{_ANY}{spelt}{_ANY}/",
+        ]
+
+    def _compile(self, answer: list[str], reasoning: Reasoning | None, param: str) -> Grammar:
         if self._index is None:
             raise ApiError(f"{param} needs a model that has an end token", param=param)
+        rules = [*self._start(reasoning), *answer]
         limits = LLParserLimits(verbose_errors=False)
         return Grammar(LLMatcher(self._index, "\n".join(rules), log_level=0, limits=limits), param)
 
@@ -131,6 +155,10 @@ class _Vocabulary(SimpleNamespace):
     def __call__(self, text: str) -> list[int]:
         # llguidance passes bytes unless they are refused.
         return list(self.encode(text + ""))
+
+
+def _pattern(text: str) -> str:
+    return re.escape(text).replace("/", r"\/")
 
 
 def _json(schema: Schema) -> str:

@@ -16,6 +16,7 @@ from lahar.scheduler.http.call_formats import MARKERS, CallFormat, format_of
 from lahar.scheduler.http.call_parser import CallParser
 from lahar.scheduler.http.errors import ApiError, unsupported
 from lahar.scheduler.http.grammars import Grammar, Grammars
+from lahar.scheduler.http.reasoning import Reasoning, ReasoningParser, reasoning_of
 from lahar.scheduler.http.schemas import (
     MAX_CHOICES,
     Call,
@@ -41,6 +42,7 @@ class Task:
     grammar: Grammar | None
     decoder: TextStream
     parser: CallParser | None = None
+    reasoning: ReasoningParser | None = None
     echo: str = ""
 
 
@@ -62,6 +64,7 @@ class Planner:
         self._format = (
             format_of(tokenizer.template.for_tools.source) if tokenizer.template else None
         )
+        self._reasoning = reasoning_of(tokenizer.template.source) if tokenizer.template else None
 
     def completion(self, body: bytes, context: int) -> Job:
         request = read_request(CompletionRequest, body)
@@ -94,26 +97,44 @@ class Planner:
         text = self._render(request, request.tools if functions else [])
         # The template writes its own BOS.
         prompt = self._prompt(text, context, "messages", add_special=False)
+        reasoning = self._reasoning.after(text) if self._reasoning else None
+        tags = (reasoning.opener, reasoning.closer) if reasoning else ()
+        shown = (*tags, *(MARKERS if functions else ()))
+        decoder = partial(self._tokenizer.stream, showing=shown)
         if functions and self._format:
-            tasks = self._calling_tasks(request, prompt, self._format, functions)
+            tasks = self._calling_tasks(
+                request, prompt, self._format, functions, reasoning, decoder
+            )
         else:
             schema = request.response_format.demanded
-            grammar = None if schema is None else self._grammars.for_json(schema)
-            tasks = self._tasks(request, prompt, grammar, self._tokenizer.stream)
+            grammar = None if schema is None else self._grammars.for_json(schema, reasoning)
+            tasks = self._tasks(request, prompt, grammar, decoder)
+        if reasoning:
+            tasks = [replace(task, reasoning=ReasoningParser(reasoning)) for task in tasks]
         return self._job(request, tasks, request.top_logprobs if request.logprobs else None)
 
     def _calling_tasks(
-        self, request: ChatRequest, prompt: list[int], format: CallFormat, functions: list[Function]
+        self,
+        request: ChatRequest,
+        prompt: list[int],
+        format: CallFormat,
+        functions: list[Function],
+        reasoning: Reasoning | None,
+        decoder: Callable[[], TextStream],
     ) -> list[Task]:
         is_required, schema = request.tool_choice != "auto", request.response_format.demanded
         only_one = isinstance(request.tool_choice, Tool) or not request.parallel_tool_calls
         grammar = None
         if is_required or schema is not None or any(function.strict for function in functions):
             grammar = self._grammars.for_calls(
-                format, functions, only_one=only_one, is_required=is_required, otherwise=schema
+                format,
+                functions,
+                reasoning,
+                only_one=only_one,
+                is_required=is_required,
+                otherwise=schema,
             )
         names = {function.name for function in functions}
-        decoder = partial(self._tokenizer.stream, showing=MARKERS)
         return [
             replace(task, parser=CallParser(format, names, only_one=only_one))
             for task in self._tasks(request, prompt, grammar, decoder)
@@ -156,8 +177,9 @@ class Planner:
         has_short_ids = bool(self._format and self._format.has_short_ids)
         messages = [_for_template(message, has_short_ids) for message in request.messages]
         described = [tool.model_dump(exclude={"function": {"strict"}}) for tool in tools]
+        options = request.chat_template_kwargs.model_dump(exclude_none=True)
         try:
-            return template.render(messages, described or None)
+            return template.render(messages, described or None, **options)
         except ModelError as error:
             raise ApiError(str(error), param="messages") from None
 
@@ -220,7 +242,9 @@ def _for_template(message: Message, has_short_ids: bool) -> dict[str, Any]:
             return id
         return hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9]
 
-    fields = message.model_dump(include={"role", "content", "name"}, exclude_none=True)
+    fields = message.model_dump(
+        include={"role", "content", "reasoning_content", "name"}, exclude_none=True
+    )
     if message.tool_call_id is not None:
         fields["tool_call_id"] = id_of(message.tool_call_id)
     if message.tool_calls:

@@ -50,7 +50,7 @@ class Reply(ABC):
         events = []
         for delta in deltas:
             is_first = index not in self._begun
-            if is_first or delta.finish_reason or delta.calls or delta.scores:
+            if is_first or delta.finish_reason or delta.calls or delta.scores or delta.reasoning:
                 self._begun.add(index)
                 choices = self._streamed(index, delta, is_first)
                 events += [f"{self._event_start}{_dump(choice)}]}}\n\n" for choice in choices]
@@ -138,6 +138,8 @@ class ChatReply(Reply):
 
     def _whole(self, answer: Delta) -> Json:
         message: Json = {"role": "assistant", "content": answer.text, "refusal": None}
+        if answer.reasoning:
+            message["reasoning_content"] = answer.reasoning
         if answer.calls:
             calls = [_call(piece) for piece in answer.calls]
             message |= {"content": answer.text or None, "tool_calls": calls}
@@ -145,7 +147,8 @@ class ChatReply(Reply):
 
     def _streamed(self, index: int, delta: Delta, is_first: bool) -> list[Json]:
         """Clients expect the role and the finish in chunks of their own."""
-        change: Json = {"content": delta.text} if delta.text else {}
+        texts = {"reasoning_content": delta.reasoning, "content": delta.text}
+        change: Json = {key: text for key, text in texts.items() if text}
         if delta.calls:
             change["tool_calls"] = [{"index": p.number, **_call(p)} for p in delta.calls]
         nothing, choices = Delta("", (), (), None), []

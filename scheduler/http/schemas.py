@@ -159,6 +159,7 @@ class Message(_Fields):
         AfterValidator(_system_for_developer),
     ]
     content: Annotated[str, BeforeValidator(_joined)] = ""
+    reasoning_content: str | None = None
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = []
     tool_call_id: str | None = None
@@ -182,6 +183,12 @@ class Tool(_Fields):
     function: Function
 
 
+class TemplateOptions(_Fields):
+    model_config = ConfigDict(extra="forbid")
+
+    enable_thinking: bool | None = None
+
+
 class ChatRequest(GenerationRequest):
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     logprobs: bool = False
@@ -189,6 +196,7 @@ class ChatRequest(GenerationRequest):
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
 
     @field_validator("tool_choice", mode="before")
     @classmethod

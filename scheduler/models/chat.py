@@ -33,6 +33,7 @@ class ChatTemplate:
         self,
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
+        **options: object,
     ) -> str:
         try:
             return (self.for_tools if tools else self)._compiled.render(
@@ -41,6 +42,7 @@ class ChatTemplate:
                 tools=tools,
                 documents=None,
                 add_generation_prompt=True,
+                **options,
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise ModelError(f"the model's chat template failed: {error}") from None
