@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """Measure Lahar against llama.cpp's Vulkan build, on the same files and the same GPU.
 
-    python benchmarks/compare.py out/speed
+    python benchmarks/compare.py out/speed [--only dense|experts]
 
-Needs llama.cpp's programs on PATH, 27 GB of disk for the model files, and a GPU with 18 GB.
+Needs llama.cpp's programs on PATH, and a GPU with 22 GB. The dense files take 27 GB of disk, and
+the mixture of experts 19 GB.
 Writes speed.md and speed.json.
 """
 
@@ -30,12 +31,14 @@ FILES = {
     "8B Q4_0": ("llama-8b", "Q4_0"),
     "8B F16": ("llama-8b", "F16"),
     "1B Q4_K_M": ("llama-1b", "Q4_K_M"),
+    "30B-A3B Q4_K_M": ("qwen3-30b-a3b", "Q4_K_M"),
 }
 DEFAULT_FILES = Path(tempfile.gettempdir(), "lahar-benchmark")
-MAIN = "8B Q4_K_M"
+MAIN, EXPERTS = "8B Q4_K_M", "30B-A3B Q4_K_M"
+CASES = {"dense": [name for name in FILES if name != EXPERTS], "experts": [EXPERTS]}
 TOKENS, DEPTH = 128, 8192
-STREAMS = (4, 8, 32)
-PREFILLS = (512, 4096)
+STREAMS = {MAIN: (4, 8, 32), EXPERTS: (8,)}
+PREFILLS = {MAIN: (512, 4096), EXPERTS: (512,)}
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Card:
         streams: int,
         depth: int,
     ) -> Row:
-        """A step must read each weight once, and each stream's keys and values."""
+        """A step must read once each weight that a token needs, and each stream's KV cache."""
         graph = Model(path).graph
         weights = sum(graph.cost(node.id).weight_bytes for node in graph.nodes)
         step_bytes = weights + streams * kv_bytes(path, depth)
@@ -74,7 +77,9 @@ class Card:
             work, ours, theirs, median(ours) / streams * step_bytes / self.bytes_per_s, "bandwidth"
         )
 
-    def prefill(self, path: Path, tokens: int, ours: list[float], theirs: list[float]) -> Row:
+    def prefill(
+        self, name: str, path: Path, tokens: int, ours: list[float], theirs: list[float]
+    ) -> Row:
         graph = Model(path).graph
         costs = (
             graph.cost(n.id, {"tokens": tokens, "sampled": 1, "slots": tokens // 2})
@@ -82,7 +87,7 @@ class Card:
         )
         flops_per_s = sum(cost.flops for cost in costs) / tokens * median(ours)
         share = flops_per_s / self.flops_per_s if self.flops_per_s else None
-        return Row(f"{MAIN}, prefill {tokens:,}", ours, theirs, share, "arithmetic")
+        return Row(f"{name}, prefill {tokens:,}", ours, theirs, share, "arithmetic")
 
 
 def kv_bytes(path: Path, tokens: int) -> int:
@@ -98,37 +103,52 @@ def make_file(folder: Path, shape: str, mix: str) -> Path:
     return path
 
 
-def against_llama_cpp(files: dict[str, Path], card: Card) -> Iterator[Row]:
-    main = files[MAIN]
-    for name, path in files.items():
-        ours = lahar_bench(path, "-p", 0, "-n", TOKENS)["decode_runs"]
-        theirs = llama_bench(path, "-p", 0, "-n", TOKENS)[0, TOKENS]
-        yield card.decode(f"{name}, decode {TOKENS}", path, ours, theirs, 1, TOKENS // 2)
-    ours = lahar_bench(main, "-p", 0, "-n", TOKENS, "--depth", DEPTH)["decode_runs"]
-    theirs = llama_bench(main, "-p", 0, "-n", TOKENS, "-d", DEPTH)[0, TOKENS]
-    yield card.decode(
-        f"{MAIN}, decode at depth {DEPTH:,}", main, ours, theirs, 1, DEPTH + TOKENS // 2
-    )
-    for streams, theirs in engines.llama_streams(main, STREAMS).items():
+def decode(name: str, path: Path, card: Card) -> Row:
+    ours = lahar_bench(path, "-p", 0, "-n", TOKENS)["decode_runs"]
+    theirs = llama_bench(path, "-p", 0, "-n", TOKENS)[0, TOKENS]
+    return card.decode(f"{name}, decode {TOKENS}", path, ours, theirs, 1, TOKENS // 2)
+
+
+def decode_at_depth(name: str, path: Path, card: Card) -> Row:
+    ours = lahar_bench(path, "-p", 0, "-n", TOKENS, "--depth", DEPTH)["decode_runs"]
+    theirs = llama_bench(path, "-p", 0, "-n", TOKENS, "-d", DEPTH)[0, TOKENS]
+    work = f"{name}, decode at depth {DEPTH:,}"
+    return card.decode(work, path, ours, theirs, 1, DEPTH + TOKENS // 2)
+
+
+def batches(name: str, path: Path, card: Card) -> Iterator[Row]:
+    for streams, theirs in engines.llama_streams(path, STREAMS[name]).items():
         flags = ("-p", 0, "-n", STREAM_TOKENS, "--depth", STREAM_PROMPT, "--streams", streams)
-        ours, depth = lahar_bench(main, *flags)["decode_runs"], STREAM_PROMPT + STREAM_TOKENS // 2
-        yield card.decode(f"{MAIN}, {streams} streams", main, ours, theirs, streams, depth)
-    prefills = llama_bench(main, "-p", ",".join(map(str, PREFILLS)), "-n", 0)
-    for (tokens, _), theirs in prefills.items():
-        yield card.prefill(
-            main, tokens, lahar_bench(main, "-p", tokens, "-n", 0)["prefill_runs"], theirs
-        )
+        ours, depth = lahar_bench(path, *flags)["decode_runs"], STREAM_PROMPT + STREAM_TOKENS // 2
+        yield card.decode(f"{name}, {streams} streams", path, ours, theirs, streams, depth)
+
+
+def prefills(name: str, path: Path, card: Card) -> Iterator[Row]:
+    cases = llama_bench(path, "-p", ",".join(map(str, PREFILLS[name])), "-n", 0)
+    for (tokens, _), theirs in cases.items():
+        ours = lahar_bench(path, "-p", tokens, "-n", 0)["prefill_runs"]
+        yield card.prefill(name, path, tokens, ours, theirs)
+
+
+def against_llama_cpp(files: dict[str, Path], card: Card) -> Iterator[Row]:
+    for name, path in files.items():
+        yield decode(name, path, card)
+        if name == MAIN:
+            yield decode_at_depth(name, path, card)
+        if name in (MAIN, EXPERTS):
+            yield from batches(name, path, card)
+            yield from prefills(name, path, card)
 
 
 def against_itself(path: Path, default: list[float]) -> Iterator[Row]:
-    def decode(*flags: object) -> list[float]:
+    def rates(*flags: object) -> list[float]:
         return list(lahar_bench(path, "-p", 0, "-n", TOKENS, *flags)["decode_runs"])
 
-    yield Row("Two workers on the card, against one", decode("--workers", 2), default)
-    yield Row("Default timing, against none", default, decode("--no-timing"))
+    yield Row("Two workers on the card, against one", rates("--workers", 2), default)
+    yield Row("Default timing, against none", default, rates("--no-timing"))
     yield Row(
         "Temperature 0.8 and top-p 0.95, against greedy",
-        decode("--temperature", 0.8, "--top-p", 0.95),
+        rates("--temperature", 0.8, "--top-p", 0.95),
         default,
     )
 
@@ -171,13 +191,15 @@ def main() -> None:
     parser.add_argument(
         "--files", type=Path, default=DEFAULT_FILES, help="where model files are kept"
     )
+    parser.add_argument("--only", choices=CASES, help="measure only these models")
     args = parser.parse_args()
+    names = CASES[args.only] if args.only else list(FILES)
     if not shutil.which("llama-bench"):
         sys.exit("put llama.cpp's programs, built for Vulkan, on PATH")
     for folder in (args.out, args.files):
         folder.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor() as pool:
-        made = {name: pool.submit(make_file, args.files, *kind) for name, kind in FILES.items()}
+        made = {name: pool.submit(make_file, args.files, *FILES[name]) for name in names}
         files = {name: future.result() for name, future in made.items()}
 
     lines: list[str] = []
@@ -193,20 +215,23 @@ def main() -> None:
             rows.append(row)
             say(line(row))
 
-    card = Card(*engines.lahar_device(files["1B Q4_K_M"]), engines.peak_flops())
+    smallest = make_file(args.files, "tiny", "Q4_K_M")
+    card = Card(*engines.lahar_device(smallest), engines.peak_flops())
     arithmetic = f", {card.flops_per_s / 1e12:,.0f} TFLOP/s" if card.flops_per_s else ""
     say(f"{card.name}: {card.bytes_per_s / 1e9:,.0f} GB/s{arithmetic}. Medians, with the range.")
     table(
         "Tokens a second | Lahar | llama.cpp | Ratio | Share of the limit",
         against_llama_cpp(files, card),
     )
-    table(
-        f"{MAIN}, decode {TOKENS} | With | Without | Ratio",
-        against_itself(files[MAIN], rows[0].lahar),
-    )
-    table(f"{MAIN} | Lahar | llama.cpp | Ratio", map(launch, [files[MAIN]]))
-    used = memory(files[MAIN])
-    say("", *(f"- {name.replace('_', ' ')}: {size:,}" for name, size in used.items() if size))
+    used = {}
+    if MAIN in files:
+        table(
+            f"{MAIN}, decode {TOKENS} | With | Without | Ratio",
+            against_itself(files[MAIN], rows[0].lahar),
+        )
+        table(f"{MAIN} | Lahar | llama.cpp | Ratio", map(launch, [files[MAIN]]))
+        used = memory(files[MAIN])
+        say("", *(f"- {name.replace('_', ' ')}: {size:,}" for name, size in used.items() if size))
 
     (args.out / "speed.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
     results = [asdict(row) | {"ratio": row.ratio} for row in rows]

@@ -15,7 +15,7 @@ layout(push_constant) uniform Push { uint count; uint b_count; uint a_spread; };
 float combine(float x, float y) {
     if (OP == ADD) return x + y;
     if (OP == SWIGLU) return x * sigmoid(x) * y;
-    if (OP == GEGLU) return x * sigmoid(1.5957691216 * (x + 0.044715 * x * x * x)) * y;
+    if (OP == GEGLU) return gelu(x) * y;
     return sigmoid(x) * y;
 }
 

@@ -12,6 +12,7 @@ layout(binding = 5) writeonly buffer Result { float result[]; };
 layout(push_constant) uniform Push { uint count; uint first_row; uint rows; uint table_rows; float scale; };
 
 void main() {
+    fill_codebook();
     const uint at = global_thread();
     if (at >= count) return;
     int id = ids[at / COLUMNS];

@@ -9,16 +9,15 @@ layout(constant_id = 14) const uint PAIRS_EACH = 1;
 layout(binding = 0) readonly buffer Partials { float partials[]; };
 layout(binding = 1) readonly buffer Factors { float factors[]; };
 
-uint part_at(uint part) { return part == 0 ? 0 : part == 1 ? ROWS0 : ROWS0 + ROWS1; }
-
 void main() {
     const uint token = min(long_y(), token_count - 1);
+    if (SEATED && seats[token].live == 0) return;
     Tail tails[PAIRS_EACH];
     vec2 sums[PAIRS_EACH];
     uint parts[PAIRS_EACH];
     UNROLLED(i, PAIRS_EACH) {
         uint pair = (gl_WorkGroupID.x * PAIRS_EACH + i) * THREADS + THREAD, part = 0;
-        if (EPILOGUE == QKV) UNROLLED(before, 2) if (part == before && pair >= pairs_of(before)) {
+        if (THREE_PARTS) UNROLLED(before, 2) if (part == before && pair >= pairs_of(before)) {
             pair -= pairs_of(before);
             part++;
         }

@@ -35,10 +35,11 @@ shared vec4 partials[SPLITS > 1 ? SPLITS * BANDS * TOKEN_TILES * 32 : 1];
 
 Block blocks[UNROLL][PAIR_TILES][2], next[UNROLL][PAIR_TILES][2];
 Sums sums[PAIR_TILES][TOKEN_TILES];
+uint expert_row;
 
 void fetch_span(uint part, uint first_pair, uint span) {
     UNROLLED(u, UNROLL) UNROLLED(p, PAIR_TILES) {
-        const uvec2 rows = pair_rows(part, first_pair + 8 * p + CREW);
+        const uvec2 rows = pair_rows(part, first_pair + 8 * p + CREW) + expert_row;
         const uint index = (span * UNROLL + u) * 4 + MEMBER;
         next[u][p][0] = fetch_block(part, rows.x, index);
         next[u][p][1] = fetch_block(partner_of(part), rows.y, index);
@@ -106,9 +107,11 @@ void multiply(const uint part, uint group) {
 
 void main() {
     if (PER_TOKEN && tokens[gl_WorkGroupID.x * GROUP_TILES * 8].live == 0) return;
+    expert_row = SEATED ? seats[gl_WorkGroupID.x * GROUP_TILES * 8].expert * ROWS0 : 0;
+    fill_codebook();
     const uint per_group = PAIR_BANDS * PAIR_TILES * 8, group = gl_WorkGroupID.y;
     const uint groups0 = CEIL_DIV(pairs_of(0), per_group), groups1 = CEIL_DIV(pairs_of(1), per_group);
-    if (EPILOGUE != QKV || group < groups0) multiply(0, group);
+    if (!THREE_PARTS || group < groups0) multiply(0, group);
     else if (group < groups0 + groups1) multiply(1, group - groups0);
     else multiply(2, group - groups0 - groups1);
 }

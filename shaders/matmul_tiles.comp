@@ -5,6 +5,7 @@
 #include "common.glsl"
 #include "tiles.glsl"
 #include "matrices.glsl"
+#include "routes.glsl"
 
 layout(constant_id = 10) const uint ROWS0 = 16;
 layout(constant_id = 11) const uint ROWS1 = 0;
@@ -20,6 +21,7 @@ layout(constant_id = 18) const uint TOKEN_TILES = 2;
 layout(constant_id = 19) const bool PER_TOKEN = false;
 
 layout(binding = 3) readonly buffer Tokens { Token tokens[]; };
+layout(binding = 3) readonly buffer Seats { Seat seats[]; };
 layout(binding = 4) readonly buffer Rounded { uvec4 rounded[]; };
 layout(binding = 5) writeonly buffer Partials { float partials[]; };
 layout(push_constant) uniform Push { uint padded_tokens; };
@@ -40,6 +42,7 @@ const uint TOKEN_OCTETS_EACH = CEIL_DIV(GROUP_TOKENS * OCTETS, THREADS);
 Block next_blocks[BLOCKS_EACH];
 uvec4 next_weights[WEIGHT_OCTETS_EACH];
 uvec4 next_tokens[TOKEN_OCTETS_EACH];
+uint expert_row;
 
 uint rows_of(uint part) { return BY_PART(part, ROWS0, ROWS1, ROWS2); }
 
@@ -51,12 +54,12 @@ void fetch(uint part, uint first_row, uint first_token, uint stride) {
     const uint last_row = rows_of(part) - 1;
     if (type_of(part) >= Q8_0) {
         EACH(i, item, BLOCKS_EACH, GROUP_BLOCKS) {
-            const uint row = min(first_row + item / (STRIDE / 32), last_row);
+            const uint row = expert_row + min(first_row + item / (STRIDE / 32), last_row);
             next_blocks[i] = fetch_block(part, row, stride * (STRIDE / 32) + item % (STRIDE / 32));
         }
     } else {
         EACH(i, item, WEIGHT_OCTETS_EACH, GROUP_ROWS * OCTETS) {
-            const uint row = min(first_row + item / OCTETS, last_row);
+            const uint row = expert_row + min(first_row + item / OCTETS, last_row);
             next_weights[i] = load16(part, row * (COLUMNS / 8) + stride * OCTETS + item % OCTETS);
         }
     }
@@ -89,6 +92,8 @@ void stage(uint type) {
 void multiply(const uint part, uint first_row, uint part_at) {
     const uint first_token = gl_WorkGroupID.x * GROUP_TOKENS, split = gl_WorkGroupID.z;
     if (PER_TOKEN && first_token > 0 && tokens[first_token].live == 0) return;
+    expert_row = SEATED ? seats[first_token].expert * ROWS0 : 0;
+    fill_codebook();
     const uint ROW_SUBGROUPS = GROUP_ROWS / (ROW_TILES * TILE);
     const uint my_row = gl_SubgroupID % ROW_SUBGROUPS * ROW_TILES * TILE;
     const uint my_token = gl_SubgroupID / ROW_SUBGROUPS * TOKEN_TILES * TILE;

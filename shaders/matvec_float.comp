@@ -12,7 +12,7 @@ layout(binding = 9) readonly buffer GainByOne { float gain_by1[]; };
 float squares[TOKENS];
 
 vec4 read_x(uint t, uint quad) {
-    const vec4 values = x[token_at(t) * (COLUMNS / 4) + quad];
+    const vec4 values = x[x_rows[t] * (COLUMNS / 4) + quad] * weight_of(quad, ROW_COLUMNS / 4);
     if (NORM) squares[t] += dot(values, values);
     return NORM ? values * gain[quad] : values;
 }
@@ -21,9 +21,9 @@ void add_blocks(uint part, uint first_pair) {
     for (uint index = MEMBER; index < BLOCKS; index += TEAM) {
         Block blocks[PAIRS][2];
         UNROLLED(p, PAIRS) {
-            const uvec2 rows = pair_rows(part, first_pair + p);
-            blocks[p][0] = fetch_block(part, rows.x, index);
-            blocks[p][1] = fetch_block(partner_of(part), rows.y, index);
+            const uvec3 at = locate(part, first_pair + p, index, ROW_BLOCKS);
+            blocks[p][0] = fetch_block(part, at.x, at.z);
+            blocks[p][1] = fetch_block(partner_of(part), at.y, at.z);
         }
         UNROLLED(quad, 8) UNROLLED(t, TOKENS) {
             const vec4 values = read_x(t, 8 * index + quad);
@@ -41,9 +41,9 @@ void fetch_span(uint part, uint first_pair, uint start) {
     UNROLLED(u, UNROLL) UNROLLED(p, PAIRS) {
         const uint wanted = start + u * TEAM + MEMBER;
         const uint index = OCTETS % SPAN == 0 ? wanted : min(wanted, OCTETS - 1);
-        const uvec2 rows = pair_rows(part, first_pair + p);
-        next[u][p][0] = fetch_octet(part, rows.x, index);
-        next[u][p][1] = fetch_octet(partner_of(part), rows.y, index);
+        const uvec3 at = locate(part, first_pair + p, index, ROW_COLUMNS / 8);
+        next[u][p][0] = fetch_octet(part, at.x, at.z);
+        next[u][p][1] = fetch_octet(partner_of(part), at.y, at.z);
     }
 }
 
@@ -68,13 +68,12 @@ void add_octets(uint part, uint first_pair) {
 
 void add_singly(uint part, uint first_pair) {
     for (uint column = MEMBER; column < COLUMNS; column += TEAM) UNROLLED(t, TOKENS) {
-        float value = x_by1[token_at(t) * COLUMNS + column];
+        float value = x_by1[x_rows[t] * COLUMNS + column] * weight_of(column, ROW_COLUMNS);
         if (NORM) squares[t] += value * value;
         if (NORM) value *= gain_by1[column];
         UNROLLED(p, PAIRS) {
-            const uvec2 rows = pair_rows(part, first_pair + p);
-            sums[p][t] += value * vec2(
-                fetch_weight(part, rows.x, column), fetch_weight(partner_of(part), rows.y, column));
+            const uvec3 at = locate(part, first_pair + p, column, ROW_COLUMNS);
+            sums[p][t] += value * vec2(fetch_weight(part, at.x, at.z), fetch_weight(partner_of(part), at.y, at.z));
         }
     }
 }
@@ -84,7 +83,7 @@ void multiply(const uint part, uint first_pair) {
         begin_round(part, first_pair);
         UNROLLED(t, TOKENS) squares[t] = 0.0;
         if (type_of(part) >= Q8_0) add_blocks(part, first_pair);
-        else if (COLUMNS % 8 == 0) add_octets(part, first_pair);
+        else if (ROW_COLUMNS % 8 == 0) add_octets(part, first_pair);
         else add_singly(part, first_pair);
         if (NORM) UNROLLED(t, TOKENS) norms[t] = inverse_rms(whole_team_sum(vec2(squares[t])).x);
         end_round(part);

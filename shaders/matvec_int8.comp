@@ -29,7 +29,7 @@ float round_x() {
         vec4 shares[QUADS_EACH];
         UNROLLED(i, QUADS_EACH) {
             const uint at = 8 * block + first_quad + i;
-            shares[i] = x[token_at(0) * (COLUMNS / 4) + at];
+            shares[i] = x[x_rows[0] * (COLUMNS / 4) + at];
             if (NORM && wanted < BLOCKS) square += dot(shares[i], shares[i]);
             if (NORM) shares[i] *= gain[at];
         }
@@ -60,8 +60,16 @@ float block_dot(uint type, Block block, ivec4 low, ivec4 high, vec2 factor) {
     }
     const vec2 scales = block_scales(type, block);
     if (type == Q6_K) return factor.x * dot(scales, vec2(first, second));
+    const vec2 minimums = block_minimums(type, block);
+    if (IS(type, NARROW)) {
+        // Each half has a minimum of its own, and `factor` has only the sum of both.
+        int low_sum = 0;
+        UNROLLED(i, 4) low_sum += dotPacked4x8EXT(0x01010101, low[i]);
+        const float halves = dot(scales, vec2(first, second)) - (minimums.x - minimums.y) * float(low_sum);
+        return factor.x * halves - factor.y * minimums.y;
+    }
     const float scaled = factor.x * scales.x * float(first + second);
-    return type == Q4_K ? scaled - factor.y * block_minimum(type, block) : scaled;
+    return IS(type, F16_PAIR | BYTE_PAIR) ? scaled - factor.y * minimums.x : scaled;
 }
 
 const uint SPAN = TEAM * UNROLL;
@@ -71,9 +79,9 @@ void fetch_span(uint part, uint first_pair, uint start) {
     UNROLLED(u, UNROLL) UNROLLED(p, PAIRS) {
         const uint wanted = start + u * TEAM + MEMBER;
         const uint index = BLOCKS % SPAN == 0 ? wanted : min(wanted, BLOCKS - 1);
-        const uvec2 rows = pair_rows(part, first_pair + p);
-        blocks[u][p][0] = fetch_block(part, rows.x, index);
-        blocks[u][p][1] = fetch_block(partner_of(part), rows.y, index);
+        const uvec3 at = locate(part, first_pair + p, index, ROW_BLOCKS);
+        blocks[u][p][0] = fetch_block(part, at.x, at.z);
+        blocks[u][p][1] = fetch_block(partner_of(part), at.y, at.z);
     }
 }
 
@@ -82,10 +90,10 @@ void add_span(uint part, uint start) {
         const uint index = start + u * TEAM + MEMBER;
         if (BLOCKS % SPAN != 0 && index >= BLOCKS) continue;
         UNROLLED(t, TOKENS) {
-            const uint row = token_at(t) * BLOCKS;
+            const uint row = x_rows[t] * BLOCKS;
             const ivec4 low = ROUNDS_X ? own_rounded[index] : rounded[2 * row + index];
             const ivec4 high = ROUNDS_X ? own_rounded[BLOCKS + index] : rounded[2 * row + BLOCKS + index];
-            const vec2 factor = ROUNDS_X ? own_factors[index] : factors[row + index];
+            const vec2 factor = (ROUNDS_X ? own_factors[index] : factors[row + index]) * weight_of(index, ROW_BLOCKS);
             UNROLLED(p, PAIRS) sums[p][t] += vec2(
                 block_dot(type_of(part), blocks[u][p][0], low, high, factor),
                 block_dot(type_of(partner_of(part)), blocks[u][p][1], low, high, factor));

@@ -3,16 +3,20 @@
 // and matmul_finish multiplies its results by `factors`.
 #include "common.glsl"
 #include "reduce.glsl"
+#include "routes.glsl"
 
 layout(constant_id = 3) const uint COLUMNS = 32;
 layout(constant_id = 4) const bool NORM = false;
 // Whether to write in the order that matmul_fragments reads, rather than row by row.
 layout(constant_id = 5) const bool FRAGMENTS = false;
+// If SEATED, a row goes to the seats of this many routes.
+layout(constant_id = 6) const uint SHARE = 1;
 
 layout(binding = 0) readonly buffer X { vec4 x[]; };
 layout(binding = 1) readonly buffer Gain { vec4 gain[]; };
 layout(binding = 2) writeonly buffer Rounded { uvec2 rounded[]; };
 layout(binding = 3) writeonly buffer Factors { float factors[]; };
+layout(binding = 4) readonly buffer Places { uint places[]; };
 layout(push_constant) uniform Push { uint token_count; float eps; };
 
 const uint QUADS = COLUMNS / 4, PASSES = CEIL_DIV(QUADS, THREADS);
@@ -27,6 +31,9 @@ uint quad_at(uint token, uint quad) {
 void main() {
     const uint token = long_x();
     if (token >= token_count) return;
+    uint rows[SHARE];
+    UNROLLED(i, SHARE) rows[i] = SEATED ? places[token * SHARE + i] : token;
+    if (SEATED && rows[0] == NO_SEAT) return;
     vec4 values[PASSES], sizes = vec4(1e-30);
     float square = 0.0;
     UNROLLED(pass, PASSES) {
@@ -40,8 +47,9 @@ void main() {
     UNROLLED(pass, PASSES) {
         const uint at = pass * THREADS + THREAD;
         const vec4 scaled = values[pass] * (PEAK / peak);
-        if (at < QUADS) rounded[quad_at(token, at)] = uvec2(packHalf2x16(scaled.xy), packHalf2x16(scaled.zw));
+        const uvec2 halves = uvec2(packHalf2x16(scaled.xy), packHalf2x16(scaled.zw));
+        if (at < QUADS) UNROLLED(i, SHARE) rounded[quad_at(rows[i], at)] = halves;
     }
     const float norm = NORM ? inversesqrt(workgroup_sum(square) / COLUMNS + eps) : 1.0;
-    if (THREAD == 0) factors[token] = norm * peak / PEAK;
+    if (THREAD == 0) UNROLLED(i, SHARE) factors[rows[i]] = norm * peak / PEAK;
 }

@@ -38,6 +38,7 @@ float team_max(float value, const uint team) {
 
 // The exponent is capped because some GPUs turn x / infinity into NaN.
 float sigmoid(float x) { return 1.0 / (1.0 + exp(min(-x, 80.0))); }
+float gelu(float x) { return x * sigmoid(1.5957691216 * (x + 0.044715 * x * x * x)); }
 
 void unpack_halves(uvec4 halves, out vec4 low, out vec4 high) {
     low = vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y));

@@ -11,10 +11,10 @@ uint scaled_halves(uint biased, float bias, float scale, float offset) {
 }
 
 uvec2 quad_halves(uint type, Block block, uint quad) {
-    const float scale = block_scales(type, block)[quad / 4], offset = -block_minimum(type, block);
+    const float scale = block_scales(type, block)[quad / 4], offset = -block_minimums(type, block)[quad / 4];
     uvec2 halves;
     UNROLLED(i, 2) {
-        if (type == Q4_K || type == Q4_0) {
+        if (IS(type, 1 << Q4_0 | 1 << Q4_1 | 1 << Q4_K)) {
             const bool is_signed = type == Q4_0, is_high = quad % 2 == 1;
             const uint nibbles = block.low[quad / 2] >> 8 * i & in_register(is_high ? 0x00F000F0u : 0x000F000Fu);
             const uint exponent = is_high ? 0x54005400u : 0x64006400u;

@@ -32,47 +32,78 @@ uint load2(uint part, uint i) {
 struct Block { uvec4 low; uvec4 extra; uint scales; uint scales_shift; uint supers; };
 
 Block fetch_block(uint part, uint row, uint index) {
-    const uint type = type_of(part);
+    const uint type = type_of(part), per_word = 4 / scale_bytes(type);
     const uint start = row * (row_bytes(type) / 16);
-    Block block = Block(load16(part, start + index), uvec4(0), 0, index % 2 * 16, 0);
-    if (type == Q8_0) block.extra = load16(part, start + EXTRA_AT / 16 + index);
-    if (type == Q6_K) block.extra.xy = load8(part, 2 * start + EXTRA_AT / 8 + index);
-    if (type == Q5_0) block.extra.x = load4(part, 4 * start + EXTRA_AT / 4 + index);
-    block.scales = load4(part, 4 * start + scales_at(type) / 4 + index / 2);
-    if (has_supers(type)) block.supers = load4(part, 4 * start + supers_at(type) / 4 + index / 8);
+    Block block = Block(uvec4(0), uvec4(0), 0, index % per_word * (32 / per_word), 0);
+    if (IS(type, NARROW)) block.low.xy = load8(part, 2 * start + index);
+    else block.low = load16(part, start + index);
+    if (type == Q8_0) block.extra = load16(part, start + extra_at(type) / 16 + index);
+    if (type == Q6_K) block.extra.xy = load8(part, 2 * start + extra_at(type) / 8 + index);
+    if (IS(type, ONE_MORE_BIT)) block.extra.x = load4(part, 4 * start + extra_at(type) / 4 + index);
+    block.scales = load4(part, 4 * start + scales_at(type) / 4 + index / per_word);
+    if (IS(type, SUPERS)) block.supers = load4(part, 4 * start + supers_at(type) / 4 + index / 8);
     return block;
 }
 
-// A weight is block_scales()[quad / 4] * (its signed byte of block_quad()) - block_minimum().
+// The signed bytes that the nibbles of the IQ4 types stand for, and then those of MXFP4. Each has
+// a memory bank to itself.
+const uint HAS_CODES = (CODED >> TYPE0 | CODED >> TYPE1 | CODED >> TYPE2) & 1;
+shared uint codebook[1 + 31 * HAS_CODES];
+
+// Every thread of the workgroup must call this before it decodes a block.
+void fill_codebook() {
+    if (HAS_CODES == 0) return;
+    const uvec4 IQ4 = uvec4(0xBFAD9881u, 0xF6EADDCFu, 0x26190D01u, 0x71594535u);
+    const uvec4 FP4 = uvec4(0x03020100u, 0x0C080604u, 0xFDFEFF00u, 0xF4F8FAFCu);
+    for (uint i = THREAD; i < 32; i += THREADS) codebook[i] = (i < 16 ? IQ4 : FP4)[i / 4 % 4] >> 8 * (i % 4) & 0xFF;
+    barrier();
+}
+
+// A weight is its scale times its signed byte of block_quad(), less its minimum.
 uint block_quad(uint type, Block block, uint quad) {
     if (type == Q8_0) return quad < 4 ? block.low[quad % 4] : block.extra[quad % 4];
-    const uint word = block.low[quad / 2];
-    if (type == Q4_K) return (quad % 2 == 0 ? word : word >> 4) & 0x0F0F0F0Fu;
-    const uint top = (quad % 2 == 0 ? word << 4 : word) & 0xF0F0F0F0u;
-    if (type == Q5_0) return top | (block.extra.x >> quad << 3) & 0x08080808u;
-    if (type == Q6_K) return top | (block.extra[quad / 4] >> 2 * (quad % 4) << 2) & 0x0C0C0C0Cu;
-    return top;
+    const uint word = block.low[quad / 2], one_more = IS(type, ONE_MORE_BIT) ? block.extra.x >> quad : 0;
+    if (IS(type, SIGNED)) {
+        const uint top = (quad % 2 == 0 ? word << 4 : word) & 0xF0F0F0F0u;
+        if (type == Q6_K) return top | (block.extra[quad / 4] >> 2 * (quad % 4) << 2) & 0x0C0C0C0Cu;
+        return top | one_more << 3 & 0x08080808u;
+    }
+    if (IS(type, NARROW)) return block.low[quad / 4] >> 2 * (quad % 4) & 0x03030303u | one_more << 2 & 0x04040404u;
+    const uint nibbles = (quad % 2 == 0 ? word : word >> 4) & 0x0F0F0F0Fu;
+    if (!IS(type, CODED)) return nibbles | one_more << 4 & 0x10101010u;
+    uint bytes = 0;
+    UNROLLED(i, 4 * HAS_CODES) bytes += codebook[(type == MXFP4 ? 16 : 0) + (nibbles >> 8 * i & 0xFF)] << 8 * i;
+    return bytes;
 }
 
+// For the first four quads, and for the last four.
 vec2 block_scales(uint type, Block block) {
     const uint own = block.scales >> block.scales_shift;
-    if (type == Q4_K) return vec2(unpackHalf2x16(block.supers).x * float(own & 0xFF));
-    if (type == Q6_K) {
-        const int both = int(own);
-        const vec2 scales = vec2(bitfieldExtract(both, 0, 8), bitfieldExtract(both, 8, 8));
-        return unpackHalf2x16(block.supers).x / 4 * scales;
+    if (type == MXFP4) {
+        const uint exponent = own & 0xFF;
+        return vec2(uintBitsToFloat(exponent < 2 ? 0x00200000u << exponent : exponent - 1 << 23));
     }
-    return vec2(unpackHalf2x16(own).x / (type == Q4_0 ? 16 : type == Q5_0 ? 8 : 1));
+    if (!IS(type, SUPERS)) return vec2(unpackHalf2x16(own).x / (type == Q4_0 ? 16 : type == Q5_0 ? 8 : 1));
+    const float factor = unpackHalf2x16(block.supers).x;
+    if (IS(type, BYTE_PAIR)) return vec2(factor * float(own & 0xFF));
+    if (type == Q2_K) return factor * vec2(own & 15, own >> 8 & 15);
+    const vec2 scales = vec2(bitfieldExtract(int(own), 0, 8), bitfieldExtract(int(own), type == IQ4_XS ? 0 : 8, 8));
+    return factor / (type == Q6_K ? 4 : 1) * scales;
 }
 
-float block_minimum(uint type, Block block) {
+vec2 block_minimums(uint type, Block block) {
     const uint own = block.scales >> block.scales_shift;
-    return type == Q4_K ? unpackHalf2x16(block.supers).y * float(own >> 8 & 0xFF) : 0.0;
+    const float factor = unpackHalf2x16(block.supers).y;
+    if (IS(type, BYTE_PAIR)) return vec2(factor * float(own >> 8 & 0xFF));
+    if (IS(type, F16_PAIR)) return vec2(-unpackHalf2x16(own).y);
+    if (type == Q2_K) return factor * vec2(own >> 4 & 15, own >> 12 & 15);
+    if (type == Q3_K) return 4 * unpackHalf2x16(block.supers).x * vec2(bitfieldExtract(int(own), 0, 8), bitfieldExtract(int(own), 8, 8));
+    return vec2(0);
 }
 
 vec4 quad_values(uint type, Block block, uint quad) {
     const ivec4 bytes = ivec4(block_quad(type, block, quad)) << ivec4(24, 8, 16, 0) >> 24;
-    return block_scales(type, block)[quad / 4] * vec4(bytes) - block_minimum(type, block);
+    return block_scales(type, block)[quad / 4] * vec4(bytes) - block_minimums(type, block)[quad / 4];
 }
 
 vec2 unpack_bf16(uint pair) { return uintBitsToFloat(uvec2(pair << 16, pair & 0xFFFF0000u)); }
@@ -81,7 +112,7 @@ vec2 unpack_bf16(uint pair) { return uintBitsToFloat(uvec2(pair << 16, pair & 0x
 struct Octet { uvec4 first; uvec4 second; };
 
 Octet fetch_octet(uint part, uint row, uint index) {
-    const uint at = row * (COLUMNS / 8) + index;
+    const uint at = row * (ROW_COLUMNS / 8) + index;
     if (type_of(part) == F32) return Octet(load16(part, 2 * at), load16(part, 2 * at + 1));
     return Octet(load16(part, at), uvec4(0));
 }
@@ -95,7 +126,7 @@ vec4 octet_values(uint type, Octet octet, uint quad) {
 
 // Any one weight, slowly.
 float fetch_weight(uint part, uint row, uint column) {
-    const uint type = type_of(part), at = row * COLUMNS + column;
+    const uint type = type_of(part), at = row * ROW_COLUMNS + column;
     if (type == F32) return uintBitsToFloat(load4(part, at));
     if (type == F16) return unpackHalf2x16(load2(part, at)).x;
     if (type == BF16) return unpack_bf16(load2(part, at)).x;

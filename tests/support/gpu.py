@@ -16,7 +16,7 @@ from lahar.worker.executor import Executor
 from lahar.worker.jobs import Job
 
 LIMITS = Limits(context=1024, kv_pages=32, step_tokens=512, step_rows=16)
-MATRIX_TYPES = [type for type in TensorType if type is not TensorType.I32][:8]
+MATRIX_TYPES = [type for type in TensorType if type is not TensorType.I32]
 
 # The error allowed, as a share of the largest value in its row.
 F32 = 2e-5
@@ -30,6 +30,13 @@ _SCALES = {
     TensorType.Q5_0: {0: 1},
     TensorType.Q4_K: {0: 1, 2: 7.5},
     TensorType.Q6_K: {208: 1},
+    TensorType.Q4_1: {0: 1, 2: -7.5},
+    TensorType.Q5_1: {0: 1, 2: -15.5},
+    TensorType.Q2_K: {80: 1, 82: 1.5},
+    TensorType.Q3_K: {108: 1},
+    TensorType.Q5_K: {0: 1, 2: 15.5},
+    TensorType.IQ4_NL: {0: 1},
+    TensorType.IQ4_XS: {0: 1},
 }
 
 
@@ -83,14 +90,16 @@ class RandomGraph(Graph):
     def frequencies(self, name, head_dim):
         return self.weight(name, 10000.0 ** -np.linspace(0, 1, head_dim // 2, endpoint=False))
 
-    def matrix(self, name, type, rows, columns, spread=1.0):
+    def matrix(self, name, type, rows, columns, spread=1.0, experts=None):
         """Its products with normal values have about this spread."""
         type, spread = TensorType(type), spread / columns**0.5
+        shape = (experts, rows, columns) if experts else (rows, columns)
+        rows *= experts or 1
         if type.is_quantised:
             data = self._blocks(type, rows * columns // type.block_elements, spread)
         else:
             data = gguf.quantize(self.normal(rows, columns) * spread, _ggml(type))
-        return self.store(name, type, (rows, columns), data)
+        return self.store(name, type, shape, data)
 
     def store(self, name, type, shape, data):
         digest = hashlib.sha256(data.tobytes()).hexdigest()
@@ -114,6 +123,9 @@ class RandomGraph(Graph):
         sizes = self.rng.uniform(0.5, 1.5, (number, 1)) * self.rng.choice([-1, 1], (number, 1))
 
         def set_scales(scale):
+            if type is TensorType.MXFP4:
+                blocks[:, :1] = np.log2(np.abs(sizes) * scale).round() + 127
+                return
             for at, ratio in _SCALES[type].items():
                 blocks[:, at : at + 2] = (sizes * scale * ratio).astype("<f2").view(np.uint8)
 

@@ -5,6 +5,7 @@ import pytest
 from support.gpu import F16, F32, RandomGraph, compare, groups_of, narrowed
 
 WIDTH = 32
+HEAD_NORMS = [(8, 0.1), (8, 0.1)]
 
 
 class Block(RandomGraph):
@@ -25,13 +26,20 @@ class Block(RandomGraph):
         x = self.norm()
         return self.node("y", op, self.project("gate", x), self.project("up", x, up_type))
 
-    def attend(self, k_style="halves", k_frequencies="f", cached=("k_rope", "v")):
-        for name in "qkv":
-            self.project(name)
+    def attend(self, k_style="halves", k_frequencies="f", cached=None, biased="", normed=()):
+        """`biased` names parts, and `normed` gives the first few a gain's length and an eps."""
+        parts = {name: self.project(name) for name in "qkv"}
+        for name in biased:
+            bias = self.weight(f"{name}.bias", self.normal(WIDTH))
+            parts[name] = self.node(f"{name}_bias", "add", parts[name], bias)
+        for name, (length, eps) in zip("qk", normed, strict=False):
+            gain = self.gain(f"{name}.gain", length)
+            parts[name] = self.node(f"{name}_norm", "rms_norm_mul", parts[name], gain, eps=eps)
+        cached = cached or ("k_rope", parts["v"])
         for name in "fg":
             self.weight(name, self.rng.uniform(0, 1, 4))
-        self.node("q_rope", "rope", "q", "f")
-        self.node("k_rope", "rope", "k", k_frequencies, style=k_style)
+        self.node("q_rope", "rope", parts["q"], "f")
+        self.node("k_rope", "rope", parts["k"], k_frequencies, style=k_style)
         keys = self.node("k_write", "kv_cache_write", cached[0], self.state("keys", WIDTH))
         values = self.node("v_write", "kv_cache_write", cached[1], self.state("values", WIDTH))
         return self.node("y", "flash_attn", "q_rope", keys, values, head_dim=8)
@@ -67,9 +75,10 @@ def test_nor_is_what_a_later_node_reads(float_gpu, block, domain):
     assert block.fused_on(float_gpu) == ["gate up y"]
 
 
-def test_only_swiglu_is_a_gated_epilogue(float_gpu, block):
-    block.gated("geglu")
-    assert block.fused_on(float_gpu) == []
+@pytest.mark.parametrize(("op", "fused"), [("geglu", ["norm gate up y"]), ("sigmoid_mul", [])])
+def test_the_other_gated_ops(float_gpu, block, op, fused):
+    block.gated(op)
+    assert block.fused_on(float_gpu) == fused
 
 
 def test_quantised_and_plain_matrices_stay_apart(float_gpu, block):
@@ -130,8 +139,33 @@ def test_qkv_fuses_with_its_rotations_and_writes(float_gpu, block):
 
 
 @pytest.mark.parametrize(
+    "between", [{"biased": "qkv"}, {"normed": HEAD_NORMS}, {"biased": "vqk", "normed": HEAD_NORMS}]
+)
+@pytest.mark.parametrize("keeps_keys", [False, True])
+def test_biases_and_head_norms_come_along(float_gpu, block, between, keeps_keys):
+    block.attend(**between)
+    if keeps_keys:
+        block.output("k_rope")
+    names = [node.name for node in block.nodes[: -3 if keeps_keys else -1]]
+    assert block.fused_on(float_gpu, F16) == [" ".join(names)]
+
+
+def test_qkv_fuses_without_writes_that_are_not_its_own(float_gpu, block):
+    block.attend(cached="vv")
+    assert block.fused_on(float_gpu, F16) == ["q k v q_rope k_rope"]
+
+
+@pytest.mark.parametrize(
     "change",
-    [{"k_style": "pairs"}, {"k_frequencies": "g"}, {"cached": ("k", "v")}, {"cached": "vv"}],
+    [
+        {"k_style": "pairs"},
+        {"k_frequencies": "g"},
+        {"cached": ("k", "v")},
+        {"biased": "qk"},
+        {"normed": HEAD_NORMS[:1]},
+        {"normed": [(8, 0.1), (8, 0.2)]},
+        {"normed": [(16, 0.1), (16, 0.1)]},
+    ],
     ids=str,
 )
 def test_anything_else_like_qkv_does_not(float_gpu, block, change):
@@ -143,4 +177,5 @@ def test_anything_else_like_qkv_does_not(float_gpu, block, change):
 def test_qkv_keeps_its_outputs(float_gpu, block, output):
     block.attend()
     block.output(output)
-    assert block.fused_on(float_gpu, F16) == []
+    is_final = output in ("v", "k_rope")
+    assert block.fused_on(float_gpu, F16) == ["q k v q_rope k_rope"] * is_final

@@ -46,6 +46,10 @@ def projection(epilogue, types, rows, columns, tokens, norm=False, style="halves
         y = graph.apply("swiglu", gate, up)
     else:
         q, k, v = product(0, 9 * HEAD_DIM), product(1, 3 * HEAD_DIM), product(2, 3 * HEAD_DIM)
+        if epilogue == "stacked":
+            q, k, v = (graph.apply("add", p, graph.gain(f"{p.name}.b", p.width)) for p in (q, k, v))
+            gains = [graph.gain(name, HEAD_DIM) for name in ("q.gain", "k.gain")]
+            q, k = (graph.apply("rms_norm_mul", *pair) for pair in zip((q, k), gains, strict=True))
         frequencies = graph.frequencies("frequencies", HEAD_DIM)
         q, k = (graph.apply("rope", part, frequencies, style=style) for part in (q, k))
         keys = graph.apply("kv_cache_write", k, graph.state("keys", k.width))
@@ -61,8 +65,9 @@ def projection(epilogue, types, rows, columns, tokens, norm=False, style="halves
 
 def check_variants(gpu, epilogue, types, rows, columns, tokens, tolerance, **options):
     graph, steps = projection(epilogue, types, rows, columns, tokens, **options)
-    (job,) = compare_variants(gpu, graph, steps, F16 if epilogue == "qkv" else tolerance)
-    assert len(groups_of(graph, job)) == 1 + (epilogue == "qkv")
+    attends = epilogue in ("qkv", "stacked")
+    (job,) = compare_variants(gpu, graph, steps, F16 if attends else tolerance)
+    assert len(groups_of(graph, job)) == 1 + attends
 
 
 def check_against_gguf(gpu, type, rows, columns, tokens, tolerance):
@@ -159,6 +164,7 @@ def test_each_type_in_fragments(fragment_gpu, type):
         ("residual", ["q4_0"], 4480),
         ("gated", ["q4_k", "q6_k"], 4864),
         ("qkv", ["q4_k", "q8_0", "q6_k"], 1280),
+        ("stacked", ["q3_k", "mxfp4", "q5_k"], 1280),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -166,6 +172,15 @@ def test_fragment_variants(fragment_gpu, epilogue, types, columns, tokens):
     graph, steps = projection(epilogue, types, 77, columns, tokens, norm=epilogue != "residual")
     (job,) = compare_variants(fragment_gpu, graph, steps, F16)
     assert f"matmul_fragments.{epilogue}" in {dispatch.kernel for dispatch in job.dispatches}
+
+
+@pytest.mark.parametrize(
+    ("device", "tokens", "style"), [("int8_gpu", 1, "halves"), ("tile_gpu", 13, "pairs")]
+)
+def test_qkv_with_biases_and_head_norms(request, device, tokens, style):
+    graph, steps = projection("stacked", ["q4_1", "iq4_nl"], 0, 256, tokens, True, style)
+    (job,) = compare(request.getfixturevalue(device), graph, steps, F16)
+    assert "heads" in {dispatch.kernel for dispatch in job.dispatches}
 
 
 def test_the_probe_accepts_every_nvidia_gpu_with_cooperative_matrices(gpu):

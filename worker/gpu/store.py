@@ -3,18 +3,19 @@
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import cycle
+from itertools import cycle, product
 from typing import Self
 
 import numpy as np
 
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Buffer, BufferKind, Extents
+from lahar.protocol.graph.tensor_types import device_row_bytes
 from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, PAGE_TOKENS, Limits
 from lahar.protocol.values import Array
 from lahar.worker.jobs import PIECE_BYTES
 from lahar.worker.kernels.dispatch import ceil_div, kernel, long_x
-from lahar.worker.kernels.matrices import TYPE_CODES, Slice, device_row_bytes, slice_rows
+from lahar.worker.kernels.matrices import TYPE_CODES, Slice, experts_in, slice_bytes, slice_rows
 from lahar.worker.vulkan.commands import Command, Copy, Launch
 from lahar.worker.vulkan.device import Device
 from lahar.worker.vulkan.memory import Home, Pool, Region, round_up
@@ -35,7 +36,7 @@ class GpuStore:
             if buffer.kind in (BufferKind.WEIGHT, BufferKind.STATE)
             for rows in slice_rows(buffer, buffer.rows(extents), device.info.max_binding_bytes)
         ]
-        sizes = [len(rows) * device_row_bytes(buffer) for buffer, rows in parts]
+        sizes = [slice_bytes(buffer, len(rows)) for buffer, rows in parts]
         with ExitStack() as on_failure:
             on_failure.enter_context(self._pool)
             self.feed, *regions = self._pool.regions(
@@ -113,28 +114,31 @@ class Uploader:
             list(self._threads.map(np.copyto, *parts))
 
     def _commands(self, weight: Buffer, offset: int, staged: Region) -> Iterator[Command]:
-        for part in self._store.resident[weight.name]:
-            part_offset = part.first_row * weight.row_bytes
-            start = max(offset, part_offset)
-            size = min(offset + staged.size, part_offset + part.rows * weight.row_bytes) - start
-            if size <= 0:
+        parts = self._store.resident[weight.name]
+        # The slices of a stack take turns in the file. One slice alone is in the file's order.
+        turns = experts_in(weight) if len(parts) > 1 else 1
+        turn_bytes, end = weight.nbytes({}) // turns, offset + staged.size
+        for turn, part in product(range(offset // turn_bytes, ceil_div(end, turn_bytes)), parts):
+            run_bytes = part.rows * weight.row_bytes * experts_in(weight) // turns
+            run_offset = turn * turn_bytes + part.first_row * weight.row_bytes
+            start = max(offset, run_offset)
+            if (size := min(end, run_offset + run_bytes) - start) <= 0:
                 continue
-            source = staged.part(start - offset, size)
+            source, at = staged.part(start - offset, size), turn * run_bytes + start - run_offset
             if weight.type.is_quantised:
-                yield from self._repack(
-                    weight, source, part, (start - part_offset) // weight.row_bytes
-                )
+                yield from self._repack(weight, source, part, at // weight.row_bytes)
             else:
-                yield Copy(source, part.region.part(start - part_offset, size))
+                yield Copy(source, part.region.part(at, size))
 
     def _repack(self, weight: Buffer, source: Region, part: Slice, row: int) -> Iterator[Command]:
         # Repacking gathers single bytes, which would be slow across the bus.
         scratch = self._scratch.at_least(max(source.size, self._piece_bytes))
         yield Copy(source, scratch.part(0, source.size))
-        row_words = device_row_bytes(weight) // 4
+        row_words = device_row_bytes(weight.type, weight.width) // 4
         words = source.size // weight.row_bytes * row_words
+        stored = {"TYPE": TYPE_CODES[weight.type], "GGUF_BYTES": weight.type.block_bytes}
         yield Launch(
-            kernel("repack", _REPACK_THREADS, COLUMNS=weight.width, TYPE=TYPE_CODES[weight.type]),
+            kernel("repack", _REPACK_THREADS, COLUMNS=weight.width, **stored),
             {"source": scratch.part(0, round_up(source.size, 4)), "result": part.region},
             {"count": words, "first_word": row * row_words},
             long_x(ceil_div(words, _REPACK_THREADS)),

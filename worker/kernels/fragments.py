@@ -1,10 +1,11 @@
 """Quantised matrices times several tokens or more, decoded straight into cooperative matrices."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from lahar.worker.kernels.dispatch import Dispatch, Target, ceil_div, kernel
 from lahar.worker.kernels.matmul import MAX_COLUMNS, round_to_f16
+from lahar.worker.kernels.matrices import CODEBOOK_BYTES
 from lahar.worker.kernels.products import Product
 from lahar.worker.vulkan.info import MAX_GROUPS_PER_AXIS
 from lahar.worker.vulkan.memory import round_up
@@ -32,11 +33,15 @@ class Fragments:
     def subgroups(self) -> int:
         return self.pair_bands * self.token_bands * self.splits
 
+    @property
+    def bench(self) -> int:
+        return _TILE * self.token_tiles * self.token_bands
+
     def padded_tokens(self, product: Product) -> int:
-        return round_up(product.tokens, _TILE * self.token_tiles * self.token_bands)
+        return round_up(product.tokens, self.bench)
 
     def groups(self, product: Product) -> tuple[int, int, int]:
-        across = ceil_div(product.tokens, _TILE * self.token_tiles * self.token_bands)
+        across = ceil_div(product.tokens, self.bench)
         per_group = _TILE * self.pair_tiles * self.pair_bands
         return across, sum(ceil_div(pairs, per_group) for pairs in product.pairs), 1
 
@@ -48,7 +53,7 @@ class Fragments:
         device = target.device
         shared_bytes = self.subgroups * self.token_tiles * _TILE_SUMS_BYTES * (self.splits > 1)
         return (
-            shared_bytes <= device.max_shared_bytes
+            shared_bytes + CODEBOOK_BYTES <= device.max_shared_bytes
             and self.subgroups * _LANES <= device.max_threads
             and self.padded_tokens(product) * product.columns * 2 <= device.max_binding_bytes
             and max(self.groups(product)) <= MAX_GROUPS_PER_AXIS
@@ -57,9 +62,8 @@ class Fragments:
     def dispatches(self, product: Product, target: Target) -> Iterator[Dispatch]:
         rounding = round_to_f16(product, target, self.padded_tokens(product), fragments=True)
         yield rounding
-        groups = self.groups(product)
-        skips_padding = product.per_token and groups[0] > 1
-        tokens = {"tokens": target.table("tokens")} if skips_padding else {}
+        skips_padding = product.skips_padding(self.bench)
+        tokens = product.token_table(target, skips_padding)
         rounded = {name: rounding.bindings[name] for name in ("rounded", "factors")}
         yield Dispatch(
             kernel(
@@ -70,7 +74,7 @@ class Fragments:
                 PER_TOKEN=skips_padding,
             ),
             product.matrices | tokens | rounded | product.ending,
-            groups,
+            self.groups(product),
             product.push,
             product.label,
         )
@@ -108,11 +112,17 @@ VARIANTS = {
 
 
 def fragment_variants(product: Product, target: Target) -> list[Fragments]:
+    suited = next(variants for most, variants in VARIANTS.items() if product.tokens <= most)
+    return fitting_fragments(product, target, suited)
+
+
+def fitting_fragments(
+    product: Product, target: Target, suited: Sequence[Fragments]
+) -> list[Fragments]:
     strides, left_over = divmod(product.columns, _STRIDE_COLUMNS)
     if not (target.device.tile and target.device.fragments and product.types[0].is_quantised):
         return []
     if left_over or product.columns > MAX_COLUMNS:
         return []
-    suited = next(variants for most, variants in VARIANTS.items() if product.tokens <= most)
     found = (variant.for_rows_of(strides) for variant in suited)
     return [variant for variant in found if variant.fits(product, target)]

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from lahar.protocol.graph import TensorType
 from lahar.worker.kernels.dispatch import Dispatch, Target, Temp, ceil_div, kernel, long_x, long_y
+from lahar.worker.kernels.matrices import CODEBOOK_BYTES
 from lahar.worker.kernels.products import Product
 from lahar.worker.vulkan.info import MAX_GROUPS_PER_AXIS
 from lahar.worker.vulkan.memory import round_up
@@ -42,6 +43,10 @@ class Matmul:
     def subgroups(self) -> int:
         return self.group_rows * self.group_tokens // (self.subgroup_rows * self.subgroup_tokens)
 
+    @property
+    def bench(self) -> int:
+        return self.group_tokens
+
     def padded_tokens(self, product: Product) -> int:
         return round_up(product.tokens, self.group_tokens)
 
@@ -58,7 +63,7 @@ class Matmul:
         rounded_bytes = self.padded_tokens(product) * product.columns * 2
         return (
             product.columns % self.stride == 0
-            and shared_bytes <= device.max_shared_bytes
+            and shared_bytes + CODEBOOK_BYTES <= device.max_shared_bytes
             and self.subgroups * device.subgroup_size <= device.max_threads
             and max(self.partial_bytes(product), rounded_bytes) <= device.max_binding_bytes
             and max(self.groups(product)) <= MAX_GROUPS_PER_AXIS
@@ -72,8 +77,8 @@ class Matmul:
         partials = Temp(self.partial_bytes(product))
         yield rounding
         tile = target.device.tile
-        skips_padding = product.per_token and padded > self.group_tokens
-        tokens = {"tokens": target.table("tokens")} if skips_padding else {}
+        skips_padding = product.skips_padding(self.group_tokens)
+        tokens = product.token_table(target, skips_padding)
         yield Dispatch(
             kernel(
                 "matmul_tiles",
@@ -87,6 +92,7 @@ class Matmul:
                 ROW_TILES=self.subgroup_rows // tile,
                 TOKEN_TILES=self.subgroup_tokens // tile,
                 PER_TOKEN=skips_padding,
+                SEATED=bool(product.seating),
             ),
             product.matrices | tokens | {"rounded": rounded, "partials": partials},
             self.groups(product),
@@ -98,7 +104,9 @@ class Matmul:
         constants = product.epilogue_constants
         yield Dispatch(
             kernel("matmul_finish", threads, **constants, SPLITS=self.splits, PAIRS_EACH=each),
-            product.ending | {"partials": partials, "factors": factors},
+            product.token_table(target, False)
+            | product.ending
+            | {"partials": partials, "factors": factors},
             long_y(ceil_div(sum(product.pairs), threads * each), product.tokens),
             push,
         )
@@ -107,8 +115,9 @@ class Matmul:
 def round_to_f16(
     product: Product, target: Target, padded_tokens: int, *, fragments: bool
 ) -> Dispatch:
-    threads = target.threads(1024 if product.tokens < target.compute_units else 256)
+    threads = target.threads(1024 if product.x_rows < target.compute_units else 256)
     rounded, factors = Temp(padded_tokens * product.columns * 2), Temp(product.tokens * 4)
+    places = {"places": product.seating["places"]} if product.seating else {}
     return Dispatch(
         kernel(
             "round_f16",
@@ -116,10 +125,12 @@ def round_to_f16(
             COLUMNS=product.columns,
             NORM=product.has_norm,
             FRAGMENTS=fragments,
+            SEATED=bool(places),
+            SHARE=product.share,
         ),
-        product.source | {"rounded": rounded, "factors": factors},
-        long_x(product.tokens),
-        product.push,
+        product.source | places | {"rounded": rounded, "factors": factors},
+        long_x(product.x_rows),
+        product.push | {"token_count": product.x_rows},
     )
 
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Buffer, TensorType
-from lahar.worker.vulkan.memory import Region, round_up
+from lahar.protocol.graph.tensor_types import device_row_bytes
+from lahar.worker.vulkan.memory import Region
 
 TYPE_CODES = {
     TensorType.F32: 0,
@@ -15,32 +16,44 @@ TYPE_CODES = {
     TensorType.Q5_0: 5,
     TensorType.Q4_K: 6,
     TensorType.Q6_K: 7,
+    TensorType.Q4_1: 8,
+    TensorType.Q5_1: 9,
+    TensorType.Q2_K: 10,
+    TensorType.Q3_K: 11,
+    TensorType.Q5_K: 12,
+    TensorType.IQ4_NL: 13,
+    TensorType.IQ4_XS: 14,
+    TensorType.MXFP4: 15,
 }
 
-# Q4_K's six-bit scales get a byte each, and Q6_K's factor a whole word.
-_REPACKED_BLOCK_BYTES = {TensorType.Q4_K: 148, TensorType.Q6_K: 212}
+CODEBOOK_BYTES = 128
+"""The shared memory that decoding some types takes."""
 _TILE_ROWS = 16
 
 
 @dataclass(frozen=True)
 class Slice:
-    """Whole rows of a buffer, few enough for one binding."""
+    """Whole rows of a buffer, few enough for one binding. Of a stack, those of every expert."""
 
     region: Region
     first_row: int
     rows: int
 
 
-def device_row_bytes(buffer: Buffer) -> int:
-    type = buffer.type
-    if not type.is_quantised:
-        return buffer.row_bytes
-    block_bytes = _REPACKED_BLOCK_BYTES.get(type, type.block_bytes)
-    return round_up(buffer.width // type.block_elements * block_bytes, 16)
+def experts_in(buffer: Buffer) -> int:
+    """A matrix is a stack of one."""
+    return int(buffer.shape[0]) if len(buffer.shape) == 3 else 1
 
 
-def slice_rows(buffer: Buffer, rows: int, max_binding_bytes: int) -> list[range]:
-    fit = max_binding_bytes // 16 * 16 // device_row_bytes(buffer)
+def slice_bytes(buffer: Buffer, rows: int) -> int:
+    return experts_in(buffer) * rows * device_row_bytes(buffer.type, buffer.width)
+
+
+def slice_rows(buffer: Buffer, all_rows: int, max_binding_bytes: int) -> list[range]:
+    rows, fit = (
+        all_rows // experts_in(buffer),
+        max_binding_bytes // 16 * 16 // slice_bytes(buffer, 1),
+    )
     if not fit:
         raise LaharError(
             f"one row of {buffer} is past the device's limit of {max_binding_bytes:,} bytes"

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from lahar.protocol.graph.expert_signatures import MAX_EXPERTS, MAX_ROUTES
 from lahar.worker.kernels.dispatch import (
     Dispatch,
     Operand,
@@ -14,11 +15,13 @@ from lahar.worker.kernels.dispatch import (
     kernel,
     long_y,
 )
+from lahar.worker.kernels.matrices import CODEBOOK_BYTES
 from lahar.worker.kernels.products import Product
 from lahar.worker.vulkan.info import MAX_GROUPS_PER_AXIS
 
 _MAX_TOKENS_AT_ONCE = 8
 _ROUNDED_BLOCK_BYTES = 32 + 8
+_TABLE_BYTES = CODEBOOK_BYTES + 4 * (MAX_EXPERTS + MAX_ROUTES)
 
 
 class Recipe(NamedTuple):
@@ -68,14 +71,18 @@ class Matvec:
     unroll: int
     ahead: bool
 
+    @property
+    def bench(self) -> int:
+        return self.tokens
+
     def dispatches(self, product: Product, target: Target) -> Iterator[Dispatch]:
         source = product.source
         constants = {"ROUNDS_X": self.rounds_x} if self.int8 else {"AHEAD": self.ahead}
         if self.int8 and not self.rounds_x:
             source, rounding = _round_to_int8(product, target)
             yield rounding
-        skips_padding = product.per_token and product.tokens > self.tokens
-        tokens = {"tokens": target.table("tokens")} if skips_padding else {}
+        skips_padding = product.skips_padding(self.tokens)
+        tokens = product.token_table(target, skips_padding)
         per_group = self.threads // self.team * self.pairs * self.rounds
         yield Dispatch(
             kernel(
@@ -100,16 +107,21 @@ class Matvec:
         )
 
 
-def matvec_variants(product: Product, target: Target) -> Iterator[Matvec]:
+def matvec_variants(
+    product: Product,
+    target: Target,
+    at_once: int = _MAX_TOKENS_AT_ONCE,
+    one_token_int8: Sequence[Recipe] = ONE_TOKEN_INT8,
+) -> Iterator[Matvec]:
     device = target.device
     is_quantised = product.types[0].is_quantised
     int8 = is_quantised and device.int8_dot
     lanes = min(device.subgroup_size, 64)
-    tokens = min(product.tokens, _MAX_TOKENS_AT_ONCE)
+    tokens = min(product.tokens, at_once)
     units = ceil_div(product.columns, 32 if is_quantised else 8)
-    own_x_bytes = units * _ROUNDED_BLOCK_BYTES + 4 * device.max_threads // lanes
+    own_x_bytes = units * _ROUNDED_BLOCK_BYTES + 12 * device.max_threads // lanes + _TABLE_BYTES
     table: Sequence[Recipe] = (
-        FLOAT if not int8 else ONE_TOKEN_INT8 if tokens == 1 else FEW_TOKENS_INT8
+        FLOAT if not int8 else one_token_int8 if tokens == 1 else FEW_TOKENS_INT8
     )
     is_large = sum(product.rows) * product.columns >= _SOFTWARE_WEIGHTS
     if device.kind == "software" and is_large and not int8:
@@ -133,14 +145,14 @@ def matvec_variants(product: Product, target: Target) -> Iterator[Matvec]:
 def _round_to_int8(product: Product, target: Target) -> tuple[dict[str, Operand], Dispatch]:
     blocks = product.columns // 32
     rounded: dict[str, Operand] = {
-        "rounded": Temp(product.tokens * product.columns),
-        "factors": Temp(product.tokens * blocks * 8),
+        "rounded": Temp(product.x_rows * product.columns),
+        "factors": Temp(product.x_rows * blocks * 8),
     }
     threads = target.threads(256)
     groups = ceil_div(blocks * min(8, target.device.subgroup_size), threads)
     return rounded, Dispatch(
         kernel("round_int8", threads, COLUMNS=product.columns, NORM=product.has_norm),
         product.source | rounded,
-        long_y(groups, product.tokens),
-        product.push,
+        long_y(groups, product.x_rows),
+        product.push | {"token_count": product.x_rows},
     )

@@ -1,12 +1,27 @@
 """A projection, or one slice of it, in the terms of the matrix kernels."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from lahar.protocol.graph import TensorType
+from lahar.protocol.graph import BufferKind, TensorType
 from lahar.worker.kernels.dispatch import Operand, Target, ceil_div
-from lahar.worker.kernels.fusion import Epilogue, Projection
-from lahar.worker.kernels.matrices import TYPE_CODES
+from lahar.worker.kernels.matrices import TYPE_CODES, experts_in
+from lahar.worker.kernels.projection import Epilogue, Projection
+
+
+@dataclass(frozen=True)
+class Routing:
+    experts: int
+    count: int
+    routes: Operand
+    gathers: bool
+    logits: Operand | None
+    """Where the routes come from, if they are yet to be picked."""
+    over_all: bool
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"ROUTES": self.count, "EXPERTS": self.experts}
 
 
 @dataclass(frozen=True)
@@ -16,6 +31,8 @@ class Product:
     rows: tuple[int, ...]
     columns: int
     tokens: int
+    x_rows: int
+    """As many as `tokens`, unless those are routes or seats."""
     per_token: bool
     """Whether the rows of x are the step's tokens."""
     source: dict[str, Operand]
@@ -23,8 +40,14 @@ class Product:
     matrices: dict[str, Operand]
     ending: dict[str, Operand]
     """Bindings for the epilogue."""
-    rotary: dict[str, int]
+    options: dict[str, int]
+    """Constants for the epilogue, and for routing."""
     push: dict[str, float]
+    routing: Routing | None = None
+    seating: dict[str, Operand] = field(default_factory=dict)
+    """The tables that moe_seat writes, if the tokens are seats."""
+    share: int = 1
+    """The seats that each row of x has."""
 
     @property
     def has_norm(self) -> bool:
@@ -34,10 +57,13 @@ class Product:
     def problem(self) -> str:
         parts = "+".join(f"{type}:{rows}" for type, rows in zip(self.types, self.rows, strict=True))
         norm = "norm " if self.has_norm else ""
-        return f"{norm}{self.label} {parts} x{self.columns} tokens={self.tokens}"
+        routed = f" {self.routing.count} of {self.routing.experts}" if self.routing else ""
+        return f"{norm}{self.label} {parts} x{self.columns}{routed} tokens={self.tokens}"
 
     @property
     def label(self) -> str:
+        if self.routing:
+            return "moe_gather" if self.routing.gathers else "moe_gate"
         return self.epilogue.name.lower()
 
     @property
@@ -58,38 +84,75 @@ class Product:
 
     @property
     def epilogue_constants(self) -> dict[str, int]:
-        return {"EPILOGUE": int(self.epilogue), **self.rotary, **self.row_constants}
+        return {"EPILOGUE": int(self.epilogue), **self.options, **self.row_constants}
+
+    def skips_padding(self, tokens_at_once: int) -> bool:
+        """Whether some workgroups may have no live token."""
+        return bool(self.seating) or (self.per_token and self.x_rows > tokens_at_once)
+
+    def token_table(self, target: Target, skips_padding: bool) -> dict[str, Operand]:
+        """The binding that tells a kernel which of its tokens are live."""
+        if self.seating:
+            return {"tokens": self.seating["seats"]}
+        return {"tokens": target.table("tokens")} if skips_padding else {}
 
 
-def products_of(projection: Projection, target: Target) -> Iterator[Product]:
+def products_of(
+    projection: Projection, target: Target, result: Operand | None = None
+) -> Iterator[Product]:
+    """`result` stands in for the projection's own."""
     x = target.buffers[projection.x]
-    source = {"x": projection.x, "gain": projection.gain}
-    caches = dict(zip(("keys", "values"), projection.caches, strict=False))
-    ending = _operands(target, {"result": projection.result, "extra": projection.extra, **caches})
-    rotary = {}
+    source = _operands(target, {"x": projection.x, "gain": projection.gain})
+    outputs = dict(zip(("keys", "values"), projection.keys_and_values, strict=False))
+    ending = _operands(target, {"extra": projection.extra, **outputs})
+    ending["result"] = result or target.operand(projection.result)
+    options: dict[str, int] = {"GELU": True} if projection.gelu else {}
     if projection.epilogue is Epilogue.QKV and projection.extra:
         ending["tokens"] = target.table("tokens")
-        rotary = {"HEAD_DIM": 2 * target.elements(projection.extra), "HALVES": projection.halves}
+        options = {
+            "HEAD_DIM": 2 * target.elements(projection.extra),
+            "HALVES": projection.halves,
+            "CACHED": target.buffers[outputs["keys"]].kind is BufferKind.STATE,
+        }
+    routing = _routing(projection, target)
+    leading = x.shape[: -2 if projection.gathers else -1]
+    tokens = target.rows(x.name) // (routing.count if routing and routing.gathers else 1)
     for parts in zip(*map(target.slices, projection.matrices), strict=True):
         yield Product(
             epilogue=projection.epilogue,
             types=tuple(target.buffers[name].type for name in projection.matrices),
             rows=tuple(rows for _, _, rows in parts),
             columns=x.width,
-            tokens=target.rows(x.name),
-            per_token=x.shape == ("tokens", x.width),
-            source=_operands(target, source),
+            tokens=tokens,
+            x_rows=tokens,
+            per_token=leading == ("tokens",),
+            source=source,
             matrices={f"matrix{index}": part[0] for index, part in enumerate(parts)},
             ending=ending,
-            rotary=rotary,
+            options=options,
             push={
-                "token_count": target.rows(x.name),
+                "token_count": tokens,
                 "padded_tokens": 0,
                 "first_row": parts[0][1],
                 "result_width": target.buffers[projection.result].width,
                 "eps": projection.eps,
             },
+            routing=routing,
         )
+        routing = routing and replace(routing, logits=None)
+
+
+def _routing(projection: Projection, target: Target) -> Routing | None:
+    if not projection.routes:
+        return None
+    return Routing(
+        experts=experts_in(target.buffers[projection.matrices[0]]),
+        count=int(target.buffers[projection.routes].shape[-2]),
+        routes=target.operand(projection.routes),
+        gathers=projection.gathers,
+        logits=target.operand(projection.logits) if projection.logits else None,
+        over_all=projection.over_all,
+    )
 
 
 def _operands(target: Target, names: dict[str, str | None]) -> dict[str, Operand]:

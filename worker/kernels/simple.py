@@ -15,7 +15,7 @@ def _bind(node: Node, target: Target, *bindings: str) -> dict[str, Operand]:
     return dict(zip(bindings, map(target.operand, node.inputs + node.outputs), strict=False))
 
 
-def _per_element(
+def per_element(
     name: str,
     target: Target,
     bindings: Mapping[str, Operand],
@@ -33,12 +33,20 @@ def _elementwise(node: Node, target: Target) -> Iterator[Dispatch]:
         yield Dispatch(None, _bind(node, target, "source", "result"))
         return
     bindings = _bind(node, target, *"ab"[: len(node.inputs)], "result")
-    count = target.elements(node.outputs[0])
-    a_count, b_count = target.elements(node.inputs[0]), target.elements(node.inputs[-1])
+    counts = map(target.elements, (node.inputs[0], node.inputs[-1], node.outputs[0]))
+    yield elementwise(node.op, target, bindings, *counts)
+
+
+def elementwise(
+    op: OpType,
+    target: Target,
+    bindings: Mapping[str, Operand],
+    a_count: int,
+    b_count: int,
+    count: int,
+) -> Dispatch:
     push = {"count": count, "b_count": b_count, "a_spread": count // a_count}
-    yield _per_element(
-        "elementwise", target, bindings, push, node.op, OP=_ELEMENTWISE.index(node.op)
-    )
+    return per_element("elementwise", target, bindings, push, op, OP=_ELEMENTWISE.index(op))
 
 
 def _rowwise(node: Node, target: Target) -> Iterator[Dispatch]:
@@ -59,7 +67,7 @@ def _sizes(name: str, target: Target) -> dict[str, int]:
 
 def _rope(node: Node, target: Target) -> Iterator[Dispatch]:
     x, frequencies = node.inputs
-    yield _per_element(
+    yield per_element(
         "rope",
         target,
         _bind(node, target, "x", "frequencies", "result") | {"tokens": target.table("tokens")},
@@ -71,12 +79,12 @@ def _rope(node: Node, target: Target) -> Iterator[Dispatch]:
 
 def _kv_write(node: Node, target: Target) -> Iterator[Dispatch]:
     bindings = _bind(node, target, "x", "cache") | {"tokens": target.table("tokens")}
-    yield _per_element("kv_write", target, bindings, _sizes(node.inputs[0], target))
+    yield per_element("kv_write", target, bindings, _sizes(node.inputs[0], target))
 
 
 def _select_rows(node: Node, target: Target) -> Iterator[Dispatch]:
     bindings = _bind(node, target, "x", "result") | {"rows": target.table("rows")}
-    yield _per_element("select_rows", target, bindings, _sizes(node.outputs[0], target))
+    yield per_element("select_rows", target, bindings, _sizes(node.outputs[0], target))
 
 
 def _embed(node: Node, target: Target) -> Iterator[Dispatch]:
@@ -85,7 +93,7 @@ def _embed(node: Node, target: Target) -> Iterator[Dispatch]:
     bindings = {"ids": target.operand(ids.name), "result": target.operand(result)}
     sizes = {"count": target.elements(result), "table_rows": target.rows(table.name)}
     for part, first_row, rows in target.slices(table.name):
-        yield _per_element(
+        yield per_element(
             "embed",
             target,
             bindings | {"matrix0": part, "feed": target.feed},

@@ -1,0 +1,13 @@
+// A mixture of experts. A token has ROUTES routes: pairs of an expert's number and its weight.
+
+layout(constant_id = 32) const uint ROUTES = 1;
+layout(constant_id = 33) const uint EXPERTS = 1;
+// Whether the kernel's tokens are seats: routes that moe_seat has grouped by expert.
+layout(constant_id = 34) const bool SEATED = false;
+
+// It stands in for a Token, and has `live` in the same place.
+struct Seat { uint expert; uint route; uint x_row; uint live; };
+const uint NO_SEAT = 0xFFFFFFFFu;
+
+// The routes of a padding token hold anything, even NaN.
+uint expert_of(vec2 route) { return min(uint(route.x > 0.0 ? min(route.x, float(EXPERTS)) : 0.0), EXPERTS - 1); }
