@@ -3,6 +3,7 @@ import pytest
 
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph import Graph
+from lahar.worker.vulkan.device import ShaderLimits
 from support.custom import (
     AFFINE,
     COPY,
@@ -75,13 +76,12 @@ def test_a_kernel_past_the_devices_limits_is_refused_at_load(gpu, constants, com
 
 def test_what_a_lesser_device_lacks_is_named(gpu):
     lesser = narrowed(gpu)
-    lesser.device.subgroup_operations = 0b10001
+    lesser.device.shader_limits = ShaderLimits((128, 128, 64), 256, subgroup_operations=0b10001)
     arithmetic = patched(AFFINE, CAPABILITY, lambda _: [63])
     with pytest.raises(GraphError, match=r"GroupNonUniformArithmetic, which .* lacks"):
         run_steps(lesser, affine_graph(spirv=arithmetic), [])
-    lesser.device.max_workgroup = (4, 4, 4)
-    with pytest.raises(GraphError, match=r"allows at most \[4, 4, 4\]"):
-        run_steps(lesser, affine_graph(), [])
+    with pytest.raises(GraphError, match=r"allows at most \[128, 128, 64\]"):
+        run_steps(lesser, convolution_graph({0: 1, 1: 129}), [])
 
 
 def test_more_tokens_than_an_axis_has_workgroups(gpu):

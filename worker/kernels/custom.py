@@ -59,12 +59,14 @@ def _kernel_of(node: Node, buffers: Mapping[str, Buffer]) -> tuple[CheckedKernel
 
 def _excesses(node: Node, kernel: CheckedKernel, device: Device, limits: Limits) -> Iterator[str]:
     assert node.kernel
-    info, most = device.info, device.max_workgroup
-    is_too_long = any(size > limit for size, limit in zip(kernel.workgroup, most, strict=True))
-    if is_too_long or math.prod(kernel.workgroup) > info.max_threads:
+    info, most = device.info, device.shader_limits
+    is_too_long = any(
+        size > limit for size, limit in zip(kernel.workgroup, most.workgroup, strict=True)
+    )
+    if is_too_long or math.prod(kernel.workgroup) > most.threads:
         yield (
             f"has a workgroup of {list(kernel.workgroup)}, but {info.name} allows at most "
-            f"{list(most)}, and {info.max_threads:,} threads in all"
+            f"{list(most.workgroup)}, and {most.threads:,} threads in all"
         )
     if kernel.shared_bytes > info.max_shared_bytes:
         yield (
@@ -72,7 +74,7 @@ def _excesses(node: Node, kernel: CheckedKernel, device: Device, limits: Limits)
             f"but {info.name} has {info.max_shared_bytes:,}"
         )
     for bit, capability in enumerate(SUBGROUP_CAPABILITIES):
-        if capability in kernel.capabilities and not device.subgroup_operations >> bit & 1:
+        if capability in kernel.capabilities and not most.subgroup_operations >> bit & 1:
             yield f"needs the capability {capability_name(capability)}, which {info.name} lacks"
     largest = node.kernel.sized({"tokens": limits.step_tokens, "sampled": limits.step_rows})
     if max(largest) > MAX_WORKGROUPS:

@@ -1,7 +1,7 @@
 """A logical device with one compute queue."""
 
 import threading
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from lahar.worker.vulkan.api import check, ffi, lib, translated, vk
 from lahar.worker.vulkan.info import DeviceInfo
@@ -10,6 +10,15 @@ from lahar.worker.vulkan.memory import Allocator
 from lahar.worker.vulkan.pipelines import ROBUSTNESS, Pipelines
 
 _PORTABILITY_SUBSET = "VK_KHR_portability_subset"
+
+
+class ShaderLimits(NamedTuple):
+    """For a user's kernel, whose subgroup size is left to the driver."""
+
+    workgroup: tuple[int, ...]
+    threads: int
+    subgroup_operations: int
+    """VkSubgroupFeatureFlags."""
 
 
 class Device:
@@ -22,7 +31,7 @@ class Device:
             self.handle = _create_device(physical, info)
         self._queue = vk.vkGetDeviceQueue(self.handle, info.queue_family, 0)
         self._queue_lock = threading.Lock()
-        self.max_workgroup, self.subgroup_operations = _shader_limits(physical)
+        self.shader_limits = _shader_limits(physical)
         self.memory = Allocator(self.handle, physical, info)
         self.pipelines = Pipelines(self.handle, info)
 
@@ -40,12 +49,16 @@ class Device:
             check(lib.vkQueueSubmit(self._queue, 1, submission, fence), "submitting work")
 
 
-def _shader_limits(physical: Any) -> tuple[tuple[int, ...], int]:
-    """The most threads along each axis of a workgroup, and the VkSubgroupFeatureFlags."""
+def _shader_limits(physical: Any) -> ShaderLimits:
     v11 = vk.VkPhysicalDeviceVulkan11Properties()
     root = chained(vk.VkPhysicalDeviceProperties2(), v11)
     lib.vkGetPhysicalDeviceProperties2(physical, ffi.addressof(root))
-    return tuple(root.properties.limits.maxComputeWorkGroupSize), v11.subgroupSupportedOperations
+    limits = root.properties.limits
+    return ShaderLimits(
+        tuple(limits.maxComputeWorkGroupSize),
+        limits.maxComputeWorkGroupInvocations,
+        v11.subgroupSupportedOperations,
+    )
 
 
 def _create_device(physical: Any, info: DeviceInfo) -> Any:
