@@ -2,7 +2,7 @@
 
     python examples/convolution.py [SIDE]
 
-SIDE is the image's height and width, by default 250.
+SIDE is the image's height and width, by default 50.
 """
 
 import math
@@ -19,7 +19,7 @@ WORKGROUPS = [(4, 4), (8, 8), (32, 4), (16, 16), (64, 4), (32, 32)]
 CHANNELS, OUTPUTS, RADIUS = 8, 16, 2
 TIMED_STEPS = 3  # A worker times each dispatch of a program's first three steps.
 
-side = int(sys.argv[1]) if len(sys.argv) > 1 else 250
+side = int(sys.argv[1]) if len(sys.argv) > 1 else 50
 rng = np.random.default_rng(0)
 image = rng.normal(size=(CHANNELS, side, side)).astype(np.float32)
 filters = rng.normal(0, 0.1, (OUTPUTS, CHANNELS, 2 * RADIUS + 1, 2 * RADIUS + 1))
@@ -29,7 +29,8 @@ biases = rng.normal(size=OUTPUTS)
 def with_numpy():
     padded = np.pad(image, [(0, 0), (RADIUS, RADIUS), (RADIUS, RADIUS)])
     patches = sliding_window_view(padded, filters.shape[2:], axis=(1, 2))
-    return np.maximum(np.einsum("cyxij,ocij->oyx", patches, filters) + biases[:, None, None], 0)
+    sums = np.einsum("cyxij,ocij->oyx", patches, filters, optimize=True)
+    return np.maximum(sums + biases[:, None, None], 0)
 
 
 def convolution(width, height):
@@ -74,4 +75,4 @@ with lahar.local_cluster(allow_custom_kernels=True) as address, lahar.connect(ad
             continue
         np.testing.assert_allclose(features, expected, atol=1e-4)
         difference = np.abs(features - expected).max()
-        print(f"{label:>9} {elapsed_ns / 1e3:10.1f} {flops / elapsed_ns:9.1f}  {difference:.1e}")
+        print(f"{label:>9} {elapsed_ns / 1e3:10.1f} {flops / elapsed_ns:9.2f}  {difference:.1e}")

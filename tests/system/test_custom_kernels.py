@@ -42,7 +42,7 @@ def test_a_saved_graph_with_a_compressed_cache(client, tmp_path):
 
 
 def test_the_convolution_example():
-    command = [sys.executable, ROOT / "examples/convolution.py", "37"]
+    command = [sys.executable, ROOT / "examples/convolution.py", "19"]
     _, *rows = (line.split() for line in subprocess.check_output(command, text=True).splitlines())
     assert [row[0] for row in rows] == ["4x4", "8x8", "32x4", "16x16", "64x4", "32x32"]
     for _, microseconds, _, difference in rows[:3]:

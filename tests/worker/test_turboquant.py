@@ -57,10 +57,10 @@ def test_numpy_attends_to_the_nearest_centroids(bits, params):
 
 
 @pytest.mark.parametrize(("bits", "expected"), [(2, 0.117), (3, 0.034), (4, 0.009)])
-@pytest.mark.parametrize("head_dim", [64, *(pytest.param(n, marks=slow) for n in (128, 256))])
-@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=slow)])
 def test_the_squared_error_of_unit_vectors(gpu, on_gpu, head_dim, bits, expected):
-    """With a window of one, attention gives each value back. The outliers are a real model's."""
+    """With a window of one, attention gives each value back. A few elements stand out."""
     graph = Attention(head_dim, 2, 2, bits, window=1)
     heads = graph.normal(512, head_dim)
     heads[:, :8] *= 4
