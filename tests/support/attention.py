@@ -7,7 +7,7 @@ from support.gpu import F16, F32, RandomGraph, run_of
 
 # The pages of three sequences.
 A, B, C = (7, 0, 21, 3, 30, 12, 5, 18, 26, 9), (31, 2, 14), (1, 20, 8)
-TOLERANCES = {"float_gpu": F32, "wide_gpu": F32, "tile_gpu": F16}
+TOLERANCES = {"float_gpu": F32, "tile_gpu": F16}
 
 
 class Attention(RandomGraph):

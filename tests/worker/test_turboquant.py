@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lahar.protocol.graph.turboquant import levels, random_rotation
-from support.attention import TOLERANCES, A, Attention, B, C, textbook
+from support.attention import A, Attention, B, C, textbook
 from support.gpu import (
     F16,
     F32,
@@ -18,6 +18,8 @@ from support.gpu import (
 )
 
 slow = pytest.mark.slow
+# Tiles round a head's norm to f16, and then each product of it and a centroid.
+TOLERANCES = {"float_gpu": F32, "tile_gpu": 2 * F16}
 
 
 def mirrored(bits):
@@ -113,7 +115,7 @@ def test_padding_and_stale_slots_change_nothing(request, device):
     poison = runs, {name: np.full_like(x, np.nan) for name, x in inputs.items()}
     steps = [graph.step(run_of(n, at, (0,))) for n, at in [(17, 0), (3, 17), (3, 20)]]
     jobs = run_steps(request.getfixturevalue(device), graph, [poison, *steps])
-    assert_same_outputs(jobs[1:], run_steps(None, graph, steps), F16)
+    assert_same_outputs(jobs[1:], run_steps(None, graph, steps), TOLERANCES[device])
 
 
 def test_zeros_and_values_past_f16_survive(float_gpu):
