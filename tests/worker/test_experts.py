@@ -154,7 +154,8 @@ def test_fragment_variants(fragment_gpu, types, tokens):
 @pytest.mark.parametrize("type", MATRIX_TYPES)
 def test_each_type(gpu, type, tokens):
     graph, steps = both(tokens, [type], 48, 256)
-    compare(narrowed(gpu, int8_dot=True), graph, steps, F16)
+    # A gated result is the product of two sums, each of which may be off by F16.
+    compare(narrowed(gpu, int8_dot=True), graph, steps, 2 * F16)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])

@@ -17,39 +17,31 @@ _SEAT_BYTES = 16
 # Ranking takes time in the square of the experts, and each workgroup that picks repeats it.
 _MOST_EXPERTS_TO_PICK_FROM = 256
 _MOST_TOKENS_THAT_PICK = 2
-# Between these numbers of routes to an expert, only a measurement tells whether seating pays.
-_FEWEST_FOR_SEATS, _MOST_FOR_DIRECT = 0.5, 1
-_FEWEST_TOKENS_FOR_SEATS = 4
+# With this many routes to an expert, only a measurement tells whether seating them pays.
+_BREAK_EVEN = 1
 
 SPREAD_INT8 = (
-    Recipe(512, 2, rounds_x=True),
-    Recipe(512, 2, pairs=2, rounds_x=True),
     Recipe(512, 2, pairs=3, rounds_x=True),
+    Recipe(256, 2, pairs=3, rounds_x=True),
     Recipe(256, 2, pairs=2, rounds_x=True),
-    Recipe(128, 2, pairs=2),
+    Recipe(256, 2, rounds_x=True),
 )
 GATHER_INT8 = (
     Recipe(512, 3, subgroups=2, rounds_x=True),
+    Recipe(256, 3, subgroups=2, rounds_x=True),
     Recipe(256, 6, rounds_x=True),
-    Recipe(512, 6, rounds_x=True),
-    Recipe(1024, 2, subgroups=4, rounds_x=True),
-    Recipe(128, 3),
+    Recipe(128, 6),
 )
 # By the most routes to an expert that they suit.
 FRAGMENTS = {
     4: (
-        Fragments(1, 1, pair_bands=4, unroll=2, ahead=False),
+        Fragments(1, 1, pair_bands=2, splits=2, unroll=2, ahead=False),
         Fragments(2, 1, pair_bands=2, splits=2),
-        Fragments(2, 1, pair_bands=4),
     ),
-    16: (
-        Fragments(2, 1, pair_bands=4),
-        Fragments(2, 2, pair_bands=4),
-        Fragments(2, 4, pair_bands=4),
-    ),
+    16: (Fragments(2, 2, pair_bands=4), Fragments(1, 2, pair_bands=4)),
     2**31: (
-        Fragments(2, 4, pair_bands=4),
-        Fragments(2, 6, pair_bands=4),
+        Fragments(2, 3, pair_bands=4),
+        Fragments(2, 4, pair_bands=4, ahead=False),
         Fragments(2, 8, pair_bands=4),
     ),
 }
@@ -80,7 +72,7 @@ class Seated:
         yield Dispatch(
             kernel(
                 "moe_seat",
-                target.threads(1024),
+                target.threads(min(_routes(product), 1024)),
                 **routing.constants,
                 BENCH=self.way.bench,
                 SHARE=seated.share,
@@ -89,7 +81,8 @@ class Seated:
             product.token_table(target, product.per_token)
             | seated.seating
             | {"routes": routing.routes},
-            push={"route_count": _routes(product), "seat_count": seated.tokens},
+            (routing.experts, 1, 1),
+            {"route_count": _routes(product), "seat_count": seated.tokens},
         )
         yield from self.way.dispatches(seated, target)
         if routing.gathers:
@@ -108,9 +101,9 @@ def expert_variants(product: Product, target: Target) -> list[Direct | Seated]:
     routing = _routing(product)
     each = _routes(product) / routing.experts
     ways: list[Direct | Seated] = []
-    if product.tokens >= _FEWEST_TOKENS_FOR_SEATS and each >= _FEWEST_FOR_SEATS:
+    if each >= _BREAK_EVEN and product.tokens > _MOST_TOKENS_THAT_PICK:
         ways += map(Seated, _seated_ways(product, target, each))
-    if not ways or each <= _MOST_FOR_DIRECT:
+    if not ways or each <= _BREAK_EVEN:
         recipes = GATHER_INT8 if routing.gathers else SPREAD_INT8
         ways[:0] = map(Direct, matvec_variants(_direct(product), target, 1, recipes))
     return list(dict.fromkeys(ways))

@@ -51,6 +51,7 @@ FLOAT = (
     Recipe(256, 1, subgroups=4),
     Recipe(256, 2, subgroups=8),
 )
+MANY_TOKENS_FLOAT = (Recipe(256, 4), Recipe(128, 1, pairs=2), Recipe(128, 1, pairs=4))
 # Loads are what a software device pays for. Sharing x among more rows repays the longer compile
 # from this many weights on.
 SOFTWARE = (Recipe(64, 1, pairs=4),)
@@ -123,6 +124,8 @@ def matvec_variants(
     table: Sequence[Recipe] = (
         FLOAT if not int8 else one_token_int8 if tokens == 1 else FEW_TOKENS_INT8
     )
+    if not int8 and product.tokens > _MAX_TOKENS_AT_ONCE * 4:
+        table = MANY_TOKENS_FLOAT
     is_large = sum(product.rows) * product.columns >= _SOFTWARE_WEIGHTS
     if device.kind == "software" and is_large and not int8:
         table = SOFTWARE
