@@ -1,6 +1,6 @@
 """Timing events. `timing.jsonl` holds one a line, and reports are built from them alone."""
 
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 from pydantic import Field
 
@@ -41,6 +41,8 @@ class DispatchInfo(Frozen):
     """The nodes that it covers. Several dispatches may share a node."""
     workgroups: tuple[Count, Count, Count] = (1, 1, 1)
     threads_per_workgroup: Count = 1
+    peak_gflops: Annotated[float, Field(ge=0)] = 0
+    """The device's measured rate for this kernel's kind of arithmetic. Zero means unknown."""
 
 
 class Recorded(Frozen):
@@ -52,6 +54,19 @@ class Recorded(Frozen):
     recording: Count
     """Unique within the stage."""
     dispatches: tuple[DispatchInfo, ...]
+    launch_ns: Count = 0
+    """What a dispatch that does nothing takes on this GPU, if that is known."""
+    device_uuid: str | None = None
+    """Stages with the same one take turns on a GPU."""
+
+
+class GpuRun(NamedTuple):
+    """One submission. The middle two instants are on the GPU's clock."""
+
+    submitted_ns: Count
+    began_ns: Count
+    ended_ns: Count
+    signalled_ns: Count
 
 
 class StageSpan(Frozen):
@@ -78,6 +93,18 @@ class StageSpan(Frozen):
     recording: Count | None = None
     dispatch_ns: tuple[Count, ...] = ()
     """On sampled steps, the time of each dispatch of `recording`."""
+    gpu_runs: tuple[GpuRun, ...] = ()
+    """One for each run of GPU nodes between host nodes and host syncs."""
+    arrived_ns: Count | None = None
+    """The last message that it needed from another stage arrived."""
+    source: Count | None = None
+    """The stage that sent that message, if it held activations."""
+    fed_by: Count | None = None
+    """The step that sampled them, if it held tokens."""
+    sent_tokens: Count = 0
+    """Sampled tokens sent to the stage that embeds them."""
+    reported_ns: Count | None = None
+    """The results had been passed on, and this span was sent to the scheduler."""
 
 
 class StepTimed(Frozen):
@@ -95,6 +122,12 @@ class StepTimed(Frozen):
     issued_ns: Count
     finished_ns: Count
     stages: tuple[StageSpan, ...]
+    sampled: Count = 0
+    """How many of its tokens got an output row."""
+    returned_ns: tuple[Count, ...] = ()
+    """Each stage's report arrived."""
+    delivered_ns: Count | None = None
+    """The client had the result, by its own clock. Only a client's log holds this."""
 
 
 TimingEvent: TypeAlias = Annotated[Placed | Recorded | StepTimed, Field(discriminator="event")]

@@ -10,7 +10,7 @@ import numpy as np
 
 from lahar.protocol.graph import Extents, Node, OpType
 from lahar.protocol.steps import PAGE_TOKENS, Run, Sampling, Steering
-from lahar.protocol.timing import DispatchInfo
+from lahar.protocol.timing import DispatchInfo, GpuRun
 from lahar.protocol.values import Array
 
 PIECE_BYTES = 32 * 2**20
@@ -63,6 +63,7 @@ class Job:
     """The buffers that leave the stage."""
     timed: bool = False
     gpu_ns: int | None = None
+    gpu_runs: list[GpuRun] = field(default_factory=list)
     host_ns: int = 0
     setup_ns: int = 0
     dispatch_ns: list[int] = field(default_factory=list)

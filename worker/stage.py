@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 import trio
 
 from lahar.protocol import messages as m
-from lahar.protocol.graph import OpType
+from lahar.protocol.graph import ExecDomain, OpType
 from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, feed_source
-from lahar.protocol.timing import Recorded, StageSpan
+from lahar.protocol.timing import DispatchInfo, Recorded, StageSpan
 from lahar.protocol.values import Array
 from lahar.worker.download import Download
 from lahar.worker.executor import Executor
+from lahar.worker.host.ceiling import host_gflops
 from lahar.worker.jobs import Finish, Job
 
 if TYPE_CHECKING:
@@ -45,6 +46,9 @@ class _Arrivals:
     received_ns: int = 0
     arrays: dict[str, Array] = field(default_factory=dict)
     sources: set[int] = field(default_factory=set)
+    arrived_ns: int | None = None
+    source: int | None = None
+    fed_by: int | None = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,9 @@ class _Launched:
     job: Job
     finish: Finish
     outputs: tuple[str, ...]
-    instants: dict[str, int]
+    arrivals: _Arrivals
+    started_ns: int
+    submitted_ns: int
 
 
 class Stage:
@@ -70,7 +76,8 @@ class Stage:
         self._sample_result: str | None = None
         self._download = links.download(spec)
         self._arrivals: dict[int, _Arrivals] = defaultdict(_Arrivals)
-        self._sampled: dict[int, tuple[int, ...]] = {}
+        self._sampled: dict[int, tuple[tuple[int, ...], int]] = {}
+        """Each recent step's tokens, and when they arrived."""
         self._next_step = 0
         self._news = trio.lowlevel.ParkingLot()
         self._seen: Counter[Hashable] = Counter()
@@ -84,10 +91,12 @@ class Stage:
                 arrivals = self._arrivals[message.step]
                 arrivals.step, arrivals.received_ns = message, time.monotonic_ns()
             case m.Activations() if self._is_due(message.step):
-                self._arrivals[message.step].arrays |= message.arrays
-                self._arrivals[message.step].sources.add(message.source)
+                arrivals = self._arrivals[message.step]
+                arrivals.source, arrivals.arrived_ns = message.source, time.monotonic_ns()
+                arrivals.arrays |= message.arrays
+                arrivals.sources.add(message.source)
             case m.Sampled() if message.step < self._next_step:
-                self._sampled[message.step] = message.tokens
+                self._sampled[message.step] = message.tokens, time.monotonic_ns()
                 for old in [n for n in self._sampled if n < self._next_step - MAX_STEPS_IN_FLIGHT]:
                     del self._sampled[old]
         self._news.unpark_all()
@@ -96,6 +105,8 @@ class Stage:
         nodes, buffers = await self._download.batches()
         self._sample_result = next((n.outputs[0] for n in nodes if n.op is OpType.SAMPLE), None)
         limits = self._spec.limits
+        if not self._gpu or any(node.domain is ExecDomain.CPU_HOST for node in nodes):
+            await trio.to_thread.run_sync(host_gflops)
         executor = await trio.to_thread.run_sync(Executor, self._gpu, nodes, buffers, limits)
         try:
             await self._download.weights(executor)
@@ -137,21 +148,16 @@ class Stage:
         assert step is not None
         values = step.inputs | arrivals.arrays
         if step.fed_input in values and not executor.feeds_itself:
-            values[step.fed_input] = await self._with_fed_tokens(values[step.fed_input])
+            values[step.fed_input] = await self._with_fed_tokens(values[step.fed_input], arrivals)
         started_ns = time.monotonic_ns()
         del self._arrivals[self._next_step]
         self._next_step += 1
         wanted = self._routed.union(step.outputs)
         job = Job(step.step, step.runs, values, wanted, self._should_time(step))
         finish = await executor.launch(job)
-        instants = {
-            "received_ns": arrivals.received_ns,
-            "started_ns": started_ns,
-            "submitted_ns": time.monotonic_ns(),
-        }
-        return _Launched(job, finish, step.outputs, instants)
+        return _Launched(job, finish, step.outputs, arrivals, started_ns, time.monotonic_ns())
 
-    async def _with_fed_tokens(self, ids: Array) -> Array:
+    async def _with_fed_tokens(self, ids: Array, arrivals: _Arrivals) -> Array:
         """Replaces each name of a token by the token, once its step has sampled it."""
         sources = {
             at: feed_source(~name, self._next_step, self._spec.limits)
@@ -163,7 +169,10 @@ class Stage:
         )
         resolved = ids.copy()
         for at, (step, row) in sources.items():
-            resolved[at] = self._sampled[step][row]
+            tokens, arrived_ns = self._sampled[step]
+            resolved[at] = tokens[row]
+            if arrived_ns > (arrivals.arrived_ns or 0):
+                arrivals.arrived_ns, arrivals.source, arrivals.fed_by = arrived_ns, None, step
         return resolved
 
     def _should_time(self, step: m.Step) -> bool:
@@ -179,8 +188,8 @@ class Stage:
         async for step in launched:
             await step.finish()
             finished_ns = time.monotonic_ns()
-            sent_bytes = self._pass_on(step.job)
-            self._report(step, finished_ns, sent_bytes)
+            sent_bytes, sent_tokens = self._pass_on(step.job), self._feed(step.job)
+            self._report(step, finished_ns, sent_bytes, sent_tokens)
             self.steps_done += 1
             self._news.unpark_all()
 
@@ -194,12 +203,22 @@ class Stage:
             )
             self._links.to_worker(route.address, activations)
             sent_bytes += sum(array.nbytes for array in arrays.values())
-        if (feed := self._spec.feed) and self._sample_result in job.values:
-            tokens = job.values[self._sample_result].tolist()
-            self._links.to_worker(feed.address, m.Sampled(**ids, stage=feed.stage, tokens=tokens))
         return sent_bytes
 
-    def _report(self, step: _Launched, finished_ns: int, sent_bytes: int) -> None:
+    def _feed(self, job: Job) -> int:
+        if not ((feed := self._spec.feed) and self._sample_result in job.values):
+            return 0
+        tokens = job.values[self._sample_result].tolist()
+        sampled = m.Sampled(epoch=self._spec.epoch, stage=feed.stage, step=job.step, tokens=tokens)
+        self._links.to_worker(feed.address, sampled)
+        return len(tokens)
+
+    def _with_ceiling(self, dispatch: DispatchInfo) -> DispatchInfo:
+        gpu = None if dispatch.domain is ExecDomain.CPU_HOST else self._gpu
+        gflops = gpu.ceilings.gflops_for(dispatch.kernel) if gpu else host_gflops()
+        return dispatch.model_copy(update={"peak_gflops": gflops})
+
+    def _report(self, step: _Launched, finished_ns: int, sent_bytes: int, sent_tokens: int) -> None:
         job, recording, recorded = step.job, None, None
         if job.timed:
             key = tuple(job.shapes)
@@ -210,12 +229,16 @@ class Stage:
                     program=self._spec.epoch,
                     stage=self._spec.stage,
                     recording=recording,
-                    dispatches=tuple(job.dispatches),
+                    dispatches=tuple(map(self._with_ceiling, job.dispatches)),
+                    launch_ns=self._gpu.ceilings.launch_ns if self._gpu else 0,
+                    device_uuid=self._gpu.device.info.uuid if self._gpu else None,
                 )
         span = StageSpan(
             stage=self._spec.stage,
             worker=self._links.name,
-            **step.instants,
+            received_ns=step.arrivals.received_ns,
+            started_ns=step.started_ns,
+            submitted_ns=step.submitted_ns,
             finished_ns=finished_ns,
             gpu_ns=job.gpu_ns,
             host_ns=job.host_ns,
@@ -223,6 +246,12 @@ class Stage:
             sent_bytes=sent_bytes,
             recording=recording,
             dispatch_ns=tuple(job.dispatch_ns),
+            gpu_runs=tuple(job.gpu_runs),
+            arrived_ns=step.arrivals.arrived_ns,
+            source=step.arrivals.source,
+            fed_by=step.arrivals.fed_by,
+            sent_tokens=sent_tokens,
+            reported_ns=time.monotonic_ns(),
         )
         outputs = {name: job.values[name] for name in step.outputs}
         done = m.StageDone(

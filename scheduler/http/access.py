@@ -12,18 +12,18 @@ from lahar.scheduler.http.errors import ApiError
 def check_access(config: SchedulerConfig, path: str, headers: Headers) -> None:
     if config.api_key is None:
         _refuse_web_pages(headers, any_host=config.allow_unauthenticated)
-    elif path != "/health":
-        _check_key(config.api_key, headers)
-
-
-def _check_key(key: str, headers: Headers) -> None:
-    scheme, _, given = headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), key.encode()):
+    # A browser cannot send a key when it opens a page, so `/` holds no data and asks for one.
+    elif path not in ("/health", "/") and not has_key(config.api_key, headers):
         raise ApiError(
             "the API key is missing or wrong; send it as `Authorization: Bearer KEY`",
             status=401,
             code="invalid_api_key",
         )
+
+
+def has_key(key: str, headers: Headers) -> bool:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), key.encode())
 
 
 def _refuse_web_pages(headers: Headers, *, any_host: bool) -> None:

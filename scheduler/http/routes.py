@@ -16,13 +16,16 @@ from lahar.scheduler.http.completions import Completions
 from lahar.scheduler.http.engine import Engine
 from lahar.scheduler.http.errors import ApiError
 from lahar.scheduler.http.jobs import Planner
+from lahar.scheduler.http.live_page import LivePage
 from lahar.scheduler.http.metrics import Metrics
 from lahar.scheduler.http.replies import ChatReply, CompletionReply
 
 _PLANNING_THREADS = 8
 
 
-def application(engine: Engine, planner: Planner, client: AsyncClient, log: Logger) -> Starlette:
+def application(
+    engine: Engine, planner: Planner, live: LivePage, client: AsyncClient, log: Logger
+) -> Starlette:
     name, created, metrics = engine.model.name, int(time.time()), Metrics()
     shared = engine, trio.CapacityLimiter(_PLANNING_THREADS), metrics, log
     described = {"id": name, "object": "model", "created": created, "owned_by": "lahar"}
@@ -45,7 +48,7 @@ def application(engine: Engine, planner: Planner, client: AsyncClient, log: Logg
         )
 
     async def scrape(_: Request) -> Response:
-        text = metrics.render(await client.status(), is_ready=engine.is_ready)
+        text = metrics.render(await client.status(), live.timings.dropped, is_ready=engine.is_ready)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     chat = Completions(planner.chat, ChatReply, *shared)
@@ -59,6 +62,7 @@ def application(engine: Engine, planner: Planner, client: AsyncClient, log: Logg
         Route("/health", health),
         Route("/status", status),
         Route("/metrics", scrape),
+        *live.routes(client),
     ]
 
     async def refuse(request: Request, error: Exception) -> Response:

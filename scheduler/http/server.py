@@ -17,6 +17,7 @@ from lahar.scheduler.http.connections import (
 from lahar.scheduler.http.engine import Engine
 from lahar.scheduler.http.gate import Gate
 from lahar.scheduler.http.jobs import Planner
+from lahar.scheduler.http.live_page import LivePage
 from lahar.scheduler.http.routes import application
 from lahar.scheduler.models import Model
 from lahar.scheduler.service import Scheduler
@@ -30,11 +31,12 @@ async def serve_http(
     With `must_load`, a first load that fails is an error, and not a reason to wait for workers.
     """
     engine = Engine(model, config)
+    live = LivePage(engine, scheduler.timings, config.api_key)
     allow_many_connections()
     with listening(config.host, config.port) as listener, sole_error():
-        log.info(f"the API is at {url_of(listener)}/v1")
+        log.info(f"the API is at {url_of(listener)}/v1, and the live page at {url_of(listener)}/")
         async with connect_async(scheduler.address) as client, trio.open_nursery() as nursery:
             nursery.start_soon(partial(engine.keep_loaded, scheduler, log, must_load=must_load))
             planner = await trio.to_thread.run_sync(Planner, model, abandon_on_cancel=True)
-            app = application(engine, planner, client, log)
+            app = application(engine, planner, live, client, log)
             await serve_connections(Gate(app, config), listener, log)

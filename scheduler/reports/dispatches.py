@@ -1,12 +1,22 @@
 """Attributes the times of sampled steps to dispatches, kernels, layers and domains."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from lahar.protocol.graph import BufferKind, ExecDomain, Extents, Graph
+from lahar.protocol.graph import (
+    BottleneckKind,
+    ExecDomain,
+    Graph,
+    HardwareInfo,
+    OpCost,
+    bottlenecks,
+)
 from lahar.protocol.timing import DispatchInfo
+from lahar.scheduler.reports.costs import is_cost_known, mean_extents, measured_bottleneck
+from lahar.scheduler.reports.distribution import Distribution
 from lahar.scheduler.reports.measured import DispatchTime, DomainTime, KernelTime, LayerTime
 from lahar.scheduler.reports.measurements import Recording, RecordingTotals
 
@@ -24,10 +34,15 @@ class _Timed:
     """Tells equal dispatches of one recording apart."""
     samples: int
     total_ns: int
-    stage_samples: int
+    spread: Distribution
+    stage_samples: float
     node_bytes: Mapping[int, float]
     """What one run moves for each node that it covers."""
-    has_known_bytes: bool
+    flops: float
+    has_known_cost: bool
+    hardware: HardwareInfo
+    peak_gbps: float
+    launch_ns: int
 
 
 @dataclass
@@ -47,64 +62,92 @@ class _Sum:
         return sum(part.total_ns / part.stage_samples for part in self.parts)
 
     @property
-    def achieved_gbps(self) -> float | None:
-        moved = sum(part.samples * sum(part.node_bytes.values()) for part in self.parts)
-        is_known = all(part.has_known_bytes for part in self.parts)
-        return moved / self.total_ns if is_known and moved and self.total_ns else None
+    def per_step(self) -> float:
+        return sum(part.samples / part.stage_samples for part in self.parts)
+
+    @property
+    def spread(self) -> Distribution:
+        return Distribution.merged(part.spread for part in self.parts)
+
+    def rates(self) -> dict[str, Any]:
+        """What it achieved, and its share of the ceilings."""
+        runs = [
+            (x.samples * sum(x.node_bytes.values()), x.samples * x.flops, x) for x in self.parts
+        ]
+        return {
+            "achieved_gbps": self._rate((moved, 1) for moved, _, _ in runs),
+            "achieved_gflops": self._rate((flops, 1) for _, flops, _ in runs),
+            "bandwidth_pct": self._rate((100 * moved, x.peak_gbps) for moved, _, x in runs),
+            "compute_pct": self._rate((100 * flops, x.info.peak_gflops) for _, flops, x in runs),
+        }
+
+    def _rate(self, amounts_and_units: Iterable[tuple[float, float]]) -> float | None:
+        total = sum(amount / unit if unit else math.nan for amount, unit in amounts_and_units)
+        is_known = all(part.has_known_cost for part in self.parts) and 0 < total < math.inf
+        return total / self.total_ns if is_known and self.total_ns else None
 
 
 class DispatchTables:
     """One phase's dispatch times, grouped in several ways. Each table sums to the same time."""
 
     def __init__(self, graph: Graph, recordings: Mapping[Recording, RecordingTotals]) -> None:
-        stage_samples: Counter[int] = Counter()
+        # After a failover, each placement's stages stand for their share of the samples.
+        samples: Counter[tuple[int, int]] = Counter()
         for recording, totals in recordings.items():
-            stage_samples[recording.stage] += totals.samples
+            samples[recording.reloads, recording.stage] += totals.samples
+        steps: Counter[int] = Counter()
+        for (reloads, _), count in samples.items():
+            steps[reloads] = max(steps[reloads], count)
         self._graph = graph
         self._timed = [
             timed
-            for recording in sorted(recordings, key=lambda recording: recording.stage)
+            for x in sorted(recordings, key=lambda recording: recording.stage)
             for timed in _timed(
-                graph, recording, recordings[recording], stage_samples[recording.stage]
+                graph,
+                x,
+                recordings[x],
+                samples[x.reloads, x.stage] * steps.total() / steps[x.reloads],
             )
         ]
         self._ns_per_step = _Sum(self._timed).ns_per_step
-
-    def dispatches(self) -> tuple[DispatchTime, ...]:
-        groups = self._group([(x.stage, x.worker, x.info, x.occurrence) for x in self._timed])
-        return tuple(
-            DispatchTime(
-                stage=stage,
-                worker=worker,
-                kernel=info.kernel,
-                domain=info.domain,
-                node_ids=info.nodes,
-                nodes=tuple(self._graph.nodes[node].name for node in info.nodes),
-                workgroups=info.workgroups,
-                threads_per_workgroup=info.threads_per_workgroup,
-                samples=group.samples,
-                mean_ns=group.total_ns / group.samples,
-                ns_per_step=group.ns_per_step,
-                share_pct=self._share_pct(group.ns_per_step),
-                achieved_gbps=group.achieved_gbps,
-            )
-            for (stage, worker, info, _), group in groups.items()
+        self._dispatches = self._group(
+            [(x.stage, x.worker, x.info, x.occurrence) for x in self._timed]
         )
 
+    def dispatches(self) -> tuple[DispatchTime, ...]:
+        return tuple(map(self._dispatch, self._dispatches.values()))
+
     def kernels(self) -> tuple[KernelTime, ...]:
+        medians_ns: dict[str, float] = defaultdict(float)
+        errors_ns: dict[str, float] = defaultdict(float)
+        for (_, _, info, _), group in self._dispatches.items():
+            spread = group.spread
+            medians_ns[info.kernel] += group.per_step * spread.quantile(0.5)
+            # One step's dispatches are slow together, so their errors add up in full.
+            errors_ns[info.kernel] += group.per_step * spread.median_error()
         groups = self._group([(x.info.kernel, x.info.domain) for x in self._timed])
         rows = (
             KernelTime(
                 kernel=kernel,
                 domain=domain,
-                dispatches_per_step=sum(x.samples / x.stage_samples for x in group.parts),
+                dispatches_per_step=group.per_step,
                 ns_per_step=group.ns_per_step,
                 share_pct=self._share_pct(group.ns_per_step),
-                achieved_gbps=group.achieved_gbps,
+                p50_ns_per_step=medians_ns[kernel],
+                error_ns=errors_ns[kernel],
+                **group.rates(),
             )
             for (kernel, domain), group in groups.items()
         )
         return tuple(sorted(rows, key=lambda row: -row.ns_per_step))
+
+    def node_ns(self) -> dict[int, float]:
+        """A fused dispatch is divided by the bytes that it moves for each node."""
+        times: dict[int, float] = defaultdict(float)
+        for timed in self._timed:
+            for node, fraction in _fractions(timed.node_bytes).items():
+                times[node] += fraction * timed.total_ns / timed.stage_samples
+        return times
 
     def domains(self) -> tuple[DomainTime, ...]:
         groups = self._group([x.info.domain for x in self._timed])
@@ -135,6 +178,46 @@ class DispatchTables:
             for layer in sorted({*gpu, *host}, key=lambda layer: (layer is None, layer))
         )
 
+    def _dispatch(self, group: _Sum) -> DispatchTime:
+        first, spread, rates = group.parts[0], group.spread, group.rates()
+        info, estimate, p50_ns = first.info, self._estimate(first), spread.quantile(0.5)
+        launches = p50_ns / first.launch_ns if first.launch_ns else None
+        return DispatchTime(
+            stage=first.stage,
+            worker=first.worker,
+            kernel=info.kernel,
+            domain=info.domain,
+            node_ids=info.nodes,
+            nodes=tuple(self._graph.nodes[node].name for node in info.nodes),
+            workgroups=info.workgroups,
+            threads_per_workgroup=info.threads_per_workgroup,
+            samples=group.samples,
+            mean_ns=group.total_ns / group.samples,
+            p50_ns=p50_ns,
+            p99_ns=spread.quantile(0.99),
+            ns_per_step=group.ns_per_step,
+            share_pct=self._share_pct(group.ns_per_step),
+            peak_gbps=first.peak_gbps or None,
+            peak_gflops=info.peak_gflops or None,
+            bottleneck=measured_bottleneck(
+                info.domain, rates["bandwidth_pct"], rates["compute_pct"], launches, estimate
+            ),
+            static_bottleneck=estimate,
+            **rates,
+        )
+
+    def _estimate(self, timed: _Timed) -> BottleneckKind | None:
+        """The static rules, on the dispatch as it was launched and the sum of its nodes."""
+        info, moved = timed.info, sum(timed.node_bytes.values())
+        if not (info.nodes and moved):
+            return None
+        launch = {"domain": info.domain, "threads_per_workgroup": info.threads_per_workgroup}
+        node = self._graph.nodes[info.nodes[-1]].model_copy(update=launch)
+        cost = OpCost.model_construct(read_bytes=round(moved), flops=round(timed.flops))
+        workgroups = math.prod(info.workgroups)
+        ceiling_pct = bottlenecks.bandwidth_ceiling_pct(node, workgroups, timed.hardware)
+        return bottlenecks.classify(node, cost, workgroups, ceiling_pct)
+
     def _group(self, keys: Sequence[_Key]) -> dict[_Key, _Sum]:
         groups: dict[_Key, _Sum] = defaultdict(_Sum)
         for key, timed in zip(keys, self._timed, strict=True):
@@ -146,19 +229,25 @@ class DispatchTables:
 
 
 def _timed(
-    graph: Graph, recording: Recording, totals: RecordingTotals, stage_samples: int
+    graph: Graph, recording: Recording, totals: RecordingTotals, stage_samples: float
 ) -> Iterator[_Timed]:
     """A node that several dispatches cover has its bytes divided by their times."""
     times = list(zip(recording.dispatches, totals.dispatch_ns, strict=True))
     node_ns: Counter[int] = Counter()
     for info, total_ns in times:
         node_ns.update(dict.fromkeys(info.nodes, total_ns))
-    extents = _mean_extents(totals)
-    # A step tells only its longest sequence's depth, which is not how much KV cache it read.
-    is_batched = totals.sequences > totals.samples
+    extents, is_batched = mean_extents(totals, totals.samples), totals.sequences > totals.samples
+    placement = recording.placement
+    hardware = placement.hardware if placement else HardwareInfo()
+    is_cpu = bool(placement and placement.device == "cpu")
     seen: Counter[DispatchInfo] = Counter()
-    for info, total_ns in times:
+    for (info, total_ns), spread in zip(times, totals.spreads, strict=True):
         seen[info] += 1
+        shares = [
+            (node, graph.cost(node, extents), total_ns / max(1, node_ns[node]))
+            for node in info.nodes
+        ]
+        is_on_device = is_cpu or info.domain is not ExecDomain.CPU_HOST
         yield _Timed(
             stage=recording.stage,
             worker=totals.worker,
@@ -166,27 +255,17 @@ def _timed(
             occurrence=seen[info],
             samples=totals.samples,
             total_ns=total_ns,
+            spread=spread,
             stage_samples=stage_samples,
-            node_bytes={
-                node: graph.cost(node, extents).total_bytes * total_ns / max(1, node_ns[node])
-                for node in info.nodes
-            },
-            has_known_bytes=not (is_batched and any(_reads_state(graph, x) for x in info.nodes)),
+            node_bytes={node: cost.total_bytes * share for node, cost, share in shares},
+            flops=sum(cost.flops * share for _, cost, share in shares),
+            has_known_cost=all(
+                is_cost_known(graph, node, extents, is_batched=is_batched) for node in info.nodes
+            ),
+            hardware=hardware,
+            peak_gbps=hardware.bandwidth_gbps if is_on_device else 0,
+            launch_ns=recording.launch_ns,
         )
-
-
-def _mean_extents(totals: RecordingTotals) -> Extents:
-    return {
-        "tokens": round(totals.tokens / totals.samples),
-        "sampled": round(totals.sequences / totals.samples),
-        "slots": round(totals.depth / totals.samples),
-    }
-
-
-def _reads_state(graph: Graph, node_id: int) -> bool:
-    node = graph.nodes[node_id]
-    only_read = (graph.buffers[name] for name in node.inputs if name not in node.outputs)
-    return any(buffer.kind is BufferKind.STATE for buffer in only_read)
 
 
 def _fractions(weights: Mapping[int, float]) -> dict[int, float]:

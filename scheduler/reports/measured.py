@@ -1,7 +1,12 @@
 """The `measured` section of a report. The fields are its keys."""
 
-from lahar.protocol.graph import ExecDomain, HardwareInfo
+from typing import Literal
+
+from lahar.protocol.graph import BottleneckKind, ExecDomain, HardwareInfo
 from lahar.protocol.values import Frozen
+from lahar.scheduler.reports.tracing import Kind
+
+_KINDS = {"gpu": "GPU kernels", "gpu_idle": "GPU idle", "host": "NumPy", "worker": "host work"}
 
 
 class DispatchTime(Frozen):
@@ -15,10 +20,19 @@ class DispatchTime(Frozen):
     threads_per_workgroup: int
     samples: int
     mean_ns: float
+    p50_ns: float
+    p99_ns: float
     ns_per_step: float
     """Less than `mean_ns` if only some of the phase's shapes of step have this dispatch."""
     share_pct: float
     achieved_gbps: float | None
+    achieved_gflops: float | None
+    peak_gbps: float | None
+    peak_gflops: float | None
+    bandwidth_pct: float | None
+    compute_pct: float | None
+    bottleneck: BottleneckKind
+    static_bottleneck: BottleneckKind | None
 
 
 class KernelTime(Frozen):
@@ -28,6 +42,12 @@ class KernelTime(Frozen):
     ns_per_step: float
     share_pct: float
     achieved_gbps: float | None
+    achieved_gflops: float | None
+    bandwidth_pct: float | None
+    compute_pct: float | None
+    p50_ns_per_step: float
+    error_ns: float
+    """Of `p50_ns_per_step`."""
 
 
 class LayerTime(Frozen):
@@ -57,6 +77,46 @@ class WorkerTime(Frozen):
         return (self.gpu_ns_per_step or 0) + self.host_ns_per_step + self.untimed_ns_per_step
 
 
+class PartTime(Frozen):
+    kind: Kind
+    worker: str | None
+    """None is the scheduler or the client."""
+    to: str | None
+    """The far end of a wire, where None is the scheduler."""
+    ns_per_gap: float
+    error_ns: float
+    share_pct: float
+    hidden_ns_per_gap: float
+
+    @property
+    def label(self) -> str:
+        return part_label(self.kind, self.worker, self.to)
+
+
+def part_label(kind: Kind, worker: str | None, to: str | None) -> str:
+    if kind == "wire":
+        return f"wire {worker or 'scheduler'} → {to or 'scheduler'}"
+    return f"{_KINDS.get(kind, kind)} {worker or ''}".strip()
+
+
+class Gaps(Frozen):
+    """The times between results, and what their critical path was doing."""
+
+    clock: Literal["client", "scheduler"]
+    count: int
+    explained: int
+    """Those whose parts add up to within 5% of them."""
+    counted: int
+    """Those that the fields below describe."""
+    is_warm: bool
+    mean_ns: float
+    error_ns: float
+    p50_ns: float
+    p99_ns: float
+    unexplained_ns_per_gap: float
+    parts: tuple[PartTime, ...]
+
+
 class PhaseTime(Frozen):
     steps: int
     tokens: int
@@ -75,6 +135,10 @@ class PhaseTime(Frozen):
     layers: tuple[LayerTime, ...]
     kernels: tuple[KernelTime, ...]
     dispatches: tuple[DispatchTime, ...]
+    gaps: Gaps | None
+    critical_nodes: tuple[int, ...]
+    sampling_extra_ns: float | None
+    sampling_overhead_pct: float | None
 
 
 class PlacedStage(Frozen):
@@ -87,7 +151,30 @@ class PlacedStage(Frozen):
     weight_bytes: int
 
 
+class ClockOffset(Frozen):
+    clock: Literal["worker", "gpu"]
+    worker: str
+    offset_ns: int
+    uncertainty_ns: int
+
+
+class Finding(Frozen):
+    kind: str
+    phase: str
+    worker: str | None
+    at_stake_ns: int
+    ns_per_gap: float
+    share_pct: float
+    title: str
+    advice: str
+
+
 class Measured(Frozen):
     load_ns: int | None
     stages: tuple[PlacedStage, ...]
     phases: dict[str, PhaseTime]
+    findings: tuple[Finding, ...]
+    clocks: tuple[ClockOffset, ...]
+    reloads: int
+    reload_ns: int
+    missing_steps: int

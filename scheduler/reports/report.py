@@ -2,18 +2,24 @@
 
 import math
 from collections import Counter
-from os import PathLike
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from lahar.protocol.errors import GraphError, LaharError
-from lahar.protocol.graph import ExecDomain, Graph, GraphAnalysis, dot_text
+from lahar.protocol.errors import GraphError
+from lahar.protocol.graph import ExecDomain, Graph, GraphAnalysis
 from lahar.protocol.graph.analysis import analyze
-from lahar.protocol.graph.text import json_text
 from lahar.protocol.timing import DispatchInfo, StagePlacement
 from lahar.scheduler.reports.dispatches import DispatchTables
-from lahar.scheduler.reports.measured import Measured, PhaseTime, PlacedStage, WorkerTime
+from lahar.scheduler.reports.findings import findings
+from lahar.scheduler.reports.measured import (
+    ClockOffset,
+    Measured,
+    PhaseTime,
+    PlacedStage,
+    WorkerTime,
+)
 from lahar.scheduler.reports.measurements import Measurements, PhaseTotals, Recording
+from lahar.scheduler.reports.paths import critical_nodes, gaps_of
 
 _PHASES = ("prefill", "decode", "graph")
 _NS_PER_S = 1e9
@@ -21,22 +27,7 @@ _NS_PER_S = 1e9
 
 def build_report(graph: Graph, measurements: Measurements) -> dict[str, Any]:
     """The content of `report.json`."""
-    return _report(analyze_as_run(graph, measurements), measure(graph, measurements))
-
-
-def write_reports(folder: str | PathLike[str], graph: Graph, measurements: Measurements) -> None:
-    """Writes `report.json` and `graph.dot`, making the folder if need be."""
-    analysis = analyze_as_run(graph, measurements)
-    files = {
-        "report.json": json_text(_report(analysis, measure(graph, measurements))),
-        "graph.dot": dot_text(analysis),
-    }
-    try:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for name, text in files.items():
-            Path(folder, name).write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise LaharError(f"cannot write reports to {folder}: {error.strerror}") from None
+    return report_of(analyze_as_run(graph, measurements), measure(graph, measurements))
 
 
 def analyze_as_run(graph: Graph, measurements: Measurements) -> GraphAnalysis:
@@ -54,15 +45,30 @@ def analyze_as_run(graph: Graph, measurements: Measurements) -> GraphAnalysis:
 
 def measure(graph: Graph, measurements: Measurements) -> Measured:
     _check_nodes_exist(graph, measurements)
-    phases = measurements.phases
+    ran, clocks = measurements.phases, measurements.clocks
+    stages = _stages(measurements)
+    phases = {name: _phase(graph, stages, ran[name]) for name in _PHASES if name in ran}
     return Measured(
-        load_ns=measurements.placed.load_ns if measurements.placed else None,
-        stages=tuple(_placed_stage(stage) for stage in _stages(measurements)),
-        phases={name: _phase(graph, phases[name]) for name in _PHASES if name in phases},
+        load_ns=measurements.load_ns,
+        stages=tuple(_placed_stage(stage) for stage in stages),
+        phases=phases,
+        findings=findings(graph, measurements, phases),
+        clocks=tuple(
+            ClockOffset(
+                clock="gpu" if clock.kind == "gpu" else "worker",
+                worker=clock.worker,
+                offset_ns=clocks.offsets_ns[clock],
+                uncertainty_ns=uncertainty_ns,
+            )
+            for clock, uncertainty_ns in clocks.uncertainties_ns.items()
+        ),
+        reloads=measurements.reloads,
+        reload_ns=measurements.reload_ns,
+        missing_steps=measurements.missing_steps,
     )
 
 
-def _report(analysis: GraphAnalysis, measured: Measured) -> dict[str, Any]:
+def report_of(analysis: GraphAnalysis, measured: Measured) -> dict[str, Any]:
     return analysis.to_dict() | {"measured": measured.model_dump(mode="json")}
 
 
@@ -75,9 +81,7 @@ def _nodes(stage: StagePlacement) -> list[int]:
 
 
 def _check_nodes_exist(graph: Graph, measurements: Measurements) -> None:
-    placed = (node for stage in _stages(measurements) for node in _nodes(stage))
-    run = (node for each in measurements.recordings for x in each.dispatches for node in x.nodes)
-    if (highest := max((*placed, *run), default=-1)) >= graph.node_count():
+    if (highest := measurements.highest_node) >= graph.node_count():
         raise GraphError(f"the timings are of another graph: {graph.name!r} has no node {highest}")
 
 
@@ -111,7 +115,7 @@ def _placed_stage(stage: StagePlacement) -> PlacedStage:
     )
 
 
-def _phase(graph: Graph, totals: PhaseTotals) -> PhaseTime:
+def _phase(graph: Graph, stages: Sequence[StagePlacement], totals: PhaseTotals) -> PhaseTime:
     steps = totals.steps
     workers = tuple(
         WorkerTime(
@@ -127,6 +131,7 @@ def _phase(graph: Graph, totals: PhaseTotals) -> PhaseTime:
     running_ns = totals.wall_ns - totals.setup_ns
     remainder_ns = running_ns / steps - sum(worker.ns_per_step for worker in workers)
     tables = DispatchTables(graph, totals.recordings)
+    extra_ns = totals.gaps.sampling_extra_ns
     return PhaseTime(
         steps=steps,
         tokens=totals.tokens,
@@ -143,6 +148,12 @@ def _phase(graph: Graph, totals: PhaseTotals) -> PhaseTime:
         layers=tables.layers(),
         kernels=tables.kernels(),
         dispatches=tables.dispatches(),
+        gaps=gaps_of(totals.gaps, list(totals.workers)),
+        critical_nodes=critical_nodes(graph, tables.node_ns(), stages, totals.gaps),
+        sampling_extra_ns=extra_ns,
+        sampling_overhead_pct=100 * extra_ns * totals.sampled_steps / running_ns
+        if extra_ns is not None and running_ns
+        else None,
     )
 
 

@@ -1,7 +1,7 @@
 """Reports for a terminal. Every string becomes a `Text`, so that rich reads no markup in names."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -11,13 +11,20 @@ from rich.text import Text
 
 from lahar.protocol.graph import Graph, GraphAnalysis, HardwareInfo
 from lahar.protocol.graph.text import printable
-from lahar.scheduler.reports.measured import Measured, PhaseTime
+from lahar.scheduler.reports import words
+from lahar.scheduler.reports.comparison import Change, Comparison
+from lahar.scheduler.reports.measured import Finding, Gaps, Measured, PhaseTime
 from lahar.scheduler.reports.measurements import Measurements
 from lahar.scheduler.reports.report import measure
 from lahar.scheduler.reports.units import counted, duration, figure, flops, size
 
-_KERNELS_SHOWN = {"prefill": 2, "decode": 5, "graph": 8}
+_KERNELS_SHOWN = {"prefill": 2, "decode": 4, "graph": 8}
+_FINDINGS_SHOWN = 3
+_CHANGES_SHOWN = 16
 _BAR_WIDTH = 20
+_LEAST_PART_PCT = 2
+_LEAST_PHASE_SHARE = 0.2
+_VERDICT_STYLES = {"slower": "red", "faster": "green"}
 
 
 def summary(graph: Graph, measurements: Measurements) -> RenderableType:
@@ -26,12 +33,18 @@ def summary(graph: Graph, measurements: Measurements) -> RenderableType:
     parts: list[RenderableType] = [_heading("Where the time went", graph.name)]
     if measured.load_ns is not None:
         parts.append(_load(measured, measured.load_ns))
-    for name, phase in measured.phases.items():
-        parts.append(_heading(name.capitalize(), _speed(phase)))
-        parts.append(Padding.indent(_breakdown(phase, _KERNELS_SHOWN[name]), 2))
+    parts += map(_text, words.caveats(measured))
     if not measured.phases:
-        parts.append(_text("No step ran."))
-    return Group(*parts)
+        return Group(*parts, _text("No step ran."))
+    *_, last = phases = measured.phases.values()
+    total_ns = sum(phase.wall_ns - phase.setup_ns for phase in phases)
+    for name, phase in measured.phases.items():
+        parts.append(_heading(name.capitalize(), words.speed(phase)))
+        if phase is last or phase.wall_ns - phase.setup_ns >= _LEAST_PHASE_SHARE * total_ns:
+            parts.append(Padding.indent(_breakdown(phase, _KERNELS_SHOWN[name]), 2))
+    notes = (words.verdict(last), *words.accuracy(last), words.clock_accuracy(measured))
+    parts.append(Padding.indent(Text(" ".join(filter(None, notes)), "dim"), 2))
+    return Group(*parts, *_findings(measured.findings))
 
 
 def _load(measured: Measured, load_ns: int) -> Text:
@@ -43,63 +56,102 @@ def _load(measured: Measured, load_ns: int) -> Text:
     return line
 
 
-def _speed(phase: PhaseTime) -> str:
-    steps = f"{counted(phase.steps, 'step')} of {duration(phase.ns_per_step)}"
-    parts = [f"{counted(phase.tokens, 'token')} in {steps}" if phase.tokens else steps]
-    if phase.tokens_per_s:
-        parts.insert(0, f"{figure(phase.tokens_per_s)} tokens/s")
-    if phase.setup_ns:
-        parts.append(f"plus {duration(phase.setup_ns)} setup")
-    return ", ".join(parts)
+def _breakdown(phase: PhaseTime, kernels_shown: int) -> RenderableType:
+    parts: list[RenderableType] = []
+    if gaps := phase.gaps:
+        table = _grid()
+        for label, ns in _path_parts(gaps):
+            share = ns / gaps.mean_ns if gaps.mean_ns else 0
+            bar = ProgressBar(1, share, _BAR_WIDTH, complete_style="cyan", finished_style="cyan")
+            table.add_row(_text(label), _text(duration(ns)), _text(f"{round(100 * share)}%"), bar)
+        if hidden_ns := sum(part.hidden_ns_per_gap for part in gaps.parts):
+            table.add_row(_text("hidden by overlap"), _text(duration(hidden_ns)))
+        parts += [Text(words.gap_lengths(gaps), "dim"), table]
+    if phase.kernels:
+        table = _grid()
+        for kernel in phase.kernels[:kernels_shown]:
+            detail = f"{figure(kernel.dispatches_per_step)} a step"
+            if kernel.achieved_gbps is not None:
+                detail += f", {figure(kernel.achieved_gbps)} GB/s"
+            cells = (kernel.kernel, duration(kernel.ns_per_step), f"{kernel.share_pct:.0f}%")
+            table.add_row(*map(_text, (*cells, detail)))
+        title = f"Top kernels, {phase.sampled_steps:,} of {counted(phase.steps, 'step')}"
+        parts += [Text(title, "dim"), table]
+    return Group(*parts)
 
 
-def _breakdown(phase: PhaseTime, kernels_shown: int) -> Table:
-    table = Table.grid(
+def _grid() -> Table:
+    return Table.grid(
         Column(width=32, no_wrap=True),
         Column(width=8, justify="right", no_wrap=True),
         Column(width=4, justify="right", no_wrap=True),
         Column(no_wrap=True),
         padding=(0, 2),
     )
-    for label, ns in _step_parts(phase):
-        share = ns / phase.ns_per_step if phase.ns_per_step else 0
-        bar = ProgressBar(1, share, _BAR_WIDTH, complete_style="cyan", finished_style="cyan")
-        table.add_row(_text(label), _text(duration(ns)), _text(f"{share:.0%}"), bar)
-    if phase.overlap_ns_per_step:
-        table.add_row(_text("hidden by overlap"), _text(duration(phase.overlap_ns_per_step)))
-    if phase.kernels:
-        title = f"Top kernels, {phase.sampled_steps:,} of {counted(phase.steps, 'step')}"
-        table.add_row(_text(title), style="dim")
-    for kernel in phase.kernels[:kernels_shown]:
-        detail = f"{figure(kernel.dispatches_per_step)} a step"
-        if kernel.achieved_gbps is not None:
-            detail += f", {figure(kernel.achieved_gbps)} GB/s"
-        cells = (f"  {kernel.kernel}", duration(kernel.ns_per_step), f"{kernel.share_pct:.0f}%")
-        table.add_row(*map(_text, (*cells, detail)))
-    return table
 
 
-def _step_parts(phase: PhaseTime) -> Iterator[tuple[str, float]]:
-    for worker in phase.workers:
-        if worker.gpu_ns_per_step is not None:
-            yield f"GPU      {worker.worker}", worker.gpu_ns_per_step
-        if worker.host_ns_per_step:
-            yield f"host     {worker.worker}", worker.host_ns_per_step
-        if worker.untimed_ns_per_step:
-            yield f"untimed  {worker.worker}", worker.untimed_ns_per_step
-    if not phase.overlap_ns_per_step:
-        yield "other    wire, queueing, Python", phase.other_ns_per_step
+def _path_parts(gaps: Gaps) -> Iterator[tuple[str, float]]:
+    small = [part for part in gaps.parts if part.share_pct < _LEAST_PART_PCT]
+    yield from ((part.label, part.ns_per_gap) for part in gaps.parts if part not in small)
+    if count := sum(part.ns_per_gap != 0 for part in small):
+        yield counted(count, "smaller part"), sum(part.ns_per_gap for part in small)
+    yield "unexplained", gaps.unexplained_ns_per_gap
+
+
+def _findings(findings: Sequence[Finding]) -> Iterator[RenderableType]:
+    if not findings:
+        yield _heading("Findings", words.NO_FINDINGS)
+        return
+    yield Text("Findings", "bold")
+    table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 1))
+    for rank, finding in enumerate(findings[:_FINDINGS_SHOWN], 1):
+        text = _text(f"{finding.title} ({finding.share_pct:.0f}% of {finding.phase}).")
+        if rank == 1:
+            text.append(f" {printable(finding.advice)}", "dim")
+        table.add_row(f"{rank}.", text)
+    yield Padding.indent(table, 2)
+
+
+def comparison_summary(comparison: Comparison) -> RenderableType:
+    """The whole gap of each phase, and whatever changed beyond noise."""
+    parts: list[RenderableType] = []
+    for name, phase in comparison.phases.items():
+        table = Table(
+            Column(name.capitalize(), overflow="fold"),
+            *(Column(x, justify="right", no_wrap=True) for x in ("Before", "After", "Noise")),
+            Column("Change", no_wrap=True),
+            box=None,
+            pad_edge=False,
+        )
+        shown = [x for x in phase.changes if x.table == "gap" or x.verdict in _VERDICT_STYLES]
+        for change in shown[:_CHANGES_SHOWN]:
+            label = f"kernel {change.name}" if change.table == "kernel" else change.name
+            times = map(duration, (change.before_ns, change.after_ns))
+            cells = (label, *times, f"±{duration(change.noise_ns)}")
+            table.add_row(*map(_text, cells), _verdict(change))
+        parts.append(table)
+        sizes = figure(phase.tokens_per_step_before), figure(phase.tokens_per_step_after)
+        if sizes[0] != sizes[1]:
+            parts.append(Text("Tokens a step went from {} to {}.".format(*sizes), "dim"))
+        parts.append(Text())
+    return Group(*parts[:-1])
+
+
+def _verdict(change: Change) -> Text:
+    if style := _VERDICT_STYLES.get(change.verdict):
+        return Text(f"{duration(abs(change.after_ns - change.before_ns))} {change.verdict}", style)
+    return Text("within noise" if change.verdict == "same" else "too few samples", "dim")
 
 
 def analysis_summary(analysis: GraphAnalysis) -> RenderableType:
     """A graph's shape, cost and hotspots."""
     facts = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
-    for label, fact in _facts(analysis):
+    for label, fact in analysis_facts(analysis):
         facts.add_row(_text(label), _text(fact))
     return Group(facts, Text(), _hotspots(analysis)) if analysis.hotspots else facts
 
 
-def _facts(analysis: GraphAnalysis) -> Iterator[tuple[str, str]]:
+def analysis_facts(analysis: GraphAnalysis) -> Iterator[tuple[str, str]]:
     yield "Graph", analysis.name
     yield "Size", f"{counted(analysis.node_count, 'node')}, {counted(analysis.edge_count, 'edge')}"
     if not analysis.nodes:

@@ -2,7 +2,9 @@
 
 import json
 import queue
+import re
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from os import PathLike
@@ -22,6 +24,7 @@ MAX_BACKLOG_BYTES = 16 * 2**20
 _BATCH_BYTES = 2**16
 _CLOSING_S = 5
 _LINE_START = b'{"event":'
+_STEP_START = re.compile(rb'\{"event":"step","program":(\d{1,19}),')
 
 
 class TimingLog:
@@ -111,11 +114,21 @@ def _as_line(_logger: object, _method: str, fields: Mapping[str, Any]) -> bytes:
 def read_timing_log(path: str | PathLike[str]) -> Iterator[TimingEvent]:
     """Streams a log's events, skipping lines that a crash cut. Raises `LaharError` on others."""
     events: TypeAdapter[TimingEvent] = TypeAdapter(TimingEvent)
+    for number, line in enumerate(_lines(path), 1):
+        if event := _parse(events, line, f"{path}, line {number},"):
+            yield event
+
+
+def last_program(path: str | PathLike[str]) -> int | None:
+    """The last to run a step. It parses only the start of each line, which is far quicker."""
+    last = deque(filter(None, map(_STEP_START.match, _lines(path))), maxlen=1)
+    return int(last[0][1]) if last else None
+
+
+def _lines(path: str | PathLike[str]) -> Iterator[bytes]:
     try:
         with Path(path).open("rb") as file:
-            for number, line in enumerate(iter(partial(file.readline, MAX_LINE_BYTES), b""), 1):
-                if event := _parse(events, line, f"{path}, line {number},"):
-                    yield event
+            yield from iter(partial(file.readline, MAX_LINE_BYTES), b"")
     except OSError as error:
         raise LaharError(f"cannot read {path}: {error.strerror}") from None
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+_MAX_LISTED = 3
+
 
 def figure(value: float) -> str:
     """Three significant digits, or the whole part if that is longer."""
@@ -9,7 +11,7 @@ def figure(value: float) -> str:
 
 
 def duration(ns: float) -> str:
-    return _scaled(ns, ("ns", "µs", "ms", "s"))
+    return "-" * (ns < 0) + _scaled(abs(ns), ("ns", "µs", "ms", "s"))
 
 
 def size(count: float) -> str:
@@ -21,7 +23,14 @@ def flops(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    plural = "es" if noun.endswith("ch") else "s"
+    return f"{count:,} {noun}{'' if count == 1 else plural}"
+
+
+def listed(names: Sequence[str]) -> str:
+    if len(names) > _MAX_LISTED:
+        return f"{', '.join(names[: _MAX_LISTED - 1])} and {len(names) - _MAX_LISTED + 1:,} more"
+    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
 
 
 def _scaled(value: float, units: Sequence[str]) -> str:

@@ -32,18 +32,22 @@ class Flight:
     issued_ns: int
     outputs: dict[str, Array] = field(default_factory=dict)
     spans: dict[int, StageSpan] = field(default_factory=dict)
+    returned_ns: dict[int, int] = field(default_factory=dict)
 
     def timed(self, program: int) -> StepTimed:
+        stages = sorted(self.spans)
         return StepTimed(
             program=program,
             step=self.step,
             phase=self.phase,
             tokens=sum(run.count for run in self.runs),
             sequences=len(self.runs),
+            sampled=sum(run.sampled for run in self.runs),
             depth=max(run.position + run.count for run in self.runs),
             issued_ns=self.issued_ns,
             finished_ns=time.monotonic_ns(),
-            stages=tuple(span for _, span in sorted(self.spans.items())),
+            stages=tuple(self.spans[stage] for stage in stages),
+            returned_ns=tuple(self.returned_ns[stage] for stage in stages),
         )
 
 
@@ -89,6 +93,7 @@ class Pipeline:
     def stage_done(self, done: m.StageDone) -> Flight | None:
         """The step, if this was its last stage."""
         flight = self._flights[done.step]
+        flight.returned_ns[done.stage] = time.monotonic_ns()
         flight.outputs |= done.outputs
         flight.spans[done.stage] = done.span
         return self._flights.pop(done.step) if len(flight.spans) == len(self._stages) else None

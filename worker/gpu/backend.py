@@ -9,6 +9,7 @@ from dataclasses import replace
 from lahar.protocol.graph import Buffer, HardwareInfo
 from lahar.protocol.messages import DeviceReport
 from lahar.protocol.steps import Limits
+from lahar.worker.gpu.ceilings import Ceilings
 from lahar.worker.gpu.probes import bandwidth_gbps, fragments_work
 from lahar.worker.gpu.segment import GpuSegment
 from lahar.worker.gpu.store import GpuStore, Uploader
@@ -27,6 +28,7 @@ class Gpu:
         self.device = device
         self.tuner = Tuner(device.info)
         self.bandwidth_gbps = bandwidth_gbps(device)
+        self.ceilings = Ceilings.of(device)
 
     def untuned(self) -> "Gpu":
         """The same device, for work that is not worth measuring."""

@@ -40,7 +40,7 @@ def bandwidth_gbps(device: Device) -> float:
         with Recording(device, [read] * passes) as reads:
             deadline = time.monotonic() + seconds
             while len(times_ns) < _FEWEST_RUNS or time.monotonic() < deadline:
-                times_ns.append(_time_ns(reads))
+                times_ns.append(time_ns(reads))
     measured = round(passes * size / min(times_ns), 2)
     write_cached(cache_name, str(measured).encode())
     return measured
@@ -62,7 +62,7 @@ def fragments_work(device: Device) -> bool:
         return np.array_equal(result.view().view(np.float32), expected.reshape(-1))
 
 
-def _time_ns(recording: Recording) -> int:
+def time_ns(recording: Recording) -> int:
     started_ns = time.monotonic_ns()
     recording.run()
     return sum(recording.intervals_ns()) or time.monotonic_ns() - started_ns

@@ -13,6 +13,7 @@ import trio
 from lahar.protocol.graph import Buffer
 from lahar.protocol.graph.tensor_types import NUMPY_TYPES
 from lahar.protocol.steps import Limits
+from lahar.protocol.timing import GpuRun
 from lahar.worker.gpu.store import GpuStore
 from lahar.worker.jobs import Finish, Job, Section
 from lahar.worker.kernels.attention import can_tile
@@ -110,12 +111,16 @@ class GpuSegment:
             replay = await trio.to_thread.run_sync(self._record, key, slot, job)
             job.setup_ns += time.monotonic_ns() - started_ns
         self._fill(replay.plan, replay.upload, shape, job)
+        submitted_ns = time.monotonic_ns()
         replay.recording.submit()
-        return partial(self._finish, job, key, slot, replay)
+        return partial(self._finish, job, key, slot, replay, submitted_ns)
 
-    async def _finish(self, job: Job, key: _Key, slot: _Slot, replay: _Replay) -> None:
+    async def _finish(
+        self, job: Job, key: _Key, slot: _Slot, replay: _Replay, submitted_ns: int
+    ) -> None:
         while not replay.recording.wait(self._wait_slice_ns):
             await trio.lowlevel.checkpoint()
+        signalled_ns = time.monotonic_ns()
         extents, download = job.extents, replay.download.view()
         for name in key[1]:
             buffer = self._buffers[name]
@@ -124,7 +129,9 @@ class GpuSegment:
                 data.view(NUMPY_TYPES[buffer.type]).reshape(buffer.sized(extents)).copy()
             )
         if intervals_ns := replay.recording.intervals_ns():
-            job.gpu_ns = (job.gpu_ns or 0) + sum(intervals_ns)
+            began_ns, gpu_ns = replay.recording.began_ns(), sum(intervals_ns)
+            job.gpu_ns = (job.gpu_ns or 0) + gpu_ns
+            job.gpu_runs.append(GpuRun(submitted_ns, began_ns, began_ns + gpu_ns, signalled_ns))
             if job.timed:
                 job.dispatch_ns += intervals_ns[1:-1]
                 job.dispatches += replay.plan.infos

@@ -1,22 +1,38 @@
 """`lahar graph` and `lahar analyze`."""
 
+from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
+from pydantic import ValidationError
 from rich.console import Console
 from typer import Argument, Option
 
 from lahar.cli import options
-from lahar.protocol.graph import dot_text
+from lahar.protocol.errors import LaharError, explain
+from lahar.protocol.graph import GraphAnalysis, HardwareInfo, dot_text
 from lahar.scheduler.models import Model
 from lahar.scheduler.reports import analysis_summary, read_graph
+from lahar.scheduler.reports.page_data import analysis_page
 
 
 class Format(StrEnum):
     TEXT = "text"
     JSON = "json"
     DOT = "dot"
+    HTML = "html"
+
+
+_WRITERS: dict[Format, Callable[[GraphAnalysis], str]] = {
+    Format.JSON: GraphAnalysis.to_json,
+    Format.DOT: dot_text,
+    Format.HTML: analysis_page,
+}
+
+
+def _what_if(metavar: str, help: str) -> object:
+    return Option(metavar=metavar, min=0, help=help, show_default="the file's")
 
 
 def graph(
@@ -39,10 +55,20 @@ def analyze(
         Path, Argument(metavar="F", help="A saved graph, a report.json, or a ZINC graph report.")
     ],
     format: Annotated[Format, Option(help="What to print.")] = Format.TEXT,
+    bandwidth: Annotated[float | None, _what_if("GB/S", "Assume this memory bandwidth.")] = None,
+    compute_units: Annotated[int | None, _what_if("N", "Assume this many compute units.")] = None,
+    wave_size: Annotated[int | None, _what_if("N", "Assume this many threads a wave.")] = None,
 ) -> None:
     """Find a graph's critical path, hotspots and likely bottlenecks, without running it."""
-    analysis = read_graph(path).analyze()
+    found = read_graph(path)
+    figures = {"bandwidth_gbps": bandwidth, "compute_units": compute_units, "wave_size": wave_size}
+    given = {name: value for name, value in figures.items() if value is not None}
+    try:
+        found.set_hardware_context(HardwareInfo.model_validate(vars(found.hardware) | given))
+    except ValidationError as error:
+        raise LaharError(explain(error)) from None
+    analysis = found.analyze()
     if format is Format.TEXT:
         Console().print(analysis_summary(analysis))
     else:
-        print(analysis.to_json() if format is Format.JSON else dot_text(analysis), end="")
+        print(_WRITERS[format](analysis), end="")

@@ -101,6 +101,7 @@ async def _answer(
             )
             async for token in generation:
                 arrivals_ns.append(time.monotonic_ns() - asked_ns)
+                timings.result_read()
                 tokens.append(token)
                 pieces.append(stream.push(token))
                 if generation.finish_reason:

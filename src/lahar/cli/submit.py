@@ -59,9 +59,10 @@ def submit(
             open_session(where) as session,
             session.loaded(graph, model, timings, context=room, step_tokens=tokens) as program,
         ):
-            for _ in range(repeat - 1):
-                await program.step(arrays)
-            return await program.step(arrays)
+            for _ in range(repeat):
+                outputs = await program.step(arrays)
+                timings.result_read()
+            return outputs
 
     outputs = trio.run(run_steps)
     if out:

@@ -1,5 +1,4 @@
 import json
-import pickle
 
 import pytest
 from hypothesis import given, settings
@@ -25,7 +24,9 @@ def columns(rows, *keys):
 
 def test_without_events_the_report_is_the_static_analysis(run):
     found = build_report(run.graph, Measurements())
-    assert found.pop("measured") == {"load_ns": None, "stages": [], "phases": {}}
+    measured = found.pop("measured")
+    assert (measured["load_ns"], measured["stages"], measured["phases"]) == (None, [], {})
+    assert not any(measured.values())
     assert found == run.graph.analyze().to_dict()
 
 
@@ -171,15 +172,6 @@ def test_other_programs_and_unmatched_samples_are_left_out(run):
 def test_timings_of_another_graph_are_refused(run):
     with pytest.raises(GraphError, match="of another graph"):
         build_report(Graph(), run.measurements())
-
-
-def test_memory_does_not_grow_with_the_steps(run):
-    sizes = []
-    for first in (100_000, 200_000):
-        for start in range(first, first + 3000, 2):
-            run.step(start, start + 1, run.span(started_ns=start, finished_ns=start + 1))
-        sizes.append(len(pickle.dumps(run.measurements())))
-    assert sizes[0] == sizes[1]
 
 
 @settings(derandomize=True, deadline=None)

@@ -6,6 +6,7 @@ from rich.console import Console
 from lahar.protocol.graph import Graph, HardwareInfo
 from lahar.scheduler.reports import Measurements, analysis_summary, summary
 from lahar.scheduler.reports.units import duration
+from support.timings import US, Simulation, Worker
 
 MARKUP = "[/b]:cat:\x1b[2J\n"
 SHOWN = "[/b]:cat:\\x1b[2J\\n"
@@ -17,27 +18,30 @@ def lines(renderable):
     return [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
 
 
-def test_the_summary_says_where_the_time_went(run):
-    run.record(0, *(run.dispatch(f"kernel_{index}", 0) for index in range(8)))
-    first = run.span(gpu_ns=2_000_000, recording=0, dispatch_ns=(10,) * 7 + (30,))
-    last = run.span(1, gpu_ns=1_000_000, host_ns=600_000)
-    cold = first.model_copy(update={"setup_ns": 10**9})
-    run.step(0, 1_010_000_000, cold, last, phase="prefill", tokens=20)
-    run.step(1_010_000_000, 1_014_000_000, first, last)
-
-    shown = lines(summary(run.graph, run.measurements()))
+def test_the_summary_says_where_the_time_went():
+    simulation = Simulation(
+        [Worker("a", link_ns=1000 * US), Worker("b", link_ns=2000 * US)], steps=41
+    )
+    shown = [x.rstrip("━╸ ") for x in lines(summary(simulation.graph, simulation.measurements()))]
     assert len(shown) <= 22
-    assert shown[1] == "Load: 1.5 s for 512 B on 2 workers (card 0, card 1)"
-    assert shown[2] == "Prefill: 2,000 tokens/s, 20 tokens in 1 step of 10 ms, plus 1 s setup"
-    decode = shown.index("Decode: 250 tokens/s, 1 token in 1 step of 4 ms")
-    assert [line.rstrip("━╸ ") for line in shown[decode + 1 : decode + 7]] == [
-        "GPU w0 2 ms 50%",
-        "GPU w1 1 ms 25%",
-        "host w1 600 µs 15%",
-        "other wire, queueing, Python 400 µs 10%",
-        "Top kernels, 1 of 1 step",
-        "kernel_7 30 ns 30% 1 a step, 3.2 GB/s",
+    assert shown[1:13] == [
+        "Load: 1 s for 33.6 MB on 2 workers (card of a, card of b)",
+        "Decode: 139 tokens/s, 41 tokens in 41 steps of 7.2 ms, plus 2 ns setup",
+        "40 warm gaps of 7.21 ms at the client (p50 7.21 ms, p99 7.21 ms)",
+        "GPU kernels a 2 ms 28%",
+        "wire a → b 2 ms 28%",
+        "GPU kernels b 2 ms 28%",
+        "wire b → a 1 ms 14%",
+        "6 smaller parts 210 µs 3%",
+        "unexplained 0 ns 0%",
+        "hidden by overlap 500 µs",
+        "Top kernels, 11 of 41 steps",
+        "matmul 4 ms 100% 8 a step, 8.4 GB/s",
     ]
+    text = " ".join(shown)
+    assert "Spans explain 41 of 41 gaps to within 5%." in text
+    assert "11 of 41 steps timed each dispatch, which cost each 16 µs" in text
+    assert "Findings 1. The link from a to b takes" in text
 
 
 def test_a_run_without_steps_or_time_has_a_summary(run):
@@ -51,7 +55,11 @@ def test_names_stay_text(make_run):
     run.graph.apply("copy", "x", name=MARKUP)
     run.record(0, run.dispatch(MARKUP, 0))
     run.sample(0, 5)
-    assert "".join(lines(summary(run.graph, run.measurements()))).count(SHOWN) == 3
+    assert "".join(lines(summary(run.graph, run.measurements()))).count(SHOWN) == 2
+    slowed = Simulation([Worker(MARKUP, layer_ns=5000 * US, link_ns=2000 * US), Worker("b")])
+    text = " ".join(lines(summary(slowed.graph, slowed.measurements())))
+    assert f"wire b → {SHOWN} " in text
+    assert f"1. {SHOWN} is " in text
     assert "".join(lines(analysis_summary(run.graph.analyze()))).count(SHOWN) == 2
 
 

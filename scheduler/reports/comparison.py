@@ -1,0 +1,106 @@
+"""What got slower or faster between two runs, beyond their noise."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
+
+from lahar.protocol.values import Frozen
+from lahar.scheduler.reports.measured import Measured, PhaseTime
+
+FEWEST_SAMPLES = 5
+
+_STANDARD_ERRORS = 3
+# Two runs differ by more than the steps of one do, so smaller changes than these are never named.
+_LEAST_CHANGE, _LEAST_SHARE_OF_STEP = 0.05, 0.01
+
+_Table = Literal["gap", "part", "kernel"]
+
+
+class Change(Frozen):
+    table: _Table
+    name: str
+    before_ns: float
+    after_ns: float
+    noise_ns: float
+    verdict: Literal["slower", "faster", "same", "too_few_samples"]
+
+
+class PhaseChanges(Frozen):
+    tokens_per_step_before: float
+    tokens_per_step_after: float
+    changes: tuple[Change, ...]
+    """The whole gap, and then the largest changes first."""
+
+
+class Comparison(Frozen):
+    format: str = "lahar-comparison"
+    version: int = 1
+    phases: dict[str, PhaseChanges]
+
+
+class _Figure(NamedTuple):
+    ns: float = 0
+    error_ns: float = 0
+
+
+def compare(before: Measured, after: Measured) -> Comparison:
+    return Comparison(
+        phases={
+            name: _compare_phase(before.phases[name], phase)
+            for name, phase in after.phases.items()
+            if name in before.phases
+        }
+    )
+
+
+def _compare_phase(before: PhaseTime, after: PhaseTime) -> PhaseChanges:
+    old, new = dict(_figures(before)), dict(_figures(after))
+    gaps = min(x.gaps.counted if x.gaps and x.gaps.is_warm else 0 for x in (before, after))
+    samples = {"gap": gaps, "part": gaps, "kernel": min(before.sampled_steps, after.sampled_steps)}
+    step_ns = max(x.gaps.mean_ns if x.gaps else 0 for x in (before, after))
+    changes = [_change(key, old, new, samples[key[0]], step_ns) for key in old | new]
+    changes.sort(key=lambda x: (x.table != "gap", -abs(x.after_ns - x.before_ns)))
+    return PhaseChanges(
+        tokens_per_step_before=before.tokens / before.steps,
+        tokens_per_step_after=after.tokens / after.steps,
+        changes=tuple(changes),
+    )
+
+
+def _figures(phase: PhaseTime) -> Iterator[tuple[tuple[_Table, str], _Figure]]:
+    if gaps := phase.gaps:
+        yield ("gap", "whole gap"), _Figure(gaps.mean_ns, gaps.error_ns)
+        yield ("part", "unexplained"), _Figure(gaps.unexplained_ns_per_gap)
+        for part in gaps.parts:
+            yield ("part", part.label), _Figure(part.ns_per_gap, part.error_ns)
+    for kernel in phase.kernels:
+        yield ("kernel", kernel.kernel), _Figure(kernel.p50_ns_per_step, kernel.error_ns)
+
+
+def _change(
+    key: tuple[_Table, str],
+    old: Mapping[tuple[_Table, str], _Figure],
+    new: Mapping[tuple[_Table, str], _Figure],
+    samples: int,
+    step_ns: float,
+) -> Change:
+    before, after = old.get(key, _Figure()), new.get(key, _Figure())
+    noise_ns = max(
+        _STANDARD_ERRORS * math.hypot(before.error_ns, after.error_ns),
+        _LEAST_CHANGE * max(before.ns, after.ns),
+        _LEAST_SHARE_OF_STEP * step_ns,
+    )
+    return Change(
+        table=key[0],
+        name=key[1],
+        before_ns=before.ns,
+        after_ns=after.ns,
+        noise_ns=noise_ns,
+        verdict="too_few_samples"
+        if samples < FEWEST_SAMPLES
+        else "same"
+        if abs(after.ns - before.ns) <= noise_ns
+        else "slower"
+        if after.ns > before.ns
+        else "faster",
+    )

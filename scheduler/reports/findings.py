@@ -1,0 +1,284 @@
+"""Says in plain words what holds a run back, and what to change."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+from lahar.protocol.graph import BottleneckKind, ExecDomain, Graph
+from lahar.protocol.timing import StagePlacement
+from lahar.scheduler.reports.costs import mean_extents
+from lahar.scheduler.reports.measured import DispatchTime, Finding, Gaps, PhaseTime
+from lahar.scheduler.reports.measurements import Measurements, PhaseTotals
+from lahar.scheduler.reports.units import counted, duration, figure, listed, size
+
+MAX_FINDINGS = 8
+
+_LEAST_SHARE = 0.03
+_SLOWER, _HEAVIER = 1.5, 1.25
+_MAJOR_KERNEL_SHARE = 0.05
+# Below this, a message's size hardly adds to its time on any link.
+_SMALL_MESSAGE_BYTES = 2**16
+
+_KERNEL_ADVICE = {
+    BottleneckKind.MEMORY_BANDWIDTH: "It is bound by memory, so a smaller quantisation or more "
+    "tokens a step would help.",
+    BottleneckKind.COMPUTE: "It is bound by arithmetic, so only a faster kernel or device helps.",
+    BottleneckKind.LAUNCH_LATENCY: "It is so short that starting it outweighs running it. More "
+    "tokens a step would share that cost.",
+    BottleneckKind.OCCUPANCY: "It launches too few workgroups to fill the device. More tokens a "
+    "step would fill it.",
+    BottleneckKind.UNKNOWN: "Neither memory nor arithmetic limits it, so it waits on latency. More "
+    "tokens a step would hide that.",
+}
+_OVERHEADS = {
+    "worker": (
+        "Launching and reading back on {} takes {}",
+        "This is Python's fixed cost for each step. Use fewer workers, more tokens a step, or a "
+        "less loaded CPU.",
+    ),
+    "queue": (
+        "Ready steps wait {1} for {0}",
+        "Its process is busy with other steps, or is short of CPU time.",
+    ),
+    "scheduler": (
+        "The scheduler takes {1}",
+        "It is on the path when steps cannot run ahead, as with penalties or a grammar, or when "
+        "its process is short of CPU time.",
+    ),
+    "client": (
+        "Waiting for the client takes {1}",
+        "The client reads its tokens late, or each step waits for a grammar's next mask.",
+    ),
+}
+
+
+class _Claim(NamedTuple):
+    kind: str
+    worker: str | None
+    ns_per_gap: float
+    title: str
+    advice: str
+
+
+def findings(
+    graph: Graph, measurements: Measurements, phases: Mapping[str, PhaseTime]
+) -> tuple[Finding, ...]:
+    """Most time at stake first. Phases whose every step paid for setup come last."""
+    found = [
+        Finding(
+            kind=claim.kind,
+            phase=name,
+            worker=claim.worker,
+            at_stake_ns=round(claim.ns_per_gap * gaps.counted),
+            ns_per_gap=claim.ns_per_gap,
+            share_pct=100 * claim.ns_per_gap / gaps.mean_ns,
+            title=claim.title,
+            advice=claim.advice,
+        )
+        for name, phase in phases.items()
+        if (gaps := phase.gaps) and gaps.mean_ns > 0
+        for claim in _Phase(graph, measurements, name, phase, gaps).claims()
+        if claim.ns_per_gap >= _LEAST_SHARE * gaps.mean_ns
+    ]
+    cold = {name for name, phase in phases.items() if phase.gaps and not phase.gaps.is_warm}
+    found.sort(key=lambda finding: (finding.phase in cold, -finding.at_stake_ns))
+    return tuple(found[:MAX_FINDINGS])
+
+
+@dataclass
+class _Phase:
+    graph: Graph
+    measurements: Measurements
+    name: str
+    phase: PhaseTime
+    gaps: Gaps
+
+    @property
+    def _totals(self) -> PhaseTotals:
+        return self.measurements.phases[self.name]
+
+    @property
+    def _stages(self) -> Sequence[StagePlacement]:
+        return self.measurements.placed.stages if self.measurements.placed else ()
+
+    def claims(self) -> Iterator[_Claim]:
+        breaks = list(self._host_nodes())
+        yield from breaks
+        yield from self._links()
+        yield from self._balance({claim.worker: claim.ns_per_gap for claim in breaks})
+        yield from self._kernels()
+        yield from self._overheads({claim.worker for claim in breaks})
+
+    def _on_path(self, worker: str, *kinds: str) -> float:
+        own = (part for part in self.gaps.parts if part.worker == worker and part.kind in kinds)
+        return sum(part.ns_per_gap for part in own)
+
+    def _links(self) -> Iterator[_Claim]:
+        # Clocks cannot tell the two directions between a worker and the scheduler apart.
+        links: dict[tuple[str | None, str | None], float] = defaultdict(float)
+        for part in self.gaps.parts:
+            if part.kind == "wire":
+                ends = (part.worker, part.to) if part.worker else (part.to, None)
+                links[ends] += part.ns_per_gap
+        sent = {worker.worker: worker.sent_bytes for worker in self.phase.workers}
+        for (source, target), ns in links.items():
+            if target is None:
+                title = f"The link between the scheduler and {source} takes {duration(ns)}"
+                advice = (
+                    "Run the scheduler nearer to this worker. On one machine, this is the time to "
+                    "encode messages and wake a process, which grows when CPUs are short."
+                )
+            else:
+                title = f"The link from {source} to {target} takes {duration(ns)}"
+                advice = _link_advice(sent.get(source or "", 0) / self.phase.steps)
+            yield _Claim("link", source, ns, title, advice)
+
+    def _host_nodes(self) -> Iterator[_Claim]:
+        load = self._totals.gaps.load
+        for stage in self._stages:
+            nodes = (self.graph.nodes[id] for batch in stage.batches for id in batch)
+            names = [
+                x.name for x in nodes if x.domain is ExecDomain.CPU_HOST or x.requires_host_sync
+            ]
+            if not names or stage.device == "cpu":
+                continue
+            runs = load.gpu_runs[stage.stage] / max(1, load.steps)
+            # With one submission, the next step would have been queued behind it.
+            extra = 1.0 if len(self._stages) == 1 else 1 - 1 / max(1, runs)
+            host_ns = self._on_path(stage.worker, "host")
+            trips_ns = extra * self._on_path(stage.worker, "gpu_idle", "worker", "queue")
+            yield _Claim(
+                "host_node",
+                stage.worker,
+                host_ns + trips_ns,
+                f"The GPU of {stage.worker} stops for the host at {listed(names)}",
+                f"NumPy takes {duration(host_ns)}, and the trips to and from the GPU "
+                f"{duration(max(0, trips_ns))}. Move such nodes to gpu_compute, and drop host "
+                "syncs that nothing needs.",
+            )
+
+    def _balance(self, host_ns: Mapping[str | None, float]) -> Iterator[_Claim]:
+        """A worker's excess time is split into being slower, and having more to do."""
+        load = self._totals.gaps.load
+        work = self._work() if load.steps else Counter()
+        if len(work) < 2 or not all(work.values()):
+            return
+        busy = {x: max(1, load.busy_ns[x] / load.steps - host_ns.get(x, 0)) for x in work}
+        pace = {x: busy[x] / work[x] for x in work}
+        best = min(pace, key=pace.__getitem__)
+        for worker in work:
+            if (ratio := pace[worker] / pace[best]) >= _SLOWER:
+                on_path_ns = min(busy[worker], self._on_path(worker, "gpu", "host", "worker"))
+                yield _Claim(
+                    "slow_worker",
+                    worker,
+                    on_path_ns * (1 - 1 / ratio),
+                    f"{worker} is {figure(ratio)} times as slow as {best} for the same work",
+                    f"It takes {duration(busy[worker])} for {work[worker] / work.total():.0%} of "
+                    "the work. Look for another load on its device or CPU, give it fewer layers, "
+                    "or leave it out.",
+                )
+        heaviest = max(busy, key=busy.__getitem__)
+        if busy[heaviest] >= _HEAVIER * fmean(busy.values()):
+            extra_ns = (work[heaviest] - fmean(work.values())) * pace[best]
+            yield _Claim(
+                "lopsided_split",
+                heaviest,
+                min(extra_ns, busy[heaviest] - fmean(busy.values())),
+                f"The split is lopsided: {heaviest} has {work[heaviest] / work.total():.0%} of the "
+                "work",
+                f"Its stage takes {duration(busy[heaviest])}, and the lightest "
+                f"{duration(min(busy.values()))}. Move layers off it. The longest stage sets the "
+                "pace of long prompts and of several streams; a lone stream on equal devices "
+                "gains nothing.",
+            )
+
+    def _work(self) -> Counter[str]:
+        """Each worker's operations in prefill, and otherwise its bytes."""
+        load = self._totals.gaps.load
+        extents, work = mean_extents(load, load.steps), Counter[str]()
+        for stage in self._stages:
+            costs = (self.graph.cost(id, extents) for batch in stage.batches for id in batch)
+            total = sum(x.flops if self.name == "prefill" else x.total_bytes for x in costs)
+            work[stage.worker] += total or stage.weight_bytes
+        return work
+
+    def _kernels(self) -> Iterator[_Claim]:
+        """No kernel reaches a ceiling, so each is held against the best on its own worker."""
+        groups: dict[str, dict[str, list[DispatchTime]]] = defaultdict(lambda: defaultdict(list))
+        for row in self.phase.dispatches:
+            if row.domain is ExecDomain.GPU_COMPUTE and row.mean_ns and row.p50_ns:
+                groups[row.worker][row.kernel].append(row)
+        for worker, kernels in groups.items():
+            times = {name: sum(map(_typical_ns, rows)) for name, rows in kernels.items()}
+            total_ns = sum(times.values())
+            used = {
+                name: sum(_ceiling_pct(row) * row.ns_per_step for row in rows) / times[name]
+                for name, rows in kernels.items()
+                if times[name] >= _MAJOR_KERNEL_SHARE * total_ns and all(map(_ceiling_pct, rows))
+            }
+            best_pct = min(100, max(used.values(), default=0))
+            for name, pct in used.items():
+                ns = self._on_path(worker, "gpu") * times[name] / total_ns
+                largest = max(kernels[name], key=_typical_ns)
+                yield _Claim(
+                    "kernel",
+                    worker,
+                    ns * (1 - pct / best_pct),
+                    f"{name} on {worker} reaches {figure(pct)}% of its ceiling, where the best "
+                    f"kernel reaches {figure(best_pct)}%",
+                    f"It takes {duration(ns)} in {counted(len(kernels[name]), 'dispatch')}, "
+                    f"such as {listed(largest.nodes)}. {_KERNEL_ADVICE[largest.bottleneck]}",
+                )
+
+    def _overheads(self, has_host_nodes: set[str | None]) -> Iterator[_Claim]:
+        uuids = self.measurements.device_uuids
+        for part in self.gaps.parts:
+            worker, ns = part.worker, part.ns_per_gap
+            if worker in has_host_nodes:
+                continue
+            if part.kind in _OVERHEADS:
+                title, advice = _OVERHEADS[part.kind]
+                yield _Claim(part.kind, worker, ns, title.format(worker, duration(ns)), advice)
+            elif part.kind == "gpu_idle":
+                own = uuids.get(worker or "")
+                sharers = [name for name, uuid in uuids.items() if name != worker and uuid == own]
+                advice = (
+                    f"It shares that GPU with {listed(sharers)}, and a GPU is slow to switch "
+                    "between processes. Run one worker on each GPU."
+                    if sharers
+                    else "Work is submitted but has yet to start, or is done and has yet to be "
+                    "noticed. Look for another user of the GPU, or a loaded CPU."
+                )
+                title = f"{worker} waits {duration(ns)} for its GPU to start and to signal"
+                yield _Claim(part.kind, worker, ns, title, advice)
+        ns = self.gaps.unexplained_ns_per_gap
+        yield _Claim(
+            "unexplained",
+            None,
+            ns,
+            f"No span accounts for {duration(ns)}",
+            "A GPU has no clock, or the log is from an earlier Lahar, which timed less.",
+        )
+
+
+def _link_advice(bytes_per_step: float) -> str:
+    if bytes_per_step < _SMALL_MESSAGE_BYTES:
+        return (
+            "Its messages are small, so this is latency. Put the two workers closer together, use "
+            "fewer workers, or run several streams, whose steps overlap the wait."
+        )
+    return (
+        f"The sender passes on {size(bytes_per_step)} a step. Use a faster link or fewer workers, "
+        "or cut the graph where less crosses."
+    )
+
+
+def _typical_ns(row: DispatchTime) -> float:
+    return row.ns_per_step * row.p50_ns / row.mean_ns
+
+
+def _ceiling_pct(row: DispatchTime) -> float:
+    return max(row.bandwidth_pct or 0, row.compute_pct or 0)

@@ -1,0 +1,116 @@
+"""A run's folder: what is written to it, and how it is read again."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+from lahar.protocol.errors import GraphError, LaharError
+from lahar.protocol.graph import Graph, OpType, document, dot_text
+from lahar.protocol.graph.text import json_text
+from lahar.protocol.timing import Placed
+from lahar.scheduler.reports.measurements import Measurements
+from lahar.scheduler.reports.page_data import report_page
+from lahar.scheduler.reports.reading import read_graph
+from lahar.scheduler.reports.report import analyze_as_run, measure, report_of
+from lahar.scheduler.reports.timing_log import last_program, read_timing_log
+from lahar.scheduler.reports.trace import trace_of
+
+LOG, GRAPH = "timing.jsonl", "timing.graph.json"
+REPORT, DOT, PAGE, TRACE = "report.json", "graph.dot", "report.html", "trace.json"
+
+
+@dataclass(frozen=True)
+class Run:
+    graph: Graph
+    measurements: Measurements
+    graph_file: Path | None
+
+
+def begin_folder(folder: Path, graph: Graph) -> None:
+    """Leaves what a report needs even after a crash, and no report of an earlier run."""
+    with _writing_to(folder):
+        for name in (REPORT, DOT, PAGE, TRACE):
+            (folder / name).unlink(missing_ok=True)
+        document.write_file(folder / GRAPH, graph._to_document(), {})
+
+
+def write_reports(
+    folder: str | PathLike[str], graph: Graph, measurements: Measurements, keep: Path | None = None
+) -> None:
+    """Makes the folder if need be. The file `keep` is not replaced."""
+    analysis, measured = analyze_as_run(graph, measurements), measure(graph, measurements)
+    files = {
+        REPORT: json_text(report_of(analysis, measured)),
+        DOT: dot_text(analysis),
+        PAGE: report_page(graph, analysis, measurements, measured),
+        TRACE: json.dumps(trace_of(graph, measurements), separators=(",", ":")),
+    }
+    with _writing_to(Path(folder)):
+        for name, text in files.items():
+            if not (keep and Path(folder, name).resolve() == keep.resolve()):
+                Path(folder, name).write_text(text, encoding="utf-8")
+
+
+def read_run(path: Path, graph_file: Path | None = None, program: int | None = None) -> Run:
+    """From a run's folder or a log. Of several programs, it takes the last that ran a step."""
+    log = path / LOG if path.is_dir() else path
+    if not log.is_file():
+        raise LaharError(f"there is no timing log at {log}; `--out DIR` writes one")
+    if path.is_dir() and not graph_file:
+        graph_file = next((path / x for x in (GRAPH, REPORT) if (path / x).is_file()), None)
+    graph = read_graph(graph_file) if graph_file else None
+    measurements = _read_program(log, program)
+    return Run(fitted(graph, measurements), measurements, graph_file)
+
+
+def fitted(graph: Graph | None, measurements: Measurements) -> Graph:
+    """Gives each node that ran, and that `graph` lacks, a stand-in without a cost.
+
+    A served model has one node more than its saved graph, and a service's log has no graph.
+    """
+    placed = measurements.placed
+    if graph and placed and graph.name != placed.graph:
+        raise GraphError(f"the timings are of {placed.graph!r}, but the graph is {graph.name!r}")
+    graph = graph or Graph(placed.graph[:256] or "graph" if placed else "graph")
+    if (highest := measurements.highest_node) >= document.MAX_NODES:
+        raise GraphError(f"the timings name node {highest:,}, which no graph can have")
+    if highest >= graph.node_count():
+        graph = graph.copy()
+        for node in range(graph.node_count(), highest + 1):
+            graph.add_node(OpType.COPY, f"node {node}")
+    return graph
+
+
+def _read_program(log: Path, wanted: int | None) -> Measurements:
+    if wanted is None:
+        wanted = last_program(log)
+    measurements = Measurements(wanted)
+    for event in read_timing_log(log):
+        if wanted not in (None, event.program):
+            continue
+        # A scheduler that restarts appends to its log, and numbers its programs afresh.
+        if isinstance(event, Placed) and _is_of_another_graph(event, measurements.placed):
+            measurements = Measurements(wanted)
+        measurements.add(event)
+    if not (measurements.placed or measurements.phases):
+        raise LaharError(f"{log} has no events" + f" of program {wanted}" * (wanted is not None))
+    return measurements
+
+
+def _is_of_another_graph(first: Placed, second: Placed | None) -> bool:
+    def identity(placed: Placed) -> tuple[str, int]:
+        return placed.graph, sum(len(batch) for stage in placed.stages for batch in stage.batches)
+
+    return second is not None and identity(first) != identity(second)
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise LaharError(f"cannot write reports to {folder}: {error.strerror}") from None

@@ -1,0 +1,71 @@
+"""Sentences that the terminal and the pages share."""
+
+from collections.abc import Iterator
+
+from lahar.protocol.graph import ExecDomain
+from lahar.scheduler.reports.measured import Gaps, Measured, PhaseTime
+from lahar.scheduler.reports.units import counted, duration, figure
+
+NO_FINDINGS = "No link, worker or kernel stands out."
+
+
+def speed(phase: PhaseTime) -> str:
+    steps = f"{counted(phase.steps, 'step')} of {duration(phase.ns_per_step)}"
+    parts = [f"{counted(phase.tokens, 'token')} in {steps}" if phase.tokens else steps]
+    if phase.tokens_per_s:
+        parts.insert(0, f"{figure(phase.tokens_per_s)} tokens/s")
+    if phase.setup_ns:
+        parts.append(f"plus {duration(phase.setup_ns)} setup")
+    return ", ".join(parts)
+
+
+def gap_lengths(gaps: Gaps) -> str:
+    which = counted(gaps.counted, "warm gap" if gaps.is_warm else "cold gap")
+    spread = f"p50 {duration(gaps.p50_ns)}, p99 {duration(gaps.p99_ns)}"
+    return f"{which} of {duration(gaps.mean_ns)} at the {gaps.clock} ({spread})"
+
+
+def verdict(phase: PhaseTime) -> str | None:
+    """How near the kernels come to the device's limits."""
+    kernels = [row for row in phase.kernels if row.domain is ExecDomain.GPU_COMPUTE]
+    known = [row for row in kernels if row.bandwidth_pct is not None]
+    if not (phase.gaps and (total_ns := sum(row.ns_per_step for row in known))):
+        return None
+    share_pct = sum(part.share_pct for part in phase.gaps.parts if part.kind == "gpu")
+    used_pct, ceiling = max(
+        (sum((row.bandwidth_pct or 0) * row.ns_per_step for row in known), "bandwidth"),
+        (sum((row.compute_pct or 0) * row.ns_per_step for row in known), "arithmetic rate"),
+    )
+    return (
+        f"GPU kernels are {share_pct:.0f}% of the critical path, and run at "
+        f"{used_pct / total_ns:.0f}% of the measured {ceiling}."
+    )
+
+
+def accuracy(phase: PhaseTime) -> Iterator[str]:
+    if gaps := phase.gaps:
+        yield f"Spans explain {gaps.explained:,} of {counted(gaps.count, 'gap')} to within 5%."
+    if phase.sampled_steps:
+        sampled = f"{phase.sampled_steps:,} of {counted(phase.steps, 'step')} timed each dispatch"
+        extra_ns, share_pct = phase.sampling_extra_ns, phase.sampling_overhead_pct
+        if extra_ns is None or share_pct is None:
+            yield f"{sampled}; no plain step was like them, so their overhead is unknown."
+        elif extra_ns <= 0:
+            yield f"{sampled}, and took no longer for it."
+        else:
+            yield f"{sampled}, which cost each {duration(extra_ns)}, or {share_pct:.2g}% in all."
+
+
+def caveats(measured: Measured) -> Iterator[str]:
+    if measured.reloads:
+        yield (
+            f"The graph was placed again {counted(measured.reloads, 'time')}, as after a lost "
+            f"worker. That took {duration(measured.reload_ns)}, which is in no gap."
+        )
+    if measured.missing_steps:
+        yield f"The log lacks {counted(measured.missing_steps, 'step')}."
+
+
+def clock_accuracy(measured: Measured) -> str | None:
+    doubts_ns = [clock.uncertainty_ns for clock in measured.clocks if clock.clock == "worker"]
+    return f"Workers' clocks are known to within {duration(max(doubts_ns))}." if doubts_ns else None
