@@ -10,7 +10,7 @@ function findingsSection(timing, isFolded = true) {
     h("div", { class: "stake" },
       h("b", {}, percent(finding.share_pct)), ` of ${finding.phase}`,
       meter(finding.share_pct / 100),
-      h("span", { class: "soft" }, `${duration(finding.ns_per_gap)} a gap, ${duration(finding.at_stake_ns)} in all`)));
+      h("span", { class: "soft" }, `${duration(finding.at_stake_ns)} over the run`)));
   const items = timing.findings.map(item);
   const rest = isFolded ? items.slice(FINDINGS_OPEN) : [];
   return section("findings", "Findings", "Ranked by the time at stake",
