@@ -12,7 +12,7 @@ layout(binding = 9) readonly buffer GainByOne { float gain_by1[]; };
 float squares[TOKENS];
 
 vec4 read_x(uint t, uint quad) {
-    const vec4 values = x[x_rows[t] * (COLUMNS / 4) + quad] * weight_of(quad, ROW_COLUMNS / 4);
+    const vec4 values = WEIGHTED(x[x_rows[t] * (COLUMNS / 4) + quad], quad, ROW_COLUMNS / 4);
     if (NORM) squares[t] += dot(values, values);
     return NORM ? values * gain[quad] : values;
 }
@@ -68,7 +68,7 @@ void add_octets(uint part, uint first_pair) {
 
 void add_singly(uint part, uint first_pair) {
     for (uint column = MEMBER; column < COLUMNS; column += TEAM) UNROLLED(t, TOKENS) {
-        float value = x_by1[x_rows[t] * COLUMNS + column] * weight_of(column, ROW_COLUMNS);
+        float value = WEIGHTED(x_by1[x_rows[t] * COLUMNS + column], column, ROW_COLUMNS);
         if (NORM) squares[t] += value * value;
         if (NORM) value *= gain_by1[column];
         UNROLLED(p, PAIRS) {

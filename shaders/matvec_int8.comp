@@ -93,7 +93,7 @@ void add_span(uint part, uint start) {
             const uint row = x_rows[t] * BLOCKS;
             const ivec4 low = ROUNDS_X ? own_rounded[index] : rounded[2 * row + index];
             const ivec4 high = ROUNDS_X ? own_rounded[BLOCKS + index] : rounded[2 * row + BLOCKS + index];
-            const vec2 factor = (ROUNDS_X ? own_factors[index] : factors[row + index]) * weight_of(index, ROW_BLOCKS);
+            const vec2 factor = WEIGHTED(ROUNDS_X ? own_factors[index] : factors[row + index], index, ROW_BLOCKS);
             UNROLLED(p, PAIRS) sums[p][t] += vec2(
                 block_dot(type_of(part), blocks[u][p][0], low, high, factor),
                 block_dot(type_of(partner_of(part)), blocks[u][p][1], low, high, factor));

@@ -38,7 +38,7 @@ uint x_rows[TOKENS], expert;
 
 // The route of the i-th unit of a row, when each expert has `each` of them.
 vec2 route_of(uint i, uint each) { return routes[token_at(0) * ROUTES + i / each]; }
-float weight_of(uint i, uint each) { return GATHERS ? route_of(i, each).y : 1.0; }
+#define WEIGHTED(value, i, each) (GATHERS ? (value) * route_of(i, each).y : (value))
 
 // Where that unit is: the two rows of a pair, and its index within them.
 uvec3 locate(uint part, uint pair, uint i, uint each) {

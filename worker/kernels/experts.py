@@ -22,13 +22,12 @@ _BREAK_EVEN = 1
 
 SPREAD_INT8 = (
     Recipe(512, 2, pairs=3, rounds_x=True),
-    Recipe(256, 2, pairs=3, rounds_x=True),
     Recipe(256, 2, pairs=2, rounds_x=True),
     Recipe(256, 2, rounds_x=True),
 )
 GATHER_INT8 = (
     Recipe(512, 3, subgroups=2, rounds_x=True),
-    Recipe(256, 3, subgroups=2, rounds_x=True),
+    Recipe(1024, 2, subgroups=4, rounds_x=True),
     Recipe(256, 6, rounds_x=True),
     Recipe(128, 6),
 )
@@ -40,8 +39,8 @@ FRAGMENTS = {
     ),
     16: (Fragments(2, 2, pair_bands=4), Fragments(1, 2, pair_bands=4)),
     2**31: (
-        Fragments(2, 3, pair_bands=4),
-        Fragments(2, 4, pair_bands=4, ahead=False),
+        Fragments(2, 3, pair_bands=4, ahead=False),
+        Fragments(3, 3, pair_bands=4, ahead=False),
         Fragments(2, 8, pair_bands=4),
     ),
 }

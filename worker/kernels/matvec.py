@@ -51,7 +51,7 @@ FLOAT = (
     Recipe(256, 1, subgroups=4),
     Recipe(256, 2, subgroups=8),
 )
-MANY_TOKENS_FLOAT = (Recipe(256, 4), Recipe(128, 1, pairs=2), Recipe(128, 1, pairs=4))
+MANY_TOKENS_FLOAT = (Recipe(256, 4), Recipe(128, 1, pairs=2))
 # Loads are what a software device pays for. Sharing x among more rows repays the longer compile
 # from this many weights on.
 SOFTWARE = (Recipe(64, 1, pairs=4),)
