@@ -41,7 +41,7 @@ void main() {
         UNROLLED(o, OCTETS_EACH) UNROLLED(i, 2) {
             const uint octet = o * TEAM + member;
             const uint at = (query.token * QUERY_HEADS + first_head + h) * QUADS + 2 * octet + i;
-            q[h][o][i] = octet < OCTETS ? queries[at] * scale : vec4(0);
+            q[h][o][i] = octet < OCTETS ? queries[at] * SCALE : vec4(0);
             sums[h][o][i] = vec4(0);
         }
     }

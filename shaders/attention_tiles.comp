@@ -78,7 +78,7 @@ Left load_queries(Run run, uint first_row, uint dim_tile) {
         uvec4 halves;
         UNROLLED(i, 2) {
             vec4 q = queries[2 * (head * OCTETS + dim_tile * TILE_OCTETS + octet) + i];
-            q = clamp(q * scale, -F16_MAX, F16_MAX);
+            q = clamp(q * SCALE, -F16_MAX, F16_MAX);
             halves[2 * i] = packHalf2x16(q.xy);
             halves[2 * i + 1] = packHalf2x16(q.zw);
         }

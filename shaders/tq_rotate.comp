@@ -14,7 +14,7 @@ layout(binding = 1) readonly buffer Rotation { vec4 rotation[]; };
 layout(binding = 2) readonly buffer Tokens { Token tokens[]; };
 layout(binding = 3) writeonly buffer Result { vec4 result[]; };
 layout(binding = 3) writeonly buffer ResultWords { uint result_words[]; };
-layout(push_constant) uniform Push { uint heads; uint levels0; uint levels1; uint levels2; uint levels3; };
+layout(push_constant) uniform Push { uint heads; };
 
 #include "turboquant.glsl"
 

@@ -4,13 +4,12 @@ layout(constant_id = 3) const uint HEAD_DIM = 64;
 layout(constant_id = 4) const uint QUERY_HEADS = 1;
 layout(constant_id = 5) const uint KV_HEADS = 1;
 layout(constant_id = 21) const uint WINDOW = 0;  // 0 for all keys.
+layout(constant_id = 22) const float SCALE = 1.0;  // Turns a dot product into a score in powers of two.
 
 layout(binding = 3) readonly buffer Keys { uvec4 keys[]; };
 layout(binding = 3) readonly buffer KeyWords { uint key_words[]; };
 layout(binding = 4) readonly buffer Values { uvec4 values[]; };
 layout(binding = 4) readonly buffer ValueWords { uint value_words[]; };
-// `scale` turns a dot product into a score in powers of two.
-layout(push_constant) uniform Push { float scale; uint levels0; uint levels1; uint levels2; uint levels3; };
 
 #include "turboquant.glsl"
 

@@ -41,6 +41,15 @@ def test_a_saved_graph_with_a_compressed_cache(client, tmp_path):
             assert_close(program.step(inputs)["y"], expected.values["y"], 1e-4)
 
 
+def test_a_worker_runs_no_kernel_unless_it_is_allowed_to():
+    with (
+        lahar.local_cluster() as address,
+        lahar.connect(address) as client,
+        pytest.raises(lahar.LaharError, match="allow_custom_kernels"),
+    ):
+        client.load(affine_graph())
+
+
 def test_the_convolution_example():
     command = [sys.executable, ROOT / "examples/convolution.py", "19"]
     _, *rows = (line.split() for line in subprocess.check_output(command, text=True).splitlines())

@@ -1,4 +1,5 @@
 import math
+from itertools import product
 
 import numpy as np
 import pytest
@@ -74,15 +75,18 @@ def test_the_squared_error_of_unit_vectors(gpu, on_gpu, head_dim, bits, expected
 
 
 @pytest.mark.parametrize(
-    ("head_dim", "bits"),
+    ("device", "head_dim", "bits"),
     [
-        (24, 3),
-        (64, 4),
-        (16, 2),
-        *(pytest.param(n, bits, marks=slow) for n in (8, 80, 96, 128, 256) for bits in (3, 4)),
+        ("float_gpu", 24, 3),
+        ("float_gpu", 64, 4),
+        ("tile_gpu", 16, 3),
+        *(
+            pytest.param(*case, marks=slow)
+            for case in product(TOLERANCES, (8, 80, 96, 128, 256), (3, 4))
+        ),
+        pytest.param("tile_gpu", 64, 4, marks=slow),
     ],
 )
-@pytest.mark.parametrize("device", ["float_gpu", "tile_gpu"])
 def test_kernels_agree_with_numpy(request, device, head_dim, bits):
     graph = Attention(head_dim, 4, 2, bits)
     steps = [

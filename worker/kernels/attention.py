@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from lahar.protocol.graph import Buffer, Node, OpType
 from lahar.protocol.graph.cache_signatures import score_scale
 from lahar.protocol.graph.signatures import params_of
 from lahar.protocol.graph.turboquant import record_words
-from lahar.worker.kernels.cache import CACHE_KERNELS, pushed_levels, rotation_of
+from lahar.worker.kernels.cache import CACHE_KERNELS, code_constants, rotation_of
 from lahar.worker.kernels.dispatch import (
     Dispatch,
     Operand,
@@ -38,6 +40,8 @@ class Attention(NamedTuple):
     KV_HEADS: int
     BITS: int
     WINDOW: int
+    SCALE: int
+    """The bits of an f32."""
 
     @classmethod
     def of(cls, node: Node, buffers: Mapping[str, Buffer]) -> Self:
@@ -45,7 +49,13 @@ class Attention(NamedTuple):
         bits = int(params.get("bits", 0))
         head_dim = widths[-1] if bits else int(params["head_dim"])
         kv_heads = widths[1] // (record_words(head_dim, bits) if bits else head_dim)
-        return cls(head_dim, widths[0] // head_dim, kv_heads, bits, int(params["window"]))
+        scale = np.float32(score_scale(float(params["scale"]), head_dim) / math.log(2))
+        heads, window = widths[0] // head_dim, int(params["window"])
+        return cls(head_dim, heads, kv_heads, bits, window, int(scale.view(np.uint32)))
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return self._asdict() | code_constants(self.BITS)
 
     @property
     def table_bytes(self) -> int:
@@ -97,35 +107,28 @@ def lower_attention(node: Node, target: Target) -> Iterator[Dispatch]:
     if attention.BITS:
         bindings["queries"] = rotated = Temp(target.elements(node.inputs[0]) * 4)
         yield rotation_of(node, rotated, target)
-    scale = score_scale(float(params_of(node)["scale"]), attention.HEAD_DIM) / math.log(2)
-    push = {"scale": scale, **pushed_levels(attention.BITS)}
     if target.shape.tiled:
-        yield _in_tiles(attention, bindings | {"work": target.table("tiled")}, push, target)
+        yield _in_tiles(attention, bindings | {"work": target.table("tiled")}, target)
     if target.shape.lone:
-        yield from _one_at_a_time(
-            attention, bindings | {"work": target.table("lone")}, push, target
-        )
+        yield from _one_at_a_time(attention, bindings | {"work": target.table("lone")}, target)
 
 
-def _in_tiles(
-    attention: Attention, bindings: dict[str, Operand], push: Mapping[str, float], target: Target
-) -> Dispatch:
+def _in_tiles(attention: Attention, bindings: dict[str, Operand], target: Target) -> Dispatch:
     device = target.device
     problem = f"attention_tiles {tuple(attention)}"
     keys = target.choose(problem, tile_keys(device, attention))
     threads = TILE_RUN_TOKENS // device.tile * device.subgroup_size
     constants = {"TILE": device.tile, "KEYS": keys, "LOCKSTEP": device.kind == "software"}
     return Dispatch(
-        kernel("attention_tiles", threads, **attention._asdict(), **constants),
+        kernel("attention_tiles", threads, **attention.constants, **constants),
         bindings,
         (attention.QUERY_HEADS, target.shape.tiled, 1),
-        push,
         problem=problem,
     )
 
 
 def _one_at_a_time(
-    attention: Attention, bindings: dict[str, Operand], push: Mapping[str, float], target: Target
+    attention: Attention, bindings: dict[str, Operand], target: Target
 ) -> Iterator[Dispatch]:
     tokens, lanes = target.shape.lone, min(target.device.subgroup_size, 64)
     problem = (
@@ -137,7 +140,7 @@ def _one_at_a_time(
         kernel(
             "attention",
             spread.threads,
-            **attention._asdict(),
+            **attention.constants,
             HEADS=spread.heads,
             SPLITS=spread.splits,
             TEAM=min(lanes, floor_power_of_two(attention.HEAD_DIM // 8)),
@@ -145,7 +148,6 @@ def _one_at_a_time(
         ),
         bindings | {"result": partials} if spread.splits > 1 else bindings,
         (attention.QUERY_HEADS // spread.heads, tokens, spread.splits),
-        push,
         problem=problem,
     )
     if spread.splits > 1:

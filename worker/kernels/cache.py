@@ -21,12 +21,10 @@ _MOST_HEADS_TOGETHER = 8
 _TEAM = 8
 
 
-def pushed_levels(bits: int) -> dict[str, float]:
+def code_constants(bits: int) -> dict[str, int]:
     """See shaders/include/turboquant.glsl."""
-    words = np.zeros(4, "<u4")
-    if bits:
-        words.view("<f2")[: 2 ** (bits - 1)] = levels(bits)
-    return {f"levels{index}": int(word) for index, word in enumerate(words)}
+    words = levels(bits).astype(np.float32).view(np.uint32) if bits else ()
+    return {"BITS": bits} | {f"LEVEL{index}": int(word) for index, word in enumerate(words)}
 
 
 def rotation_of(
@@ -49,11 +47,11 @@ def rotation_of(
             HEADS=together,
             TEAM=team,
             INVERSE=inverse,
-            BITS=bits,
+            **code_constants(bits),
         ),
         bindings | {"tokens": target.table("tokens")} if bits else bindings,
         long_x(ceil_div(heads, together)),
-        {"heads": heads, **pushed_levels(bits)},
+        {"heads": heads},
         label="compress" if bits else "back" if inverse else "queries",
     )
 
