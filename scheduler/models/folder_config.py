@@ -33,6 +33,7 @@ def read_config(settings: Settings) -> Config:
         settings.expect(flag, False)
     hidden, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
     head_dim = settings.count("head_dim", hidden // heads)
+    rope = json_rope(_rope_settings(settings), head_dim)
     config = Config(
         family=name,
         layers=settings.count("num_hidden_layers"),
@@ -42,9 +43,9 @@ def read_config(settings: Settings) -> Config:
         kv_heads=settings.count("num_key_value_heads", heads),
         head_dim=head_dim,
         vocabulary_size=settings.count("vocab_size"),
-        context_length=settings.count("max_position_embeddings"),
+        context_length=max(settings.count("max_position_embeddings"), rope.reach),
         norm_eps=settings.number("rms_norm_eps", 1e-6),
-        rope=json_rope(_rope_settings(settings), head_dim),
+        rope=rope,
         rope_style="halves",
     )
     return family.from_json(config, settings)

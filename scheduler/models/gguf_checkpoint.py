@@ -44,6 +44,7 @@ def _config(metadata: Settings, tensors: dict[str, Tensor]) -> Config:
     for absent in ("attention.scale", "attn_logit_softcapping", "final_logit_softcapping"):
         metadata.expect(f"{arch}.{absent}", 0)
     window = metadata.get(f"{arch}.attention.sliding_window", int, 0)
+    rope = _rope(metadata, arch, head_dim, tensors.get(_ROPE_DIVISORS))
     config = Config(
         family=name,
         layers=metadata.count(f"{arch}.block_count"),
@@ -53,9 +54,9 @@ def _config(metadata: Settings, tensors: dict[str, Tensor]) -> Config:
         kv_heads=metadata.count(f"{arch}.attention.head_count_kv", heads),
         head_dim=head_dim,
         vocabulary_size=math.prod(tensors["token_embd.weight"].shape[:-1]),
-        context_length=metadata.count(f"{arch}.context_length"),
+        context_length=max(metadata.count(f"{arch}.context_length"), rope.reach),
         norm_eps=metadata.number(f"{arch}.attention.layer_norm_rms_epsilon"),
-        rope=_rope(metadata, arch, head_dim, tensors.get(_ROPE_DIVISORS)),
+        rope=rope,
         # llama.cpp's converter reorders the rows of Q and K, for this architecture alone.
         rope_style="pairs" if arch == "llama" else "halves",
         window=Window(window) if window > 0 and arch in ("llama", "gemma3") else None,

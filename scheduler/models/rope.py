@@ -19,6 +19,8 @@ class Rope:
     """Radians per position for each pair in a head."""
     magnitude: float = 1
     """Multiplies both queries and keys."""
+    reach: int = 0
+    """The context that scaling is for, where a checkpoint may declare a shorter one."""
 
     @classmethod
     def plain(cls, theta: float, head_dim: int) -> Self:
@@ -54,7 +56,11 @@ class Rope:
         first = max(math.floor(pair_with(high_turns)), 0)
         last = min(math.ceil(pair_with(low_turns)), 2 * pairs - 1)
         kept = 1 - np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
-        return replace(self._blended(kept, factor), magnitude=1 + 0.1 * math.log(max(factor, 1)))
+        return replace(
+            self._blended(kept, factor),
+            magnitude=1 + 0.1 * math.log(max(factor, 1)),
+            reach=min(int(factor * trained_length), 2**31 - 1),
+        )
 
     def _blended(self, kept: Array, factor: float) -> Self:
         return replace(self, frequencies=self.frequencies * (kept + (1 - kept) / factor))

@@ -23,6 +23,8 @@ def last_logits(path, text):
     """The text's tokens, and the logits after the last of them."""
     out = path.with_suffix(".logits")
     flags = ["--device", "none", "-t", 1, "-c", 256, "--no-warmup", "--no-escape"]
+    # Its flash attention sums in f16 on the CPU.
+    flags += ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]
     run("llama-debug", "-m", path, "-p", text, "--save-logits", "--logits-output-dir", out, *flags)
     (tokens,) = out.glob("*-tokens.bin")
     logits = tokens.with_name(tokens.name.replace("-tokens", ""))

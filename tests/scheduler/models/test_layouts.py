@@ -1,5 +1,6 @@
 """The settings of each family, and the ways in which its files are laid out, on NumPy."""
 
+import contextlib
 import hashlib
 import os
 
@@ -68,6 +69,12 @@ def test_settings_mean_what_they_do_in_transformers(
     check_logits(edit_config(family_folder(tmp_path, family, **options), without))
 
 
+def test_yarn_extends_the_declared_context(tmp_path):
+    folder = family_folder(tmp_path, "qwen2", max_position_embeddings=128)
+    for source in (folder, family_gguf(folder, tmp_path / "m.gguf")):
+        assert Model(source).context_length == 512
+
+
 def test_gemma_as_transformers_4_wrote_it(check_logits, tmp_path):
     older = {
         "rope_theta": 5e4,
@@ -120,6 +127,21 @@ def test_a_stack_is_hashed_again_when_any_of_its_shards_changes(mixture, tmp_pat
             os.utime(shard, ns=(1, 1))
     changed = {name for name, digest in digests(tmp_path).items() if digest != before[name]}
     assert changed == {"blk.0.ffn_up_exps.weight"}
+
+
+@pytest.fixture(scope="module", params=["qwen2", "qwen2_moe", "gemma3"])
+def gguf_path(request, tmp_path_factory):
+    folder = family_folder(tmp_path_factory.mktemp("damaged"), request.param)
+    return family_gguf(folder, folder / "m.gguf")
+
+
+@given(st.integers(0, 800) | st.integers(4000, 7000), st.binary(min_size=1, max_size=4))
+def test_a_damaged_header_raises_only_model_errors(gguf_path, offset, replacement):
+    data, path = gguf_path.read_bytes(), gguf_path.with_name("damaged.gguf")
+    path.unlink(missing_ok=True)
+    path.write_bytes(data[:offset] + replacement + data[offset + len(replacement) :])
+    with contextlib.suppress(ModelError):
+        Model(path).graph.validate()
 
 
 def test_a_missing_expert_is_named(tmp_path):
