@@ -168,6 +168,14 @@ def test_stacks_past_the_binding_limit_are_sliced(float_gpu, monkeypatch, types,
     assert sum(dispatch.kernel.endswith("moe_gather") for dispatch in job.dispatches) == 3
 
 
+def test_a_norm_that_is_also_the_logits_is_kept(gpu):
+    graph = RandomGraph()
+    x = graph.apply("rms_norm_mul", graph.input("x", ("tokens", 8)), graph.gain("gain", 8))
+    stack = graph.matrix("w", "f32", 8, 8, experts=8)
+    graph.output(graph.apply("moe_gate", x, graph.apply("softmax_topk", x, count=2), stack, stack))
+    compare(gpu, graph, [(1, {"x": graph.normal(1, 8)})], F32)
+
+
 def test_rows_that_are_not_tokens_can_be_routed(gpu):
     graph = RandomGraph()
     stack = graph.matrix("w", "f32", 8, 8, experts=EXPERTS)

@@ -24,6 +24,7 @@ SPREAD_INT8 = (
     Recipe(512, 2, pairs=3, rounds_x=True),
     Recipe(256, 2, pairs=2, rounds_x=True),
     Recipe(256, 2, rounds_x=True),
+    Recipe(128, 2, pairs=2),
 )
 GATHER_INT8 = (
     Recipe(512, 3, subgroups=2, rounds_x=True),

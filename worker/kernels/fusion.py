@@ -19,16 +19,10 @@ def fuse(
     nodes: Sequence[Node],
     buffers: _Buffers,
     exported: Collection[str],
-    is_sliced: Callable[[str], bool],
+    fits: Callable[[Projection], bool],
 ) -> Iterator[Node | Projection]:
     """`nodes` in order, with each matrix op inside the longest projection that is safe."""
     readers = Counter(name for node in nodes for name in node.inputs)
-
-    def can_merge(found: Projection) -> bool:
-        if len(found.matrices) == 1 or found.routes:
-            return True
-        kinds = {buffers[name].type.is_quantised for name in found.matrices}
-        return len(kinds) == 1 and not any(map(is_sliced, found.matrices))
 
     def is_safe(chain: Sequence[Projection]) -> bool:
         covered = [node for found in chain for node in found.nodes]
@@ -37,7 +31,8 @@ def fuse(
         vanishing = made.difference(*(found.written for found in chain))
         return (
             all(name not in exported and inside[name] == readers[name] for name in vanishing)
-            and all(made.isdisjoint(found.given) and can_merge(found) for found in chain)
+            and all(made.isdisjoint(found.given) and fits(found) for found in chain)
+            and vanishing.isdisjoint(found.logits for found in chain)
             and all(ids.isdisjoint(node.depends_on) for node in covered)
         )
 

@@ -37,7 +37,7 @@ def lower(nodes: Sequence[Node], exported: Collection[str], target: Target) -> l
     active = [node for node in nodes if target.rows(node.outputs[0])]
     variants: dict[str, list[_Way]] = {}
     dispatches = []
-    for group in fuse(active, target.buffers, exported, lambda name: len(target.slices(name)) > 1):
+    for group in fuse(active, target.buffers, exported, lambda found: _fits(found, target)):
         if isinstance(group, Projection):
             covered, lowered = group.nodes, list(_lower_projection(group, target, variants))
         else:
@@ -47,6 +47,19 @@ def lower(nodes: Sequence[Node], exported: Collection[str], target: Target) -> l
         lowered[0].waits = any(node.depends_on for node in covered)
         dispatches += lowered
     return dispatches
+
+
+def _fits(projection: Projection, target: Target) -> bool:
+    """Whether this device can merge the matrices. Stacks that it cannot are lowered apart."""
+    matrices = projection.matrices
+    if len(matrices) == 1 or projection.routes:
+        return True
+    side_by_side = 4 * target.rows(projection.x) * sum(map(target.rows, matrices))
+    return (
+        len({target.buffers[name].type.is_quantised for name in matrices}) == 1
+        and all(len(target.slices(name)) == 1 for name in matrices)
+        and not (projection.heads and side_by_side > target.device.max_binding_bytes)
+    )
 
 
 def _lower_projection(
