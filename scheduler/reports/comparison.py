@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from lahar.protocol.values import Frozen
 from lahar.scheduler.reports.measured import Measured, PhaseTime
@@ -29,7 +29,7 @@ class PhaseChanges(Frozen):
     tokens_per_step_before: float
     tokens_per_step_after: float
     changes: tuple[Change, ...]
-    """The whole gap, and then the largest changes first."""
+    """By table, with the largest changes first."""
 
 
 class Comparison(Frozen):
@@ -41,25 +41,28 @@ class Comparison(Frozen):
 class _Figure(NamedTuple):
     ns: float = 0
     error_ns: float = 0
+    doubt_ns: float = 0
+    """From the clocks, which no number of samples shrinks."""
 
 
 def compare(before: Measured, after: Measured) -> Comparison:
     return Comparison(
         phases={
-            name: _compare_phase(before.phases[name], phase)
-            for name, phase in after.phases.items()
+            name: _compare_phase(name, before, after)
+            for name in after.phases
             if name in before.phases
         }
     )
 
 
-def _compare_phase(before: PhaseTime, after: PhaseTime) -> PhaseChanges:
-    old, new = dict(_figures(before)), dict(_figures(after))
+def _compare_phase(name: str, *runs: Measured) -> PhaseChanges:
+    before, after = (run.phases[name] for run in runs)
+    old, new = (dict(_figures(run.phases[name], run.clock_doubt_ns or 0)) for run in runs)
     gaps = min(x.gaps.counted if x.gaps and x.gaps.is_warm else 0 for x in (before, after))
     samples = {"gap": gaps, "part": gaps, "kernel": min(before.sampled_steps, after.sampled_steps)}
     step_ns = max(x.gaps.mean_ns if x.gaps else 0 for x in (before, after))
     changes = [_change(key, old, new, samples[key[0]], step_ns) for key in old | new]
-    changes.sort(key=lambda x: (x.table != "gap", -abs(x.after_ns - x.before_ns)))
+    changes.sort(key=lambda x: (get_args(_Table).index(x.table), -abs(x.after_ns - x.before_ns)))
     return PhaseChanges(
         tokens_per_step_before=before.tokens / before.steps,
         tokens_per_step_after=after.tokens / after.steps,
@@ -67,12 +70,13 @@ def _compare_phase(before: PhaseTime, after: PhaseTime) -> PhaseChanges:
     )
 
 
-def _figures(phase: PhaseTime) -> Iterator[tuple[tuple[_Table, str], _Figure]]:
+def _figures(phase: PhaseTime, clock_doubt_ns: int) -> Iterator[tuple[tuple[_Table, str], _Figure]]:
     if gaps := phase.gaps:
         yield ("gap", "whole gap"), _Figure(gaps.mean_ns, gaps.error_ns)
         yield ("part", "unexplained"), _Figure(gaps.unexplained_ns_per_gap)
         for part in gaps.parts:
-            yield ("part", part.label), _Figure(part.ns_per_gap, part.error_ns)
+            doubt_ns = clock_doubt_ns if part.kind == "wire" else 0
+            yield ("part", part.label), _Figure(part.ns_per_gap, part.error_ns, doubt_ns)
     for kernel in phase.kernels:
         yield ("kernel", kernel.kernel), _Figure(kernel.p50_ns_per_step, kernel.error_ns)
 
@@ -87,6 +91,7 @@ def _change(
     before, after = old.get(key, _Figure()), new.get(key, _Figure())
     noise_ns = max(
         _STANDARD_ERRORS * math.hypot(before.error_ns, after.error_ns),
+        before.doubt_ns + after.doubt_ns,
         _LEAST_CHANGE * max(before.ns, after.ns),
         _LEAST_SHARE_OF_STEP * step_ns,
     )

@@ -1,22 +1,24 @@
 """Says in plain words what holds a run back, and what to change."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from lahar.protocol.graph import BottleneckKind, ExecDomain, Graph
 from lahar.protocol.timing import StagePlacement
+from lahar.scheduler.reports.clocks import SCHEDULER
 from lahar.scheduler.reports.costs import mean_extents
 from lahar.scheduler.reports.measured import DispatchTime, Finding, Gaps, PhaseTime
 from lahar.scheduler.reports.measurements import Measurements, PhaseTotals
+from lahar.scheduler.reports.tracing import Part
 from lahar.scheduler.reports.units import counted, duration, figure, listed, size
 
 MAX_FINDINGS = 8
 
 _LEAST_SHARE = 0.03
-_SLOWER, _HEAVIER = 1.5, 1.25
+_SLOWER, _HEAVIER, _UNEVEN = 1.5, 1.25, 3
 _MAJOR_KERNEL_SHARE = 0.05
 # Below this, a message's size hardly adds to its time on any link.
 _SMALL_MESSAGE_BYTES = 2**16
@@ -52,6 +54,9 @@ _OVERHEADS = {
         "The client reads its tokens late, or each step waits for a grammar's next mask.",
     ),
 }
+
+
+_Ends: TypeAlias = tuple[str | None, str | None]
 
 
 class _Claim(NamedTuple):
@@ -106,8 +111,10 @@ class _Phase:
     def claims(self) -> Iterator[_Claim]:
         breaks = list(self._host_nodes())
         yield from breaks
-        yield from self._links()
-        yield from self._balance({claim.worker: claim.ns_per_gap for claim in breaks})
+        late_ns = self._late_wakes()
+        yield from self._links(late_ns)
+        balance = self._balance({claim.worker: claim.ns_per_gap for claim in breaks})
+        yield from _with_late_wakes(balance, late_ns)
         yield from self._kernels()
         yield from self._overheads({claim.worker for claim in breaks})
 
@@ -115,14 +122,37 @@ class _Phase:
         own = (part for part in self.gaps.parts if part.worker == worker and part.kind in kinds)
         return sum(part.ns_per_gap for part in own)
 
-    def _links(self) -> Iterator[_Claim]:
+    def _sent_bytes(self, worker: str | None) -> float:
+        sent_bytes = sum(each.sent_bytes for each in self.phase.workers if each.worker == worker)
+        return sent_bytes / self.phase.steps
+
+    def _late_wakes(self) -> dict[_Ends, float]:
+        """Time on a link that is its receiver's fault: small messages from all sides are late."""
+        sums = self._totals.gaps.sums
+        late_ns: dict[_Ends, float] = {}
+
+        def beyond_quickest_ns(wire: Part, total_ns: int) -> float:
+            return total_ns / self.gaps.counted - sums.quickest_ns.get(wire, 0)
+
+        for wire, tally in sums.parts.items():
+            if wire.to and wire.to.worker and wire.place.worker:
+                control = Part("wire", SCHEDULER, wire.to)
+                ns = beyond_quickest_ns(wire, tally.total)
+                if (
+                    ns >= _UNEVEN * sums.quickest_ns.get(wire, 0)
+                    and beyond_quickest_ns(control, sums.work_ns[control]) >= ns / 2
+                    and self._sent_bytes(wire.place.worker) < _SMALL_MESSAGE_BYTES
+                ):
+                    late_ns[wire.place.worker, wire.to.worker] = ns
+        return late_ns
+
+    def _links(self, late_ns: Mapping[_Ends, float]) -> Iterator[_Claim]:
         # Clocks cannot tell the two directions between a worker and the scheduler apart.
-        links: dict[tuple[str | None, str | None], float] = defaultdict(float)
+        links: dict[_Ends, float] = defaultdict(float)
         for part in self.gaps.parts:
             if part.kind == "wire":
                 ends = (part.worker, part.to) if part.worker else (part.to, None)
-                links[ends] += part.ns_per_gap
-        sent = {worker.worker: worker.sent_bytes for worker in self.phase.workers}
+                links[ends] += part.ns_per_gap - late_ns.get(ends, 0)
         for (source, target), ns in links.items():
             if target is None:
                 title = f"The link between the scheduler and {source} takes {duration(ns)}"
@@ -132,7 +162,7 @@ class _Phase:
                 )
             else:
                 title = f"The link from {source} to {target} takes {duration(ns)}"
-                advice = _link_advice(sent.get(source or "", 0) / self.phase.steps)
+                advice = _link_advice(self._sent_bytes(source))
             yield _Claim("link", source, ns, title, advice)
 
     def _host_nodes(self) -> Iterator[_Claim]:
@@ -261,6 +291,24 @@ class _Phase:
             ns,
             f"No span accounts for {duration(ns)}",
             "A GPU has no clock, or the log is from an earlier Lahar, which timed less.",
+        )
+
+
+def _with_late_wakes(claims: Iterable[_Claim], late_ns: Mapping[_Ends, float]) -> Iterator[_Claim]:
+    by_worker: dict[str | None, float] = defaultdict(float)
+    for (_, worker), ns in late_ns.items():
+        by_worker[worker] += ns
+    for claim in claims:
+        added_ns = by_worker.pop(claim.worker, 0) if claim.kind == "slow_worker" else 0
+        yield claim._replace(ns_per_gap=claim.ns_per_gap + added_ns)
+    for worker, ns in by_worker.items():
+        yield _Claim(
+            "slow_worker",
+            worker,
+            ns,
+            f"{worker} takes its messages {duration(ns)} late",
+            "The link can be far quicker, and the scheduler's messages are late too. Its process "
+            "is short of CPU time, or its network is uneven.",
         )
 
 

@@ -24,6 +24,8 @@ class GapSums:
         self.parts: dict[Part, Tally] = defaultdict(Tally)
         self.work_ns: Counter[Part] = Counter()
         """On the path or off it."""
+        self.quickest_ns: dict[Part, int] = {}
+        """Of each wire's messages."""
         self.unexplained_ns = 0
 
     def add(self, traced: Traced, gap_ns: int) -> None:
@@ -35,6 +37,9 @@ class GapSums:
         for span in traced.spans:
             if span.part.kind in _WORK:
                 self.work_ns[span.part] += span.end_ns - span.start_ns
+            if span.sent_ns is not None:
+                ns = span.end_ns - span.sent_ns
+                self.quickest_ns[span.part] = min(ns, self.quickest_ns.get(span.part, ns))
         self.lengths.add(gap_ns)
         self.tally.add(gap_ns)
         self.unexplained_ns += traced.unexplained_ns
@@ -62,7 +67,7 @@ class Load:
 
 
 class GapTotals:
-    """Steps that paid for setup run on cold caches, so they count only if there are no others."""
+    """Setup delays whatever runs beside it, so cold steps count only if there are no others."""
 
     def __init__(self) -> None:
         self.count = self.explained = 0
@@ -98,8 +103,7 @@ class GapTotals:
         self._sampled.clear()
 
     def add(self, traced: Traced, lead_up: Sequence[Traced]) -> None:
-        step = traced.step
-        is_warm = not any(span.setup_ns for span in step.stages)
+        step, is_warm = traced.step, traced.is_warm
         self.recent.append(traced)
         (self._warm_load if is_warm else self._cold_load).add(traced)
         self._pair(step)

@@ -178,3 +178,7 @@ class Measured(Frozen):
     reloads: int
     reload_ns: int
     missing_steps: int
+
+    @property
+    def clock_doubt_ns(self) -> int | None:
+        return max((x.uncertainty_ns for x in self.clocks if x.clock == "worker"), default=None)

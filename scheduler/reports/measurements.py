@@ -24,8 +24,8 @@ from lahar.scheduler.reports.tracing import Traced, Tracer
 STEPS_KEPT = 500
 """At each end of a run."""
 
-# Clocks are set afresh for each window of steps, which is short so that they cannot drift far.
-_WINDOW_STEPS, _WINDOW_NS = 16, 5 * 10**9
+# Clocks are set afresh for each window of steps, and after a pause in which they may drift.
+_WINDOW_STEPS, _PAUSE_NS = 16, 10**9
 _LEAD_UP_STEPS = 4
 
 
@@ -243,7 +243,7 @@ class Measurements:
                     )
                 phase.recordings[recording].add(step, span)
         phase.sampled_steps += bool(sampled)
-        if self._window and step.finished_ns - self._window[0][0].issued_ns > _WINDOW_NS:
+        if self._window and step.issued_ns - self._window[-1][0].finished_ns > _PAUSE_NS:
             self._trace_window()
         self._window.append((step, sampled))
         if len(self._window) == _WINDOW_STEPS:

@@ -50,6 +50,8 @@ class Traced:
     spans: Sequence[Span]
     last_span: int | None
     result_ns: int
+    is_warm: bool
+    """Whether neither it nor a step in flight ahead of it paid for setup."""
     continues: bool
     """Whether its path can lead back into the step before."""
     gap_ns: int | None
@@ -84,6 +86,7 @@ class Tracer:
         self._ids = ids
         self._spans: list[Span] = []
         self._stage: int | None = None
+        self._cold_until_ns = -1
         self._forget()
 
     def trace(self, steps: Sequence[StepTimed]) -> list[Traced]:
@@ -118,7 +121,7 @@ class Tracer:
             reported = self._run_stage(step, span, issued, _awaited(step, span, known))
             reports.append(self._carry(reported, SCHEDULER, returned_ns))
         self._stage = None
-        returned = _latest(reports) or issued
+        returned = _latest(reversed(reports)) or issued
         result = self._then(returned, "scheduler", step.finished_ns)
         self._retired.append((returned, step.finished_ns))
         self._freed[SCHEDULER].append(result)
@@ -126,8 +129,11 @@ class Tracer:
             result = self._span(result, Part("client", CLIENT), CLIENT, step.delivered_ns)
         self._steps.append(step)
         self._last_result = result
+        if any(span.setup_ns for span in step.stages):
+            self._cold_until_ns = step.finished_ns
+        is_warm = step.issued_ns > self._cold_until_ns
         result_ns = result.at_ns - self.clocks.offsets_ns[result.clock]
-        traced = partial(Traced, step, self._spans, result.span, result_ns, not is_fresh)
+        traced = partial(Traced, step, self._spans, result.span, result_ns, is_warm, not is_fresh)
         if not before and step.step:
             return traced(None, {})
         origin = before if before and not is_fresh else issued

@@ -67,5 +67,6 @@ def caveats(measured: Measured) -> Iterator[str]:
 
 
 def clock_accuracy(measured: Measured) -> str | None:
-    doubts_ns = [clock.uncertainty_ns for clock in measured.clocks if clock.clock == "worker"]
-    return f"Workers' clocks are known to within {duration(max(doubts_ns))}." if doubts_ns else None
+    if (doubt_ns := measured.clock_doubt_ns) is None:
+        return None
+    return f"Workers' clocks are known to within {duration(doubt_ns)}."

@@ -11,7 +11,7 @@ import tokenizers
 
 from lahar import Graph, Model, connect, local_cluster
 from support import reference
-from support.commands import lahar, lahar_process, output
+from support.commands import complaint, lahar, lahar_process, output
 from support.graphs import X, check_mixed
 from support.models import tiny_gguf
 from support.reference import LOGIT_TOLERANCE
@@ -119,6 +119,10 @@ def test_out_holds_the_log_the_drawing_and_the_measured_report():
         1,
         2,
     }
+    read_ns = [step["delivered_ns"] for step in steps]
+    seen_ns = result["timings"]["last_token_ns"] - result["timings"]["first_token_ns"]
+    assert read_ns[-1] - read_ns[0] == pytest.approx(seen_ns, rel=0.05)
+    assert abs(decode["gaps"]["unexplained_ns_per_gap"]) < 0.05 * decode["gaps"]["mean_ns"]
     assert "gpu_compute" in [row["domain"] for row in decode["domains"]]
     covered = {name for dispatch in decode["dispatches"] for name in dispatch["nodes"]}
     assert covered == {node.name for node in graph.nodes}
@@ -193,6 +197,19 @@ def test_graph_and_analyze():
     assert "tiny" in output(lahar("analyze", "tiny.json"))
     assert output(lahar("analyze", "tiny.json", "--format=dot")).startswith("digraph")
     assert json.loads(output(lahar("analyze", "mixed.json", "--format=json")))["node_count"] == 6
+
+
+def test_analyze_takes_other_hardware():
+    def first_node(*flags):
+        node = json.loads(output(lahar("analyze", "mixed.json", "--format=json", *flags)))["nodes"][
+            0
+        ]
+        return node["estimated_bandwidth_time_us"], node["bandwidth_ceiling_pct"]
+
+    # One workgroup of two waves moves a matrix of 32 by 32, and a row in and out.
+    assert first_node() == (None, None)
+    assert first_node("--bandwidth=2", "--compute-units=5", "--wave-size=32") == (2.176, 10)
+    assert "finite" in complaint(lahar("analyze", "mixed.json", "--bandwidth=inf"))
 
 
 def test_bench_runs_the_work_that_it_reports(running):

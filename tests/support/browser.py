@@ -1,5 +1,6 @@
 """Headless Chromium."""
 
+import os
 import shutil
 from contextlib import contextmanager
 
@@ -15,10 +16,12 @@ _QUIET = ["--disable-background-networking", "--disable-component-update", "--di
 def chromium():
     found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
     path = need(next(found, None), "Chromium is not installed")
+    # The validation layer is there for Lahar, and finds fault with Chromium's own use of Vulkan.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("VK_")}
     with (
         sync_playwright() as playwright,
         playwright.chromium.launch(
-            executable_path=path, args=["--disable-gpu", "--disable-quic", *_QUIET]
+            executable_path=path, env=env, args=["--disable-gpu", "--disable-quic", *_QUIET]
         ) as browser,
     ):
         yield browser

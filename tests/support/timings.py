@@ -37,6 +37,8 @@ class Worker:
     link_ns: int = 50 * US
     """From the worker before it in the ring."""
     control_ns: int = 100 * US
+    asleep_ns: int = 0
+    """It takes each message up to this late."""
     ahead_ns: int = 0
     drift: float = 0
 
@@ -167,6 +169,8 @@ class Simulation:
     def _stage(self, step, stage, issued):
         worker, is_sampled = self.workers[stage], step % 4 == 0
         received, (arrived, cause) = issued + worker.control_ns, self._awaited(step, stage)
+        received += self._random.randint(0, worker.asleep_ns) * (step % 8 > 0)
+        arrived += self._random.randint(0, worker.asleep_ns) * (step % 8 > 0)
         started = now = max(received, arrived, self._launched.get(stage, 0)) + QUEUE
         layer_ns = round(worker.layer_ns * (1 + self._random.uniform(-self.noise, self.noise)))
         halves = [worker.layers // 2, worker.layers - worker.layers // 2]

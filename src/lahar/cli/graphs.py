@@ -1,6 +1,8 @@
 """`lahar graph` and `lahar analyze`."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -60,15 +62,26 @@ def analyze(
     wave_size: Annotated[int | None, _what_if("N", "Assume this many threads a wave.")] = None,
 ) -> None:
     """Find a graph's critical path, hotspots and likely bottlenecks, without running it."""
-    found = read_graph(path)
     figures = {"bandwidth_gbps": bandwidth, "compute_units": compute_units, "wave_size": wave_size}
     given = {name: value for name, value in figures.items() if value is not None}
+    with _without_collection():
+        found = read_graph(path)
+        try:
+            found.set_hardware_context(HardwareInfo.model_validate(vars(found.hardware) | given))
+        except ValidationError as error:
+            raise LaharError(explain(error)) from None
+        analysis = found.analyze()
+        if format is Format.TEXT:
+            Console().print(analysis_summary(analysis))
+        else:
+            print(_WRITERS[format](analysis), end="")
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A large graph is millions of objects without a cycle, and searching them takes seconds."""
+    gc.disable()
     try:
-        found.set_hardware_context(HardwareInfo.model_validate(vars(found.hardware) | given))
-    except ValidationError as error:
-        raise LaharError(explain(error)) from None
-    analysis = found.analyze()
-    if format is Format.TEXT:
-        Console().print(analysis_summary(analysis))
-    else:
-        print(_WRITERS[format](analysis), end="")
+        yield
+    finally:
+        gc.enable()

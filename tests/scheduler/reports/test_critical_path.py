@@ -40,7 +40,7 @@ def edited(simulation, step_fields=None, **span_fields):
 
 
 def test_behind_a_busy_gpu_everything_else_is_hidden():
-    simulation = Simulation([Worker("a")], steps=41)
+    simulation = Simulation([Worker("a")], steps=44)
     assert path_us(simulation) == {"GPU kernels a": 2002}
     hidden = {part.label: part.hidden_ns_per_gap for part in gaps(simulation).parts}
     assert hidden["host work a"] == LAUNCH + READ_BACK + timings.REPORT
@@ -55,7 +55,7 @@ def test_a_listener_who_never_saw_the_gpu_idle_finds_the_same_path():
 
 
 def test_a_token_goes_round_two_workers():
-    simulation = Simulation([Worker("a"), Worker("b", layers=2)], steps=41)
+    simulation = Simulation([Worker("a"), Worker("b", layers=2)], steps=44)
     each = {"queue": QUEUE, "host work": LAUNCH + READ_BACK, "GPU idle": 2 * GPU_LATENCY}
     assert path_us(simulation) == {
         **{f"{part} {worker}": ns // US for part, ns in each.items() for worker in "ab"},
@@ -65,18 +65,18 @@ def test_a_token_goes_round_two_workers():
         "wire b → a": 50,
     }
     found = gaps(simulation)
-    assert (found.count, found.explained, found.counted, found.clock) == (41, 41, 40, "client")
+    assert (found.count, found.explained, found.counted, found.clock) == (44, 44, 40, "client")
     assert found.mean_ns == pytest.approx(3314 * US, abs=US)
 
 
 def test_with_several_streams_only_the_longest_stage_counts():
-    simulation = Simulation([Worker("a", layers=2), Worker("b", layers=6)], steps=41, streams=3)
+    simulation = Simulation([Worker("a", layers=2), Worker("b", layers=6)], steps=44, streams=3)
     assert path_us(simulation) == {"GPU kernels b": 3002}
 
 
 def test_of_two_branches_only_the_longer_counts():
     workers = [Worker("short", layers=2), Worker("long", layers=6), Worker("join", layers=1)]
-    simulation = Simulation(workers, steps=41, is_parallel=True)
+    simulation = Simulation(workers, steps=44, is_parallel=True)
     assert path_us(simulation) == {"GPU kernels long": 3002}
     assert simulation.measured().phases["decode"].critical_nodes == tuple(range(2, 10))
 
@@ -99,6 +99,7 @@ def test_each_gap_is_explained_by_its_own_cause():
         ({}, {"control_ns": 30_000 * US}, 1, "link", "b", "between the scheduler and b"),
         ({"layer_ns": 1500 * US}, {}, 1, "slow_worker", "a", "times as slow as b"),
         ({}, {"layer_ns": 1500 * US, "layers": 2}, 3, "slow_worker", "b", "times as slow as a"),
+        ({}, {"asleep_ns": 8000 * US}, 1, "slow_worker", "b", "b takes its messages"),
         ({"layers": 7}, {"layers": 1}, 1, "lopsided_split", "a", "a has 88% of the work"),
         ({"layers": 1}, {"layers": 7}, 3, "lopsided_split", "b", "b has 88% of the work"),
         ({}, {"host_ns": 2000 * US}, 1, "host_node", "b", "at on_host"),
@@ -176,13 +177,13 @@ def test_a_gpu_clock_that_runs_fast_does_not_add_up():
 
 @pytest.mark.parametrize("names", ["a", "ab"])
 def test_a_log_with_fewer_stamps_still_has_a_path(names):
-    simulation = Simulation([Worker(name, link_ns=900 * US) for name in names], steps=41)
+    simulation = Simulation([Worker(name, link_ns=900 * US) for name in names], steps=44)
     edited(simulation, {"returned_ns": (), "delivered_ns": None}, **NEW_FIELDS)
     found = path_us(simulation)
     assert [found[f"GPU kernels {name}"] for name in names] == [2002] * len(names)
     wires_us = sum(us for label, us in found.items() if label.startswith("wire"))
     assert wires_us == pytest.approx(1810 * (len(names) - 1), abs=2)
-    assert (gaps(simulation).clock, gaps(simulation).explained) == ("scheduler", 41)
+    assert (gaps(simulation).clock, gaps(simulation).explained) == ("scheduler", 44)
 
 
 def test_sampling_overhead_is_measured():

@@ -21,14 +21,14 @@ def lines(renderable):
 
 def test_the_summary_says_where_the_time_went():
     simulation = Simulation(
-        [Worker("a", link_ns=1000 * US), Worker("b", link_ns=2000 * US)], steps=41
+        [Worker("a", link_ns=1000 * US), Worker("b", link_ns=2000 * US)], steps=44
     )
     shown = [x.rstrip("━╸ ") for x in lines(summary(simulation.graph, simulation.measurements()))]
     assert len(shown) <= 22
     assert re.fullmatch("hidden by overlap (499|500) µs", shown.pop(10))
     assert shown[1:12] == [
         "Load: 1 s for 33.6 MB on 2 workers (card of a, card of b)",
-        "Decode: 139 tokens/s, 41 tokens in 41 steps of 7.2 ms, plus 2 ns setup",
+        "Decode: 139 tokens/s, 44 tokens in 44 steps of 7.2 ms, plus 2 ns setup",
         "40 warm gaps of 7.21 ms at the client (p50 7.21 ms, p99 7.21 ms)",
         "GPU kernels a 2 ms 28%",
         "wire a → b 2 ms 28%",
@@ -36,12 +36,12 @@ def test_the_summary_says_where_the_time_went():
         "wire b → a 1 ms 14%",
         "6 smaller parts 210 µs 3%",
         "unexplained 0 ns 0%",
-        "Top kernels, 11 of 41 steps",
+        "Top kernels, 11 of 44 steps",
         "matmul 4 ms 100% 8 a step, 8.4 GB/s",
     ]
     text = " ".join(shown)
-    assert "Spans explain 41 of 41 gaps to within 5%." in text
-    assert "11 of 41 steps timed each dispatch, which cost each 16 µs" in text
+    assert "Spans explain 44 of 44 gaps to within 5%." in text
+    assert "11 of 44 steps timed each dispatch, which cost each 16 µs" in text
     assert "Findings 1. The link from a to b takes" in text
 
 

@@ -1,4 +1,9 @@
 import json
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 import pytest
@@ -80,6 +85,76 @@ def test_a_bad_line_is_named_when_it_is_reached(events, path, line, complaint, m
     assert [next(reader) for _ in events] == events
     with pytest.raises(LaharError, match=f"line 4, {complaint}"):
         next(reader)
+
+
+def steps(make_run, count, program=7):
+    run = make_run()
+    run.record(0, run.dispatch("matmul", 0))
+    for _ in range(count):
+        run.sample(0, 5)
+    return [event.model_copy(update={"program": program}) for event in run.events]
+
+
+@pytest.mark.parametrize("backups", [0, 2])
+def test_each_rotated_file_can_be_read_alone(make_run, tmp_path, backups):
+    first, second = steps(make_run, 100), steps(make_run, 100, program=8)
+    mixed = [event for pair in zip(first, second, strict=True) for event in pair]
+    write(tmp_path / "log", mixed, max_bytes=8000, backups=backups)
+
+    files = sorted(tmp_path.iterdir(), reverse=True)
+    assert [file.name for file in files] == ["log.2", "log.1", "log"][2 - backups :]
+    kept = []
+    for file in files:
+        assert file.stat().st_size < 10_000
+        found = list(read_timing_log(file))
+        kept += [event for event in found if event.event == "step"]
+        for own in (first, second):
+            lines = [event for event in found if event.program == own[0].program]
+            assert lines[:2] in (own[:2], [])
+    assert len(kept) > 8 * backups
+    assert kept == mixed[-len(kept) :]
+
+
+def test_a_full_disk_costs_counted_events_until_there_is_room(make_run, tmp_path):
+    events, path = steps(make_run, 30), tmp_path / "log"
+    script = f"""
+        import resource, signal, sys, time
+        from lahar.scheduler.reports import TimingLog, read_timing_log
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        events = list(read_timing_log({str(tmp_path / "all")!r}))
+        with TimingLog({str(path)!r}, on_error=lambda error: print(error.strerror)) as log:
+            limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (50, limits[1]))
+            for count, event in enumerate(events[:12], 1):
+                log.write(event)
+                log.flush()
+                while log.dropped < count:
+                    time.sleep(0.01)
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            for event in events[12:]:
+                log.write(event)
+        print(log.dropped)
+    """
+    write(tmp_path / "all", events)
+    printed = subprocess.check_output([sys.executable, "-Bc", textwrap.dedent(script)], text=True)
+    assert printed.splitlines() == ["File too large", "12"]
+    assert list(read_timing_log(path)) == events[:2] + events[12:]
+
+
+def test_a_stalled_disk_blocks_nobody(make_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(timing_log, "MAX_BACKLOG_BYTES", 100_000)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    events = steps(make_run, 2000)
+    with (
+        os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader,
+        ThreadPoolExecutor() as pool,
+    ):
+        with TimingLog(pipe, max_bytes=1000) as log:
+            for event in events:
+                log.write(event)
+            os.set_blocking(reader.fileno(), True)
+            lines = pool.submit(reader.readlines)
+        assert 0 < log.dropped == len(events) - len(lines.result())
 
 
 def test_unusable_paths_are_named(tmp_path):
