@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from itertools import product
 
 from lahar import Sampling
-from lahar.protocol.steps import Limits, feed_source, pages_for
+from lahar.protocol.steps import Limits, feed_source, pages_for, steps_in_flight
 from lahar.scheduler.serving.batching import Batcher
-from lahar.scheduler.serving.pipeline import steps_in_flight
 from lahar.scheduler.serving.streams import Stream
 
 STREAMS, OUTPUT = 32, 128

@@ -1,8 +1,8 @@
-"""The addresses that Lahar accepts. Links are not authenticated, so none may leave the machine."""
+"""Addresses, as users write them and as ZeroMQ wants them."""
 
 import ipaddress
 import re
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator
 
@@ -11,33 +11,62 @@ from lahar.protocol.paths import expanded
 
 DEFAULT_ADDRESS = "tcp://127.0.0.1:7470"
 
-_TCP = re.compile(r"(?:tcp://)?(?P<host>[^/]+):(?P<port>[0-9]{1,5})")
+_TCP = re.compile(
+    r"(?:tcp://)?(?:(?P<host>\*|\w[\w.-]{0,252})|\[(?P<ipv6>[0-9a-fA-F:.]{2,45})\]):(?P<port>\d{1,5})",
+    re.ASCII,
+)
+_SPELLINGS = {"localhost": "127.0.0.1", "*": "0.0.0.0"}
 
 
-def local_address(address: str) -> str:
-    """`address` as ZeroMQ wants it. It may be `HOST:PORT`, `tcp://HOST:PORT` or `ipc://PATH`."""
-    if match := re.fullmatch(r"ipc://([^\0]+)", address):
-        # Peers are told a worker's address, and their working folders may differ.
-        return f"ipc://{expanded(match[1]).absolute()}"
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return (
+            f"tcp://[{self.host}]:{self.port}" if self.is_ipv6 else f"tcp://{self.host}:{self.port}"
+        )
+
+    @property
+    def is_ipv6(self) -> bool:
+        return ":" in self.host
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
+
+def endpoint(address: str) -> Endpoint | None:
+    """The host and port of `HOST:PORT` or `tcp://HOST:PORT`. None for `ipc://PATH`."""
+    if re.fullmatch(r"ipc://[^\0]+", address):
+        return None
     match = _TCP.fullmatch(address)
     if not match or int(match["port"]) > 65535:
         raise LaharError(f"{address!r} is not an address; write it like {DEFAULT_ADDRESS}")
-    host = "127.0.0.1" if match["host"] == "localhost" else match["host"]
-    if not _is_loopback(host):
-        raise LaharError(f"{address!r} is not on loopback; Lahar accepts only 127.0.0.1 and ipc://")
-    return f"tcp://{host}:{match['port']}"
+    host = match["host"] or match["ipv6"]
+    return Endpoint(_SPELLINGS.get(host, host), int(match["port"]))
 
 
-def _is_loopback(host: str) -> bool:
+def normalised(address: str) -> str:
+    # Peers are told a worker's address, and their working folders may differ.
+    return str(endpoint(address) or f"ipc://{expanded(address.removeprefix('ipc://')).absolute()}")
+
+
+def is_loopback(host: str) -> bool:
     try:
-        return ipaddress.IPv4Address(host).is_loopback
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
 
 
+def is_local(address: str) -> bool:
+    """Whether a link to it stays on this machine."""
+    return not (found := endpoint(address)) or is_loopback(found.host)
+
+
 def _validated(address: str) -> str:
     try:
-        return local_address(address)
+        return normalised(address)
     except LaharError as error:
         raise ValueError(str(error)) from None
 

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from lahar.protocol.errors import LaharError, explain
 from lahar.protocol.messages import MESSAGE_TYPES, Message
 
-VERSION = 1
+VERSION = 2
 MAX_FRAME_BYTES = 256 * 2**20
 
 Frame: TypeAlias = bytes | memoryview
@@ -25,6 +25,10 @@ class MalformedMessage(LaharError):
     def __init__(self, reason: str, request: object = None) -> None:
         super().__init__(reason)
         self.request = request if isinstance(request, int) and 0 <= request < 2**63 else None
+
+
+class VersionMismatch(MalformedMessage):
+    pass
 
 
 def encode(message: Message) -> list[Frame]:
@@ -60,9 +64,9 @@ def decode(frames: Sequence[Frame]) -> Message:
         )
         request = fields.get("request")
         if version != VERSION:
-            raise MalformedMessage(
-                f"protocol version {int(version)} was sent to a peer that speaks {VERSION}; "
-                "install the same Lahar on both",
+            raise VersionMismatch(
+                f"the other end speaks protocol version {int(version)}, and this one speaks "
+                f"{VERSION}; install the same Lahar on both",
                 request,
             )
         if name not in _BY_NAME:

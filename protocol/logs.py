@@ -1,7 +1,10 @@
 """Service logs. They go to stderr, and leave the application's own logging settings alone."""
 
 import logging
+import math
 import sys
+import time
+from collections.abc import Callable
 from typing import TypeAlias
 
 import structlog
@@ -30,3 +33,19 @@ def stderr_logger(*, quiet: bool = False) -> Logger:
         context_class=dict,
     )
     return logger
+
+
+class Throttled:
+    """Logs at most once a second, so that a peer's garbage cannot fill a disk."""
+
+    def __init__(self, write: Callable[..., object]) -> None:
+        self._write = write
+        self._quiet_until = -math.inf
+        self._skipped = 0
+
+    def __call__(self, event: str, **fields: object) -> None:
+        if time.monotonic() < self._quiet_until:
+            self._skipped += 1
+            return
+        self._write(event, **fields, **({"skipped": self._skipped} if self._skipped else {}))
+        self._quiet_until, self._skipped = time.monotonic() + 1, 0

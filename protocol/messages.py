@@ -11,9 +11,17 @@ from pydantic import Field, InstanceOf
 from lahar.protocol.addresses import Address
 from lahar.protocol.graph import Buffer, HardwareInfo, Node
 from lahar.protocol.graph.document import GraphDocument
+from lahar.protocol.measures import LinkSpeed, Speeds
+from lahar.protocol.status import ClusterStatus as ClusterStatus
 from lahar.protocol.steps import Limits, Run, Sampling, TokenId
 from lahar.protocol.timing import Placed, Recorded, StageSpan, TimingEvent
 from lahar.protocol.values import Array, Count, Frozen, Name, Positive
+
+MAX_ADDRESSES = 32
+HEARTBEAT_SECONDS = 0.5
+PIECES_IN_FLIGHT = 4
+SAME_WORKER = "ipc:///"
+"""The address of a route that stays on its worker."""
 
 Arrays: TypeAlias = dict[str, InstanceOf[Array]]
 FinishReason: TypeAlias = Literal["stop", "length"]
@@ -40,6 +48,8 @@ class Load(Request):
     """Any client may attach to it. Its context and KV pool shrink to fit the free memory."""
     kv_tokens: Positive | None = None
     """The size of the KV pool, in place of room for every sequence."""
+    is_context_fixed: bool = False
+    """A served model's context does not shrink."""
 
 
 class Attach(Request):
@@ -81,6 +91,22 @@ class Cancel(Request):
 
 class GetStatus(Request):
     pass
+
+
+class GetSurvey(Request):
+    pass
+
+
+class Drain(Request):
+    """Moves a worker's stages to the others, and ends it."""
+
+    worker: Name
+
+
+class Follow(Request):
+    """Asks for this many more timing events, of any program. It lasts until it is cancelled."""
+
+    credit: Annotated[int, Field(gt=0, le=4096)]
 
 
 # To a client
@@ -130,32 +156,6 @@ class Done(Reply):
     pass
 
 
-class WorkerStatus(Frozen):
-    name: str
-    pid: int
-    device: str
-    memory_bytes: Count
-    used_bytes: Count
-    layers: tuple[Count, Count] | None
-    """Of the served model, or else of the graph loaded last."""
-
-
-class ServingStatus(Frozen):
-    running: Count
-    waiting: Count
-    kv_tokens: Count
-    kv_tokens_used: Count
-    """Without those that only the prefix cache holds."""
-    preemptions: Count
-
-
-class ClusterStatus(Frozen):
-    workers: tuple[WorkerStatus, ...]
-    graphs: tuple[str, ...]
-    """The names of those that are loaded."""
-    serving: ServingStatus | None = None
-
-
 class Status(Reply):
     cluster: ClusterStatus
 
@@ -174,8 +174,29 @@ class Lost(Message):
     reason: str
 
 
+class Interrupted(Message):
+    """The program that `request` loaded has lost its workers. Its requests wait."""
+
+    request: Count
+    reason: str
+
+
+class Moved(Message):
+    """It runs again."""
+
+    request: Count
+    placed: Placed
+    limits: Limits
+
+
 class Timed(Message):
     event: TimingEvent
+
+
+class Followed(Reply):
+    event: TimingEvent
+    dropped: Count
+    """Events that this follower has missed so far, for want of credit."""
 
 
 # Between a worker and the scheduler
@@ -196,25 +217,52 @@ class DeviceReport(Frozen):
 class Register(Message):
     name: Name
     pid: int
-    address: Address
-    """Where other workers send it activations."""
+    incarnation: Name
+    """Tells this process from any other of its name."""
+    addresses: Annotated[tuple[Address, ...], Field(min_length=1, max_length=MAX_ADDRESSES)]
+    """Where other workers may reach it."""
     device: DeviceReport
+    speeds: Speeds | None = None
     max_memory: Count | None
     runs_custom: bool = False
     reads_files: bool = False
     """Only a worker that its scheduler started does, as it can trust the paths."""
+
+    @property
+    def memory_bytes(self) -> int:
+        return min(self.device.free_bytes, self.max_memory or self.device.free_bytes)
 
 
 class Heartbeat(Message):
     """Travels on a connection of its own, so it never queues behind data."""
 
     name: Name
-    pid: int
-    steps_done: Count
+    incarnation: Name
 
 
 class Ping(Message):
     """A send fails once a peer's connection is gone, which is how the scheduler finds out."""
+
+
+class Welcome(Message):
+    patience_s: float
+    """How long a link to another worker may be silent."""
+
+
+class Dismiss(Message):
+    """The worker is drained, and must end."""
+
+
+class MeasureLink(Message):
+    target: Name | None
+    """A worker's incarnation, or None for the scheduler."""
+    addresses: tuple[Address, ...]
+
+
+class LinkMeasured(Message):
+    target: Name | None
+    result: LinkSpeed | Annotated[str, Field(max_length=4096)]
+    """Or why there is no link."""
 
 
 class Rejoin(Message):
@@ -242,8 +290,8 @@ class BeginStage(StageMessage):
     routes: tuple[Route, ...]
     feed: Route | None
     """On the stage that samples: the stage that embeds the tokens."""
-    unverified: tuple[str, ...]
-    """Digests of weights that come from a client, and that the worker must check."""
+    is_from_client: bool
+    """Whether the weights are. Then even the scheduler's own worker checks them."""
 
 
 class WantBatches(StageMessage):
@@ -275,12 +323,24 @@ class WeightInFile(StageMessage):
     offset: Count
 
 
+class WeightCached(StageMessage):
+    """The worker had this weight, which counts as progress."""
+
+    size: Count
+
+
 class StageReady(StageMessage):
     pass
 
 
 class StageFailed(StageMessage):
     reason: str
+
+
+class LinkBroken(StageMessage):
+    """The stage has ended, as messages to this address may be lost."""
+
+    address: Address
 
 
 class DropStage(StageMessage):
@@ -318,10 +378,29 @@ class Sampled(StageMessage):
     tokens: tuple[int, ...]
 
 
+class Echo(Message):
+    padding: InstanceOf[Array] | None = None
+
+
+class Echoed(Message):
+    incarnation: Name | None
+
+
+class Survey(Reply):
+    """All that the planner knows. The served model's memory counts as free."""
+
+    workers: tuple[Register, ...]
+    used_bytes: dict[Name, Count]
+    links: tuple[tuple[Name, Name | None, LinkSpeed | str], ...]
+    settings: str
+    """Those of the scheduler's config that bear on a plan, as JSON."""
+
+
 MESSAGE_TYPES: tuple[type[Message], ...] = (
-    *(Load, RunStep, Reset, Attach, Generate, Allow, Cancel, GetStatus),
-    *(Loading, Loaded, StepResult, Tokens, Done, Status, Failed, Lost, Timed),
-    *(Register, Heartbeat, Ping, Rejoin),
-    *(BeginStage, WantBatches, Batch, WantWeight, WeightData, WeightInFile),
-    *(StageReady, StageFailed, DropStage, Step, StageDone, Activations, Sampled),
+    *(Load, RunStep, Reset, Attach, Generate, Allow, Cancel, GetStatus, GetSurvey, Drain, Follow),
+    *(Loading, Loaded, StepResult, Tokens, Done, Status, Survey, Failed, Lost, Interrupted, Moved),
+    *(Timed, Followed, Register, Welcome, Heartbeat, Ping, Rejoin, Dismiss),
+    *(MeasureLink, LinkMeasured, Echo, Echoed),
+    *(BeginStage, WantBatches, Batch, WantWeight, WeightData, WeightInFile, WeightCached),
+    *(StageReady, StageFailed, LinkBroken, DropStage, Step, StageDone, Activations, Sampled),
 )

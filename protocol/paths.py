@@ -3,14 +3,26 @@
 import contextlib
 import os
 import secrets
+import tempfile
 from pathlib import Path
+from typing import Annotated
 
 import platformdirs
+from pydantic import AfterValidator
 
 
 def expanded(path: str | Path) -> Path:
     """With `~` replaced. Unlike `Path.expanduser`, it leaves an unknown user's alone."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+UserPath = Annotated[Path, AfterValidator(expanded)]
+
+
+def private_folder() -> "tempfile.TemporaryDirectory[str]":
+    """For Unix sockets, whose paths have a limit of about 100 bytes."""
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= 64
+    return tempfile.TemporaryDirectory(prefix="lahar-", dir=None if is_short else "/tmp")
 
 
 def cache_dir() -> Path:

@@ -2,7 +2,7 @@
 
 import socket as system
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -10,14 +10,19 @@ import trio
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from lahar.protocol.addresses import local_address
+from lahar.protocol import curve
+from lahar.protocol.addresses import Endpoint, endpoint, is_local, normalised
 from lahar.protocol.codec import MAX_FRAME_BYTES, Frame, decode, encode
 from lahar.protocol.errors import LaharError
+from lahar.protocol.keys import HOW_TO_GIVE, Key
 from lahar.protocol.messages import Message
 
 MAX_QUEUED_MESSAGES = 20_000
+DEFAULT_PATIENCE_S = 30.0
 
-_RECONNECT_MS = 20
+_MAX_UNREAD_MESSAGES = 32
+_RECONNECT_MS, _LONGEST_RECONNECT_MS = 20, 250
+_CONNECT_MS, _HANDSHAKE_MS = 3000, 10_000
 _POLLIN = int(zmq.POLLIN)
 _MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 
@@ -31,22 +36,43 @@ class PeerStalled(PeerGone):
 
 
 class Socket:
-    """Any task may send, and sending never blocks. One task at a time may receive."""
+    """Any task may send, and sending never blocks. One task at a time may receive.
 
-    def __init__(self, raw: zmq.Socket[bytes]) -> None:
+    With a key, its TCP links are encrypted, and both their ends must have that key. Without one,
+    they cannot leave the machine. File permissions alone guard ipc links.
+    """
+
+    def __init__(self, raw: zmq.Socket[bytes], key: Key | None = None) -> None:
         self._raw = raw
+        self._key = key
         self._waiting = trio.CancelScope()
+        self._owned = ExitStack()
 
     @classmethod
-    def open(cls, kind: zmq.SocketType) -> Self:
-        raw: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+    def open(
+        cls, kind: zmq.SocketType, key: Key | None = None, patience_s: float = DEFAULT_PATIENCE_S
+    ) -> Self:
+        """A TCP link with a key breaks once the other machine has been silent for `patience_s`."""
+        owned = ExitStack()
+        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
+        if key and kind == zmq.ROUTER:
+            context = owned.enter_context(curve.guarded_context(key))
+        raw: zmq.Socket[bytes] = context.socket(kind)
         raw.linger = 0
         raw.sndhwm = MAX_QUEUED_MESSAGES
         raw.maxmsgsize = MAX_FRAME_BYTES
-        raw.reconnect_ivl = _RECONNECT_MS
+        raw.reconnect_ivl, raw.reconnect_ivl_max = _RECONNECT_MS, _LONGEST_RECONNECT_MS
+        raw.connect_timeout, raw.handshake_ivl = _CONNECT_MS, _HANDSHAKE_MS
+        if key:
+            raw.tcp_maxrt = round(patience_s * 1000)
+            raw.tcp_keepalive = 1
+            raw.tcp_keepalive_idle = raw.tcp_keepalive_intvl = max(1, round(patience_s / 4))
         if kind == zmq.ROUTER:
             raw.router_mandatory = True
-        return cls(raw)
+            raw.rcvhwm = _MAX_UNREAD_MESSAGES
+        opened = cls(raw, key)
+        opened._owned = owned
+        return opened
 
     def __enter__(self) -> Self:
         return self
@@ -56,20 +82,32 @@ class Socket:
 
     def close(self) -> None:
         self._raw.close()
+        self._owned.close()
 
     def bind(self, address: str) -> str:
-        """Returns the address with the port filled in, if it was 0."""
-        address = local_address(address)
+        """Returns the address with the port filled in, if it was 0. Bind ipc addresses first."""
+        require_key(address := normalised(address), self._key)
         try:
-            _refuse_if_taken(address)
-            self._raw.bind(address)
+            if where := endpoint(address):
+                where = _resolved(where)
+                self._raw.ipv6 = where.is_ipv6
+                if self._key:
+                    curve.as_listener(self._raw, self._key)
+            else:
+                _refuse_if_taken(Path(address.removeprefix("ipc://")))
+            self._raw.bind(str(where or address))
         except (zmq.ZMQError, OSError) as error:
             raise LaharError(f"cannot listen on {address}: {error.strerror}") from None
         return self._raw.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def connect(self, address: str) -> None:
+        require_key(address := normalised(address), self._key)
+        if where := endpoint(address):
+            self._raw.ipv6 = where.is_ipv6
+            if self._key:
+                curve.as_caller(self._raw, self._key)
         try:
-            self._raw.connect(local_address(address))
+            self._raw.connect(address)
         except zmq.ZMQError as error:
             raise LaharError(f"cannot connect to {address}: {error.strerror}") from None
 
@@ -85,7 +123,7 @@ class Socket:
     def send(self, message: Message, to: bytes | None = None) -> None:
         self.send_frames(encode(message) if to is None else [to, *encode(message)])
 
-    def send_frames(self, frames: Sequence[Frame]) -> None:
+    def send_frames(self, frames: Sequence[Frame | zmq.Frame]) -> None:
         try:
             for frame in frames[:-1]:
                 self._raw.send(frame, _MORE, copy=False)
@@ -139,24 +177,34 @@ class Monitor:
     def __init__(self, source: Socket) -> None:
         self._source = source
 
-    async def connected(self) -> None:
-        await self._wait_for(zmq.EVENT_HANDSHAKE_SUCCEEDED)
+    async def handshake(self) -> bool:
+        """Waits for the listener, and tells whether it took the connection."""
+        return await self._next_event() == zmq.EVENT_HANDSHAKE_SUCCEEDED
 
     async def disconnected(self) -> None:
-        await self._wait_for(zmq.EVENT_DISCONNECTED)
+        while await self._next_event() != zmq.EVENT_DISCONNECTED:
+            pass
 
-    async def _wait_for(self, event: int) -> None:
-        while True:
-            frames = await self._source.receive_frames()
-            if parse_monitor_message([bytes(frame) for frame in frames])["event"] == event:
-                return
+    async def _next_event(self) -> int:
+        frames = await self._source.receive_frames()
+        return int(parse_monitor_message([bytes(frame) for frame in frames])["event"])
 
 
-def _refuse_if_taken(address: str) -> None:
+def require_key(address: str, key: Key | None) -> None:
+    if not (key or is_local(address)):
+        raise LaharError(
+            f"{address!r} is not on loopback, so it needs a key; make one with `lahar keygen`, "
+            f"and {HOW_TO_GIVE}"
+        )
+
+
+def _resolved(where: Endpoint) -> Endpoint:
+    """ZeroMQ would take a host name for the name of an interface."""
+    return where if where.is_ipv6 else where._replace(host=system.gethostbyname(where.host))
+
+
+def _refuse_if_taken(path: Path) -> None:
     """ZeroMQ deletes whatever is at an ipc path, be it a live socket or a user's file."""
-    if not address.startswith("ipc://"):
-        return
-    path = Path(address.removeprefix("ipc://"))
     if not path.exists():
         return
     with system.socket(system.AF_UNIX) as probe:

@@ -69,6 +69,11 @@ class Run(Frozen):
     steering: Steering | None = None
 
 
+def steps_in_flight(lanes: int) -> int:
+    """One step is queued behind those that run, and one covers the trip through the scheduler."""
+    return min(lanes + 2, MAX_STEPS_IN_FLIGHT - 1)
+
+
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 

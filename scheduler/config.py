@@ -1,25 +1,28 @@
 """A scheduler's settings."""
 
-import ipaddress
-from pathlib import Path
-from typing import Annotated
+from itertools import pairwise
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, ByteSize, Field
 
 from lahar.protocol.addresses import DEFAULT_ADDRESS, Address
+from lahar.protocol.addresses import is_loopback as is_loopback
 from lahar.protocol.errors import LaharError
-from lahar.protocol.paths import expanded
-from lahar.protocol.values import Frozen, Name, Positive
+from lahar.protocol.paths import UserPath
+from lahar.protocol.values import Count, Frozen, Name, Positive
+from lahar.scheduler.planning.planner import Objective, Wishes
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
+def _in_order(pins: dict[str, tuple[int, int]]) -> dict[str, tuple[int, int]]:
+    if any(first > last for first, last in pins.values()):
+        raise ValueError("write each as [first layer, last layer]")
+    for one, other in pairwise(sorted(pins, key=pins.__getitem__)):
+        if pins[one][1] >= pins[other][0]:
+            raise ValueError(f"layer {pins[other][0]} is pinned to both {one!r} and {other!r}")
+    return pins
 
 
 def _fit_for_a_header(key: str) -> str:
@@ -30,21 +33,37 @@ def _fit_for_a_header(key: str) -> str:
 
 class SchedulerConfig(Frozen):
     listen: Address = DEFAULT_ADDRESS
+    key_file: UserPath | None = None
     min_workers: Positive = 1
     join_timeout_s: Annotated[float, Field(ge=0)] = 30.0
     worker_timeout_s: Annotated[float, Field(ge=1)] = 10.0
-    timing_log: Annotated[Path, AfterValidator(expanded)] | None = None
+    recovery_timeout_s: Annotated[float, Field(ge=0)] = 60.0
+    step_timeout_s: Annotated[float, Field(ge=1)] | None = None
+    placement: Objective = "latency"
+    pins: Annotated[dict[Name, tuple[Count, Count]], AfterValidator(_in_order)] = Field({})
+    timing_log: UserPath | None = None
+    timing_log_max_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(256 * 2**20)
+    timing_log_backups: Annotated[int, Field(ge=0, le=100)] = 3
 
     model: Annotated[str, Field(min_length=1)] | None = None
     """Served over HTTP. The settings below matter only with one."""
     context: Positive | None = None
     sequences: Annotated[int, Field(gt=0, le=1024)] = 64
     kv_tokens: Positive | None = None
+    kv_cache: Literal["f16", "tq4", "tq3"] = "f16"
     max_queue: Annotated[int, Field(gt=0, le=4096)] = 1024
     host: Name = DEFAULT_HOST
     port: Annotated[int, Field(ge=0, le=65535)] = DEFAULT_PORT
     api_key: Annotated[str, AfterValidator(_fit_for_a_header)] | None = Field(None, repr=False)
     allow_unauthenticated: bool = False
+
+    @property
+    def wishes(self) -> Wishes:
+        return Wishes(self.placement, self.pins)
+
+    def planning_settings(self) -> str:
+        keys = {"placement", "pins", "context", "sequences", "kv_tokens", "kv_cache"}
+        return self.model_dump_json(include=keys)
 
     def check_exposure(self) -> None:
         """Not a validator, as the key may come from elsewhere than the host."""

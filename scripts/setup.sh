@@ -58,7 +58,7 @@ ensure_vulkan() {
 ensure_test_packages() {
     has dpkg-query || return 0
     set --
-    for package in graphviz mesa-vulkan-drivers vulkan-validationlayers; do
+    for package in chromium graphviz iproute2 mesa-vulkan-drivers vulkan-validationlayers; do
         dpkg-query -W -f '${Status}' $package 2>/dev/null | grep -q 'ok installed' ||
             set -- "$@" $package
     done

@@ -1,9 +1,9 @@
 import os
 
 import hypothesis
-import psutil
 import pytest
 
+from support.commands import no_process_left
 from support.models import tiny_checkpoint
 
 pytest_plugins = ["support.validation"]
@@ -29,13 +29,8 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_process_is_left():
     """Fixtures of a wider scope have started theirs by now."""
-    before = set(psutil.Process().children(recursive=True))
-    yield
-    left = set(psutil.Process().children(recursive=True)) - before
-    described = list(map(str, left))
-    for process in left:
-        process.kill()
-    assert not described
+    with no_process_left():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""A worker that a local cluster starts: `python -m lahar.worker CONFIG_JSON TURN FOLDER`.
+"""A worker that another Lahar process starts: `python -m lahar.worker LAUNCH_JSON`.
 
 It lives until its stdin closes, which happens however the parent ends. If it cannot go on, it
 writes the reason to stdout for the parent to report.
@@ -10,26 +10,32 @@ import sys
 import threading
 
 from lahar.protocol.errors import LaharError
+from lahar.protocol.keys import find_key
 from lahar.protocol.logs import stderr_logger
-from lahar.worker.config import WorkerConfig
+from lahar.worker.children import Launch
 from lahar.worker.process import run_worker
+from lahar.worker.service import Identity
 
 
-def _exit_with_parent(folder: str) -> None:
+def _exit_with_parent(folder: str | None) -> None:
     os.read(sys.stdin.fileno(), 1)
-    shutil.rmtree(folder, ignore_errors=True)
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
     # The main thread may be deep in a driver call, and the system frees everything anyway.
     os._exit(0)
 
 
-def main(config: str, turn: str, folder: str) -> None:
-    threading.Thread(target=_exit_with_parent, args=[folder], daemon=True).start()
+def main(launch: Launch) -> None:
+    threading.Thread(target=_exit_with_parent, args=[launch.folder], daemon=True).start()
+    log = stderr_logger(quiet=launch.folder is not None)
+    private = f"ipc://{launch.folder}/{launch.turn}" if launch.folder else None
     try:
-        run_worker(WorkerConfig.model_validate_json(config), stderr_logger(quiet=True), int(turn))
+        identity = Identity(launch.config, find_key(), log, private)
+        run_worker(identity, launch.turn, measures=launch.measures)
     except LaharError as error:
         print(error)
         sys.exit(2)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(Launch.model_validate_json(sys.argv[1]))

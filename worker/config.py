@@ -6,18 +6,32 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ByteSize, Field
 
-from lahar.protocol.addresses import DEFAULT_ADDRESS, Address
+from lahar.protocol.addresses import DEFAULT_ADDRESS, Address, Endpoint, endpoint, is_local
+from lahar.protocol.paths import UserPath
 from lahar.protocol.values import Count, Frozen, Name
+
+DEFAULT_CACHE_BYTES = 50 * 10**9
 
 
 class WorkerConfig(Frozen):
     name: Name = Field(default_factory=lambda: f"{platform.node()}-{os.getpid()}")
     connect: Address = DEFAULT_ADDRESS
-    listen: Address = "tcp://127.0.0.1:0"
+    listen: Address | None = None
+    advertise: Address | None = None
+    key_file: UserPath | None = None
     device: Annotated[
         str, Field(min_length=1, coerce_numbers_to_str=True), AfterValidator(str.lower)
     ] = "auto"
     max_memory: Annotated[ByteSize, Field(gt=0, lt=2**63)] | None = None
+    max_cache: Annotated[ByteSize, Field(ge=0, lt=2**63)] = ByteSize(DEFAULT_CACHE_BYTES)
     disable: frozenset[Literal["int8_dot", "cooperative_matrix"]] = frozenset()
     sample_every: Count = 64
     allow_custom_kernels: bool = False
+
+    @property
+    def inbox(self) -> str:
+        """Where it listens: by default, as far as its scheduler is."""
+        scheduler = endpoint(self.connect)
+        if self.listen or not scheduler or is_local(self.connect):
+            return self.listen or "tcp://127.0.0.1:0"
+        return str(Endpoint("::" if scheduler.is_ipv6 else "0.0.0.0", 0))

@@ -4,6 +4,8 @@ import hashlib
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,27 +14,32 @@ import trio
 from lahar.protocol import messages as m
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Buffer, Node
+from lahar.protocol.paths import cache_dir
 from lahar.protocol.values import Array
 from lahar.worker.executor import Executor
+from lahar.worker.weight_cache import WeightCache
 
 _BATCHES_AT_ONCE = 64
-_PIECES_IN_FLIGHT = 4
 
 Part: TypeAlias = m.Batch | m.WeightData | m.WeightInFile
+_Piece: TypeAlias = tuple[Buffer, int, int]
+
+
+@dataclass(frozen=True)
+class Policy:
+    reads_files: bool = False
+    """It trusts its scheduler's own weights, and keeps no cache."""
+    runs_custom: bool = False
+    max_cache_bytes: int = 0
 
 
 class Download:
     def __init__(
-        self,
-        spec: m.BeginStage,
-        ask: Callable[[m.Message], None],
-        reads_files: bool,
-        runs_custom: bool = False,
+        self, spec: m.BeginStage, ask: Callable[[m.Message], None], policy: Policy
     ) -> None:
         self._spec = spec
         self._ask = ask
-        self._runs_custom = runs_custom
-        self._reads_files = reads_files
+        self._policy = policy
         self._ids: dict[str, Any] = {"epoch": spec.epoch, "stage": spec.stage}
         self._arrived, self._parts = trio.open_memory_channel[Part](_BATCHES_AT_ONCE)
         self._files: dict[bytes, Array] = {}
@@ -52,34 +59,52 @@ class Download:
                 raise _unexpected(batch)
             nodes += batch.nodes
             buffers |= {buffer.name: buffer for buffer in batch.buffers}
-        if not self._runs_custom and any(node.op.value == "custom" for node in nodes):
+        if not self._policy.runs_custom and any(node.op.value == "custom" for node in nodes):
             raise LaharError("it runs custom nodes only with allow_custom_kernels")
         return nodes, buffers
 
     async def weights(self, executor: Executor) -> None:
-        pieces = list(executor.pieces())
-        unverified = set(self._spec.unverified)
-        digests = {w.name: hashlib.sha256() for w in executor.weights if w.sha256 in unverified}
+        missing: list[_Piece] = []
+        with WeightCache(cache_dir() / "weights", self._policy.max_cache_bytes) as cache:
+            if not self._policy.reads_files:
+                sizes = {str(weight.sha256): weight.nbytes({}) for weight in executor.weights}
+                await trio.to_thread.run_sync(cache.reserve, sizes)
+            for weight, group in groupby(executor.pieces(), lambda piece: piece[0]):
+                pieces = list(group)
+                if weight.sha256 in cache.held and await _recall(pieces, executor, cache):
+                    self._ask(m.WeightCached(**self._ids, size=weight.nbytes({})))
+                else:
+                    missing += pieces
+            await self._fetch(missing, executor, cache)
+        self._files.clear()
+        await trio.to_thread.run_sync(executor.finish_loading)
+
+    async def _fetch(self, pieces: list[_Piece], executor: Executor, cache: WeightCache) -> None:
+        is_checked = self._spec.is_from_client or not self._policy.reads_files
+        digest = hashlib.sha256()
 
         def store(weight: Buffer, offset: int, data: Array) -> None:
-            if weight.name in digests:
-                digests[weight.name].update(data.data)
+            nonlocal digest
             executor.write(weight, offset, data)
+            if not is_checked:
+                return
+            digest.update(data.data)
+            cache.write(str(weight.sha256), offset, data)
+            if offset + len(data) == weight.nbytes({}):
+                if digest.hexdigest() != weight.sha256:
+                    raise LaharError(f"the bytes of weight {weight.name!r} do not match its sha256")
+                cache.commit(weight.sha256)
+                digest = hashlib.sha256()
 
-        self._ask_for(pieces[:_PIECES_IN_FLIGHT])
+        self._ask_for(pieces[: m.PIECES_IN_FLIGHT])
         for index, (weight, offset, size) in enumerate(pieces):
             data = self._bytes_of(await self._parts.receive(), size)
             if data.shape != (size,) or data.itemsize != 1:
                 raise LaharError(f"a piece of weight {weight.name!r} came with the wrong size")
-            self._ask_for(pieces[index + _PIECES_IN_FLIGHT :][:1])
+            self._ask_for(pieces[index + m.PIECES_IN_FLIGHT :][:1])
             await trio.to_thread.run_sync(store, weight, offset, data)
-        self._files.clear()
-        await trio.to_thread.run_sync(executor.finish_loading)
-        for weight in executor.weights:
-            if weight.name in digests and digests[weight.name].hexdigest() != weight.sha256:
-                raise LaharError(f"the bytes of weight {weight.name!r} do not match its sha256")
 
-    def _ask_for(self, pieces: Sequence[tuple[Buffer, int, int]]) -> None:
+    def _ask_for(self, pieces: Sequence[_Piece]) -> None:
         for weight, offset, size in pieces:
             self._ask(
                 m.WantWeight(**self._ids, sha256=str(weight.sha256), offset=offset, size=size)
@@ -88,11 +113,27 @@ class Download:
     def _bytes_of(self, part: Part, size: int) -> Array:
         if isinstance(part, m.WeightData):
             return part.data
-        if not (isinstance(part, m.WeightInFile) and self._reads_files):
+        if not (isinstance(part, m.WeightInFile) and self._policy.reads_files):
             raise _unexpected(part)
         if part.path not in self._files:
             self._files[part.path] = np.asarray(np.memmap(os.fsdecode(part.path), mode="r"))
         return self._files[part.path][part.offset :][:size]
+
+
+async def _recall(pieces: Sequence[_Piece], executor: Executor, cache: WeightCache) -> bool:
+    """Whether the cached bytes of one weight were whole. If not, a download overwrites them."""
+    expected, digest = str(pieces[0][0].sha256), hashlib.sha256()
+
+    def copy(weight: Buffer, offset: int, size: int) -> None:
+        if (data := cache.read(expected, offset, size)) is not None:
+            digest.update(data.data)
+            executor.write(weight, offset, data)
+
+    for piece in pieces:
+        await trio.to_thread.run_sync(copy, *piece)
+    if digest.hexdigest() != expected:
+        cache.distrust(expected)
+    return expected in cache.held
 
 
 def _unexpected(part: Part) -> LaharError:

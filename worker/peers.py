@@ -1,7 +1,8 @@
 """A worker's links to other workers. Messages on them may overtake one another."""
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+import secrets
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Self
 
 import trio
@@ -9,22 +10,42 @@ import zmq
 
 from lahar.protocol import messages as m
 from lahar.protocol.codec import Frame, MalformedMessage, decode, encode
-from lahar.protocol.logs import Logger
-from lahar.protocol.sockets import Socket
+from lahar.protocol.dialling import Connection, Refused, dial
+from lahar.protocol.errors import LaharError
+from lahar.protocol.interfaces import reachable_at
+from lahar.protocol.keys import Key
+from lahar.protocol.logs import Logger, Throttled
+from lahar.protocol.sockets import PeerGone, Socket
 from lahar.worker.shortcut import Shortcut
 
 Deliver = Callable[[m.StageMessage], None]
+Send = Callable[[str, m.StageMessage], None]
+
+
+class LinkBroken(LaharError):
+    def __init__(self, address: str) -> None:
+        super().__init__(f"the link to {address} broke")
+        self.address = address
 
 
 class Peers:
-    def __init__(self, listen: str, log: Logger) -> None:
-        self._log = log
-        self._outgoing: dict[str, Socket] = {}
+    """`listen` may have an ipc address, for this machine, before a TCP one."""
+
+    def __init__(
+        self,
+        listen: Sequence[str],
+        log: Logger,
+        key: Key | None = None,
+        advertise: str | None = None,
+    ) -> None:
+        self.key = key
+        self.incarnation = secrets.token_hex(8)
+        self._warn = Throttled(log.warning)
         with ExitStack() as stack:
-            self._inbox = stack.enter_context(Socket.open(zmq.PULL))
-            self.address = self._inbox.bind(listen)
-            self._shortcut = stack.enter_context(Shortcut(self.address))
-            stack.callback(self.keep_only, ())
+            self._inbox = stack.enter_context(Socket.open(zmq.ROUTER, key))
+            self._bound = [self._inbox.bind(address) for address in listen]
+            self._advertise = advertise
+            self._shortcut = stack.enter_context(Shortcut(self._bound[0]))
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -33,31 +54,49 @@ class Peers:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def send(self, address: str, message: m.StageMessage) -> None:
-        frames = encode(message)
-        if len(frames) == 1 and self._shortcut.send(address, frames[0]):
-            return
-        if address not in self._outgoing:
-            self._outgoing[address] = Socket.open(zmq.PUSH)
-            self._outgoing[address].connect(address)
-        self._outgoing[address].send_frames(frames)
+    def addresses(self) -> list[str]:
+        """Where others may reach it. A machine's interfaces can change."""
+        *private, public = self._bound
+        return [*private, *reachable_at(public, self._advertise)][: m.MAX_ADDRESSES]
 
-    def keep_only(self, addresses: Collection[str]) -> None:
-        """A socket would call a dead worker's address for ever, and another may take that over."""
-        for address in self._outgoing.keys() - addresses:
-            self._outgoing.pop(address).close()
+    @asynccontextmanager
+    async def linked(self, addresses: Collection[str], patience_s: float) -> AsyncIterator[Send]:
+        """Raises `LinkBroken` as soon as a message to one of them may have been lost."""
+        connections: dict[str, Connection] = {}
+
+        def send(address: str, message: m.StageMessage) -> None:
+            frames = encode(message)
+            if not (len(frames) == 1 and self._shortcut.send(address, frames[0])):
+                connections[address].socket.send_frames(frames)
+
+        async def watch(address: str) -> None:
+            await connections[address].monitor.disconnected()
+            raise LinkBroken(address)
+
+        with ExitStack() as stack:
+            for address in addresses:
+                with trio.move_on_after(patience_s), suppress(Refused):
+                    connection = await dial(address, self.key, patience_s)
+                    connections[address] = stack.enter_context(connection)
+                if address not in connections:
+                    raise LinkBroken(address)
+            async with trio.open_nursery() as nursery:
+                for address in addresses:
+                    nursery.start_soon(watch, address)
+                yield send
+                nursery.cancel_scope.cancel()
 
     def poll(self, deliver: Deliver) -> None:
         """Delivers a message if one has arrived, sooner than `listen` would."""
         if frame := self._shortcut.poll():
-            self._accept([frame], deliver)
+            self._accept([b"", frame], deliver)
         elif frames := self._inbox.poll():
             self._accept(frames, deliver)
 
     async def listen(self, deliver: Deliver) -> None:
         async def on_shortcut() -> None:
             while True:
-                self._accept([await self._shortcut.receive()], deliver)
+                self._accept([b"", await self._shortcut.receive()], deliver)
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(on_shortcut)
@@ -66,11 +105,15 @@ class Peers:
 
     def _accept(self, frames: Sequence[Frame], deliver: Deliver) -> None:
         try:
-            message = decode(frames)
+            message = decode(frames[1:])
         except MalformedMessage as error:
-            self._log.warning("dropped a message", reason=str(error))
+            self._warn("dropped a message", reason=str(error))
             return
-        if isinstance(message, m.Activations | m.Sampled):
-            deliver(message)
-        else:
-            self._log.warning("dropped a message", reason=f"unexpected {type(message).__name__}")
+        match message:
+            case m.Activations() | m.Sampled():
+                deliver(message)
+            case m.Echo():
+                with suppress(PeerGone):
+                    self._inbox.send(m.Echoed(incarnation=self.incarnation), to=bytes(frames[0]))
+            case _:
+                self._warn("dropped a message", reason=f"unexpected {type(message).__name__}")

@@ -1,19 +1,20 @@
-"""A worker's whole life: opens its device, checks it, and serves."""
+"""A worker's whole life: opens its device, checks it, measures it, and serves."""
 
 import trio
 
-from lahar.protocol.logs import Logger
-from lahar.worker.config import WorkerConfig
+from lahar.worker.calibration import calibrate
 from lahar.worker.devices import SOFTWARE_ONLY, open_device
 from lahar.worker.selftest import self_test
-from lahar.worker.service import serve
+from lahar.worker.service import Identity, serve
 
 
-def run_worker(config: WorkerConfig, log: Logger, turn: int | None = None) -> None:
-    """A scheduler numbers its own children by `turn`, so that they spread over the devices."""
-    with open_device(config, turn or 0) as gpu:
+def run_worker(identity: Identity, turn: int = 0, *, measures: bool = True) -> None:
+    """A parent numbers its workers by `turn`, so that they spread over the devices."""
+    config, log = identity.config, identity.log
+    with open_device(config, turn) as gpu:
         if gpu and gpu.device.info.kind == "software" and config.device == "auto" and not turn:
             log.warning(SOFTWARE_ONLY, device=gpu.device.info.name)
         if gpu:
             trio.run(self_test, gpu)
-        trio.run(serve, config, gpu, log, turn is not None)
+        speeds = trio.run(calibrate, gpu, config.max_memory) if measures else None
+        trio.run(serve, identity, gpu, speeds)

@@ -2,46 +2,73 @@
 
 import os
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import trio
 import zmq
 
 from lahar.protocol import messages as m
-from lahar.protocol.codec import MalformedMessage
+from lahar.protocol.codec import MalformedMessage, VersionMismatch
+from lahar.protocol.dialling import dial
 from lahar.protocol.errors import DeviceError, LaharError, sole_error
+from lahar.protocol.keys import Key
 from lahar.protocol.logs import Logger
-from lahar.protocol.sockets import PeerGone, Socket
+from lahar.protocol.measures import Speeds
+from lahar.protocol.sockets import DEFAULT_PATIENCE_S, PeerGone, Socket
 from lahar.worker.config import WorkerConfig
-from lahar.worker.download import Download
-from lahar.worker.host.machine import host_report
-from lahar.worker.peers import Peers
+from lahar.worker.download import Download, Policy
+from lahar.worker.host.machine import host_report, machine_id
+from lahar.worker.link_probe import probe
+from lahar.worker.peers import LinkBroken, Peers, Send
 from lahar.worker.stage import Stage
 
 if TYPE_CHECKING:
     from lahar.worker.gpu.backend import Gpu
 
-HEARTBEAT_SECONDS = 0.5
+
+@dataclass(frozen=True)
+class Identity:
+    """A worker, but for its device."""
+
+    config: WorkerConfig
+    key: Key | None
+    log: Logger
+    private_address: str | None = None
+    """Only a scheduler's own worker has one."""
 
 
-async def serve(
-    config: WorkerConfig, gpu: "Gpu | None", log: Logger, reads_files: bool = False
-) -> None:
+async def serve(identity: Identity, gpu: "Gpu | None", speeds: Speeds | None) -> None:
+    """Returns once it is drained."""
+    config, log, private = identity.config, identity.log, identity.private_address
     report = gpu.report() if gpu else host_report()
-    with Peers(config.listen, log) as peers, sole_error():
-        registration = m.Register(
-            name=config.name,
-            pid=os.getpid(),
-            address=peers.address,
-            device=report,
-            max_memory=config.max_memory,
-            runs_custom=config.allow_custom_kernels and gpu is not None,
-            reads_files=reads_files,
-        )
+    # Mesa derives a UUID from the slot, so cards in two machines can have the same.
+    report = report.model_copy(update={"uuid": f"{report.uuid} on {machine_id()}"})
+    policy = Policy(bool(private), config.allow_custom_kernels and bool(gpu), config.max_cache)
+    listen = list(filter(None, (private, config.listen))) if private else [config.inbox]
+    with Peers(listen, log, identity.key, config.advertise) as peers, sole_error():
         while True:
             log.info("waiting for the scheduler", address=config.connect, device=report.name)
-            with Socket.open(zmq.DEALER) as scheduler:
-                await _Membership(config, gpu, scheduler, peers, log).run(registration)
+            with await dial(config.connect, identity.key) as connection:
+                registration = m.Register(
+                    name=config.name,
+                    pid=os.getpid(),
+                    incarnation=peers.incarnation,
+                    addresses=tuple(peers.addresses()),
+                    device=report,
+                    speeds=speeds,
+                    max_memory=config.max_memory,
+                    runs_custom=policy.runs_custom,
+                    reads_files=policy.reads_files,
+                )
+                membership = _Membership(identity, gpu, policy, connection.socket, peers)
+                async with trio.open_nursery() as nursery:
+                    membership.start(registration, nursery)
+                    await connection.monitor.disconnected()
+                    nursery.cancel_scope.cancel()
+            if membership.is_dismissed:
+                log.info("drained", name=config.name)
+                return
             log.warning("lost the scheduler")
 
 
@@ -49,103 +76,123 @@ class _Membership:
     """Lasts for one connection to the scheduler. Every stage ends with it."""
 
     def __init__(
-        self, config: WorkerConfig, gpu: "Gpu | None", scheduler: Socket, peers: Peers, log: Logger
+        self, identity: Identity, gpu: "Gpu | None", policy: Policy, scheduler: Socket, peers: Peers
     ) -> None:
-        self._log = log
-        self.name = config.name
-        self.sample_every = config.sample_every
-        self.reads_files = False
-        self._address = config.connect
+        self.is_dismissed = False
+        self.config = identity.config
+        self.policy = policy
+        self.scheduler = scheduler
+        self.peers = peers
+        self._log = identity.log
         self._gpu = gpu
-        self._runs_custom = config.allow_custom_kernels
-        self._scheduler = scheduler
-        self._peers = peers
+        self._patience_s = DEFAULT_PATIENCE_S
         self._stages: dict[tuple[int, int], tuple[Stage, trio.CancelScope]] = {}
         self._stage_ended = trio.lowlevel.ParkingLot()
 
-    async def run(self, registration: m.Register) -> None:
-        self.reads_files = registration.reads_files
-        with self._scheduler.monitored() as connection:
-            self._scheduler.connect(self._address)
-            await connection.connected()
-            self._scheduler.send(registration)
-            self._log.info("connected", name=self.name)
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._beat)
-                nursery.start_soon(self._listen, nursery)
-                nursery.start_soon(self._peers.listen, self._deliver)
-                await connection.disconnected()
-                nursery.cancel_scope.cancel()
+    def start(self, registration: m.Register, nursery: trio.Nursery) -> None:
+        self.scheduler.send(registration)
+        nursery.start_soon(self._beat)
+        nursery.start_soon(self._listen, nursery)
+        nursery.start_soon(self.peers.listen, self.deliver)
 
-    def download(self, spec: m.BeginStage) -> Download:
-        return Download(spec, self.to_scheduler, self.reads_files, self._runs_custom)
-
-    def to_scheduler(self, message: m.Message) -> None:
-        self._scheduler.send(message)
-
-    def to_worker(self, address: str, message: m.StageMessage) -> None:
-        if address == self._peers.address:
-            self._deliver(message)
-        else:
-            self._peers.send(address, message)
-
-    def poll_workers(self) -> None:
-        self._peers.poll(self._deliver)
+    def deliver(self, message: m.StageMessage) -> None:
+        if entry := self._stages.get((message.epoch, message.stage)):
+            entry[0].deliver(message)
 
     async def _beat(self) -> None:
-        with Socket.open(zmq.DEALER) as socket:
-            socket.connect(self._address)
+        beat = m.Heartbeat(name=self.config.name, incarnation=self.peers.incarnation)
+        with Socket.open(zmq.DEALER, self.peers.key) as socket:
+            socket.connect(self.config.connect)
             while True:
-                await trio.sleep(HEARTBEAT_SECONDS)
-                steps_done = sum(stage.steps_done for stage, _ in self._stages.values())
+                await trio.sleep(m.HEARTBEAT_SECONDS)
                 with suppress(PeerGone):
-                    socket.send(m.Heartbeat(name=self.name, pid=os.getpid(), steps_done=steps_done))
+                    socket.send(beat)
 
     async def _listen(self, nursery: trio.Nursery) -> None:
         while True:
             try:
-                message = await self._scheduler.receive()
+                message = await self.scheduler.receive()
+            except VersionMismatch as error:
+                raise LaharError(f"cannot join {self.config.connect}: {error}") from None
             except MalformedMessage as error:
                 self._log.warning("dropped a message", reason=str(error))
                 continue
             match message:
+                case m.Welcome():
+                    self._patience_s = message.patience_s
+                    self._log.info("connected", name=self.config.name)
                 case m.Failed():
                     raise LaharError(f"the scheduler refused this worker: {message.reason}")
-                case m.Rejoin():
+                case m.Rejoin() | m.Dismiss():
+                    self.is_dismissed = isinstance(message, m.Dismiss)
                     nursery.cancel_scope.cancel()
+                case m.MeasureLink():
+                    nursery.start_soon(self._measure, message)
                 case m.BeginStage():
-                    entry = Stage(message, self._gpu, self), trio.CancelScope()
+                    links = _StageLinks(self)
+                    entry = Stage(message, self._gpu, links), trio.CancelScope()
                     self._stages[message.epoch, message.stage] = entry
-                    nursery.start_soon(self._run_stage, message, *entry)
+                    nursery.start_soon(self._run_stage, message, links, *entry)
                 case m.DropStage() if running := self._stages.get((message.epoch, message.stage)):
                     running[1].cancel()
                 case m.StageMessage():
-                    self._deliver(message)
+                    self.deliver(message)
 
-    def _deliver(self, message: m.StageMessage) -> None:
-        if entry := self._stages.get((message.epoch, message.stage)):
-            entry[0].deliver(message)
+    async def _measure(self, order: m.MeasureLink) -> None:
+        addresses = order.addresses if order.target else [self.config.connect]
+        result = await probe(addresses, order.target, self.peers.key)
+        self.scheduler.send(m.LinkMeasured(target=order.target, result=result))
 
-    async def _run_stage(self, spec: m.BeginStage, stage: Stage, scope: trio.CancelScope) -> None:
+    async def _run_stage(
+        self, spec: m.BeginStage, links: "_StageLinks", stage: Stage, scope: trio.CancelScope
+    ) -> None:
         """A stage that fails takes down its program, and the worker only if the device is gone."""
+        ids = {"epoch": spec.epoch, "stage": spec.stage}
         try:
             with scope, sole_error():
                 # The scheduler already counts a dropped stage's memory as free.
                 while any(other.cancel_called for _, other in self._stages.values()):
                     await self._stage_ended.park()
-                await stage.run()
+                others = stage.addresses - {m.SAME_WORKER}
+                async with self.peers.linked(others, self._patience_s) as links.send:
+                    await stage.run()
         except DeviceError:
             raise
+        except LinkBroken as broken:
+            self.scheduler.send(m.LinkBroken(**ids, address=broken.address))
         except Exception as error:
             if not isinstance(error, LaharError | MemoryError):
                 self._log.exception("a stage failed")
             reason = (
                 str(error) if isinstance(error, LaharError) else f"{type(error).__name__}: {error}"
             )
-            self.to_scheduler(m.StageFailed(epoch=spec.epoch, stage=spec.stage, reason=reason))
+            self.scheduler.send(m.StageFailed(**ids, reason=reason))
         finally:
             del self._stages[spec.epoch, spec.stage]
             self._stage_ended.unpark_all()
-            self._peers.keep_only(
-                {to for stage, _ in self._stages.values() for to in stage.addresses}
-            )
+
+
+class _StageLinks:
+    """One stage's view of its worker."""
+
+    send: Send
+
+    def __init__(self, membership: _Membership) -> None:
+        self.name = membership.config.name
+        self.sample_every = membership.config.sample_every
+        self._membership = membership
+
+    def download(self, spec: m.BeginStage) -> Download:
+        return Download(spec, self.to_scheduler, self._membership.policy)
+
+    def to_scheduler(self, message: m.Message) -> None:
+        self._membership.scheduler.send(message)
+
+    def to_worker(self, address: str, message: m.StageMessage) -> None:
+        if address == m.SAME_WORKER:
+            self._membership.deliver(message)
+        else:
+            self.send(address, message)
+
+    def poll_workers(self) -> None:
+        self._membership.peers.poll(self._membership.deliver)

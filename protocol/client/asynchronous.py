@@ -16,10 +16,13 @@ from lahar.protocol.client.arrays import (
     token_ids,
     weight_bytes,
 )
+from lahar.protocol.client.feed import CREDIT, AsyncTimingFeed
 from lahar.protocol.client.link import Exchange, Holding, Link, open_link
 from lahar.protocol.errors import GraphError, LaharError, explain
 from lahar.protocol.graph import Graph
+from lahar.protocol.keys import Key, find_key
 from lahar.protocol.scattered import WeightBytes
+from lahar.protocol.status import ClusterStatus
 from lahar.protocol.steps import Sampling
 from lahar.protocol.timing import TimingEvent
 from lahar.protocol.values import Array
@@ -31,10 +34,14 @@ _Reply = TypeVar("_Reply", bound=m.Reply)
 
 @asynccontextmanager
 async def connect_async(
-    address: str = DEFAULT_ADDRESS, *, timeout_s: float = 10.0
+    address: str = DEFAULT_ADDRESS, *, timeout_s: float = 10.0, key: str | None = None
 ) -> AsyncIterator["AsyncClient"]:
-    """Waits up to `timeout_s` for a scheduler. Leaving the block unloads the client's graphs."""
-    async with open_link(address, timeout_s) as link:
+    """Waits up to `timeout_s` for a scheduler. Leaving the block unloads the client's graphs.
+
+    `key` is the text from `lahar keygen`. By default it comes from LAHAR_KEY or LAHAR_KEY_FILE.
+    """
+    found = find_key() if key is None else Key.parse(key)
+    async with open_link(address, found, timeout_s) as link:
         yield AsyncClient(link)
 
 
@@ -84,8 +91,19 @@ class AsyncClient:
         """The model that the scheduler serves. It only generates, and stays loaded when closed."""
         return await self._hold(m.Attach, Graph(), Holding({}, None), None)
 
-    async def status(self) -> m.ClusterStatus:
+    async def status(self) -> ClusterStatus:
         return (await _reply(_ask(self._link, m.GetStatus, None), m.Status)).cluster
+
+    async def drain(self, worker: str) -> None:
+        """Moves a worker's stages to the others, and ends it. Requests pause, and carry on."""
+        await _reply(_ask(self._link, m.Drain, None, worker=worker), m.Done)
+
+    def follow(self) -> AsyncTimingFeed:
+        """The timing events of every graph on the scheduler, from now on."""
+        return AsyncTimingFeed(self._link, _ask(self._link, m.Follow, None, credit=CREDIT))
+
+    async def _survey(self) -> m.Survey:
+        return await _reply(_ask(self._link, m.GetSurvey, None), m.Survey)
 
     async def _load(
         self,
@@ -141,6 +159,16 @@ class AsyncProgram:
         self._id = loaded.placed.program
         self._most_running = loaded.limits.step_rows
         self._holding = holding
+        holding.on_moved = self._moved
+
+    def _moved(self, moved: m.Moved) -> None:
+        self.stages, self.context = moved.placed.stages, moved.limits.context
+        self._most_running = moved.limits.step_rows
+
+    @property
+    def interrupted(self) -> str | None:
+        """Why its requests are waiting for it to move to other workers, if they are."""
+        return self._holding.interrupted
 
     @property
     def lost(self) -> str | None:

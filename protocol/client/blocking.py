@@ -17,22 +17,28 @@ from lahar.protocol.client.asynchronous import (
     AsyncProgram,
     connect_async,
 )
+from lahar.protocol.client.feed import AsyncTimingFeed
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Graph
 from lahar.protocol.scattered import WeightBytes
+from lahar.protocol.status import ClusterStatus
 from lahar.protocol.steps import Sampling
-from lahar.protocol.timing import TimingEvent
+from lahar.protocol.timing import StagePlacement, TimingEvent
 from lahar.protocol.values import Array
 
 _Result = TypeVar("_Result")
 
 
 @contextmanager
-def connect(address: str = DEFAULT_ADDRESS, *, timeout_s: float = 10.0) -> Iterator["Client"]:
-    """Waits up to `timeout_s` for a scheduler. Leaving the block unloads the client's graphs."""
+def connect(
+    address: str = DEFAULT_ADDRESS, *, timeout_s: float = 10.0, key: str | None = None
+) -> Iterator["Client"]:
+    """See `connect_async`."""
     with (
         start_blocking_portal("trio") as portal,
-        portal.wrap_async_context_manager(connect_async(address, timeout_s=timeout_s)) as client,
+        portal.wrap_async_context_manager(
+            connect_async(address, timeout_s=timeout_s, key=key)
+        ) as client,
         closing(_Portal(portal)) as guarded,
     ):
         yield Client(guarded, client)
@@ -113,8 +119,16 @@ class Client:
         """See `AsyncClient.attach`."""
         return Program(self._portal, self._portal.call(self._inner.attach))
 
-    def status(self) -> m.ClusterStatus:
+    def status(self) -> ClusterStatus:
         return self._portal.call(self._inner.status)
+
+    def drain(self, worker: str) -> None:
+        """See `AsyncClient.drain`."""
+        self._portal.call(partial(self._inner.drain, worker))
+
+    def follow(self) -> "TimingFeed":
+        """See `AsyncClient.follow`."""
+        return TimingFeed(self._portal, self._portal.call(self._inner.follow))
 
 
 class _Closing:
@@ -139,11 +153,22 @@ class Program(_Closing):
 
     def __init__(self, portal: _Portal, inner: AsyncProgram) -> None:
         super().__init__(portal, inner.close)
-        self.stages = inner.stages
-        """Where its parts run."""
-        self.context = inner.context
-        """The most tokens in one sequence."""
         self._inner = inner
+
+    @property
+    def stages(self) -> tuple[StagePlacement, ...]:
+        """Where its parts run."""
+        return self._inner.stages
+
+    @property
+    def context(self) -> int:
+        """The most tokens in one sequence."""
+        return self._inner.context
+
+    @property
+    def interrupted(self) -> str | None:
+        """Why its requests are waiting for it to move to other workers, if they are."""
+        return self._inner.interrupted
 
     @property
     def lost(self) -> str | None:
@@ -231,3 +256,25 @@ class Generation(_Closing):
 
     async def _next(self) -> int | None:
         return await anext(self._inner, None)
+
+
+class TimingFeed(_Closing):
+    """Yields timing events until it is closed. One that is read too slowly misses steps."""
+
+    def __init__(self, portal: _Portal, inner: AsyncTimingFeed) -> None:
+        super().__init__(portal, inner.close)
+        self._inner = inner
+
+    @property
+    def dropped(self) -> int:
+        """How many events it had missed before the one that was read last."""
+        return self._inner.dropped
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> TimingEvent:
+        try:
+            return self._portal.call(self._inner.__anext__)
+        except StopAsyncIteration:
+            raise StopIteration from None

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Self, TypeAlias
 
 import trio
-import zmq
 
 from lahar.protocol import messages as m
+from lahar.protocol.dialling import dial
 from lahar.protocol.errors import GraphError, LaharError, sole_error
+from lahar.protocol.keys import Key
 from lahar.protocol.scattered import WeightBytes, piece_of
 from lahar.protocol.sockets import Monitor, PeerGone, Socket
 from lahar.protocol.timing import TimingEvent
@@ -27,6 +28,8 @@ class Holding:
     on_timing: Callable[[TimingEvent], object] | None
     program: int | None = None
     lost: str | None = None
+    interrupted: str | None = None
+    on_moved: Callable[[m.Moved], object] | None = None
     exchanges: set["Exchange"] = field(default_factory=set)
 
 
@@ -128,6 +131,10 @@ class Link:
                     self._deliver(request, kind(message.reason))
                 case m.Lost():
                     self.lose(message.request, message.reason)
+                case m.Interrupted() if message.request in self.holdings:
+                    self.holdings[message.request].interrupted = message.reason
+                case m.Moved() if message.request in self.holdings:
+                    self._moved(self.holdings[message.request], message)
                 case m.WantWeight():
                     self._send_weight(message)
 
@@ -140,6 +147,13 @@ class Link:
             exchange.received += not isinstance(answer, LaharError)
             exchange.deliver(answer)
 
+    def _moved(self, holding: Holding, moved: m.Moved) -> None:
+        holding.interrupted = None
+        if holding.on_moved:
+            holding.on_moved(moved)
+        if holding.on_timing:
+            holding.on_timing(moved.placed)
+
     def _send_weight(self, want: m.WantWeight) -> None:
         for holding in self.holdings.values():
             if want.sha256 in holding.weights:
@@ -149,21 +163,19 @@ class Link:
 
 
 @asynccontextmanager
-async def open_link(address: str, timeout_s: float) -> AsyncIterator[Link]:
-    with Socket.open(zmq.DEALER) as socket, socket.monitored() as connection, sole_error():
-        socket.connect(address)
-        with trio.move_on_after(timeout_s) as waiting:
-            await connection.connected()
-        if waiting.cancelled_caught:
-            raise LaharError(
-                f"no scheduler answered at {address} within {timeout_s:g} s; "
-                "start one with `lahar up`"
-            )
-        link = Link(socket)
+async def open_link(address: str, key: Key | None, timeout_s: float) -> AsyncIterator[Link]:
+    with trio.move_on_after(timeout_s) as waiting:
+        connection = await dial(address, key)
+    if waiting.cancelled_caught:
+        raise LaharError(
+            f"no scheduler answered at {address} within {timeout_s:g} s; start one with `lahar up`"
+        )
+    with connection, sole_error():
+        link = Link(connection.socket)
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(link.listen)
-                nursery.start_soon(link.watch, connection, address)
+                nursery.start_soon(link.watch, connection.monitor, address)
                 yield link
                 nursery.cancel_scope.cancel()
         finally:

@@ -9,11 +9,12 @@ from lahar.protocol.messages import Heartbeat, Register
 MAX_WORKERS = 256
 
 
-@dataclass
+@dataclass(eq=False)
 class Member:
     peer: bytes
     registration: Register
     silent_s: float = 0.0
+    beats: int = 0
 
     @property
     def name(self) -> str:
@@ -31,6 +32,13 @@ class Membership:
     def __iter__(self) -> Iterator[Member]:
         """By name, with `w2` before `w10`, so that placement does not depend on who came first."""
         return iter(sorted(self._members.values(), key=lambda m: (len(m.name), m.name)))
+
+    def __contains__(self, member: Member) -> bool:
+        """A worker that left and joined again is another member."""
+        return self._members.get(member.name) is member
+
+    def __getitem__(self, name: str) -> Member:
+        return self._members[name]
 
     def named(self, name: str) -> Member | None:
         return self._members.get(name)
@@ -52,7 +60,8 @@ class Membership:
 
     def beat(self, heartbeat: Heartbeat) -> None:
         member = self._members.get(heartbeat.name)
-        if member and member.registration.pid == heartbeat.pid:
+        if member and member.registration.incarnation == heartbeat.incarnation:
+            member.beats += 1
             member.silent_s = 0.0
 
     def tick(self, seconds: float) -> list[Member]:

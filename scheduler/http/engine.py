@@ -28,7 +28,12 @@ class Engine:
 
     @property
     def is_ready(self) -> bool:
-        return self._program is not None and not self._program.lost
+        return bool(self._program and not (self._program.lost or self._program.interrupted))
+
+    def check_health(self) -> None:
+        """Requests wait out an interruption, but a balancer should send them elsewhere."""
+        if reason := self.program().interrupted:
+            raise unavailable(f"the model is moving to other workers: {reason}")
 
     def program(self) -> AsyncProgram:
         if self._program and not self._program.lost:

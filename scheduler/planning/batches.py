@@ -1,6 +1,6 @@
 """Node batches, and the units of them that must stay on one worker."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import TypeAlias
 
@@ -13,7 +13,10 @@ Unit: TypeAlias = list[NodeBatch]
 
 
 def node_batches(graph: Graph) -> list[NodeBatch]:
-    ordered = (graph.nodes[id] for id in graph.topological_order())
+    return batches_of(graph.nodes[id] for id in graph.topological_order())
+
+
+def batches_of(ordered: Iterable[Node]) -> list[NodeBatch]:
     return [list(nodes) for _, nodes in groupby(ordered, lambda n: (n.domain, n.layer_index))]
 
 

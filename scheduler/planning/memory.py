@@ -1,21 +1,28 @@
 """How large a step may be, and how much memory a stage takes."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
 
 from lahar.protocol.codec import MAX_FRAME_BYTES
 from lahar.protocol.errors import GraphError
-from lahar.protocol.graph import Axis, BufferKind, ExecDomain, Extents, Graph, Node
+from lahar.protocol.graph import Axis, Buffer, BufferKind, ExecDomain, Extents, Graph, Node
+from lahar.protocol.graph.tensor_types import device_row_bytes
 from lahar.protocol.steps import PAGE_TOKENS, Limits, pages_for
+from lahar.protocol.values import Array
 
 DEFAULT_STEP_TOKENS = 512
 
 _MIN_STEP_ROWS = 64
-# Repacking aligns quantised blocks, which makes them a little larger.
-_REPACKED = 1.03
 # Operands, results and partial sums that are alive at once, in sizes of the largest activation.
 _SCRATCH_BUFFERS = 6
+# Each expert's tokens are padded to a whole tile.
+_EXPERT_TILE = 64
+# Past any device, and far from overflowing a sum.
+_VAST = 2**48
 _RESIDENT = (BufferKind.WEIGHT, BufferKind.STATE)
 
 
@@ -28,6 +35,16 @@ class Demand:
     step_tokens: int | None
     kv_pages: int | None = None
     """By default, room for every sequence."""
+    is_served: bool = False
+    """Then the context and the default pool shrink to fit."""
+    least_context: int = 0
+    wished_context: int = 0
+    """Worth using slower workers for. It is no less than `least_context`."""
+
+    @classmethod
+    def served(cls, context: int, sequences: int, kv_tokens: int | None, is_fixed: bool) -> Self:
+        least = context if is_fixed else 0
+        return cls(context, sequences, None, kv_tokens and pages_for(kv_tokens), True, least, least)
 
 
 def limits_for(graph: Graph, demand: Demand, max_buffer_bytes: int) -> Limits:
@@ -67,27 +84,59 @@ class Footprint:
             "sampled": limits.step_rows,
             "slots": limits.kv_pages * PAGE_TOKENS,
         }
-        self._seen: set[str] = set()
+        self.resident: dict[str, int] = {}
+        """The bytes of each weight and state."""
+        self.scratch_bytes = 0
         self._resident_bytes = 0
-        self._largest_bytes = 0
 
     def add(self, nodes: Iterable[Node]) -> int:
         """Returns the total so far."""
         for node in nodes:
             if self._on_host or node.domain is not ExecDomain.CPU_HOST:
-                for name in {*node.inputs, *node.outputs} - self._seen:
-                    self._count(name)
-        return self._resident_bytes + _SCRATCH_BUFFERS * self._largest_bytes
+                self._count([self._buffers[name] for name in (*node.inputs, *node.outputs)])
+        return self._resident_bytes + self.scratch_bytes
 
-    def _count(self, name: str) -> None:
-        self._seen.add(name)
-        buffer = self._buffers[name]
-        size = buffer.nbytes(self._extents)
-        if buffer.kind not in _RESIDENT:
-            self._largest_bytes = max(self._largest_bytes, size)
-        elif self._on_host and buffer.kind is BufferKind.WEIGHT:
-            self._resident_bytes += 4 * math.prod(buffer.sized({}))
-        else:
-            self._resident_bytes += (
-                math.ceil(size * _REPACKED) if buffer.type.is_quantised else size
-            )
+    def _count(self, operands: Sequence[Buffer]) -> None:
+        for buffer in operands:
+            if buffer.kind not in _RESIDENT:
+                size = buffer.nbytes(self._extents) + self._regrouped_bytes(operands)
+                self.scratch_bytes = max(self.scratch_bytes, _SCRATCH_BUFFERS * size)
+            elif buffer.name not in self.resident:
+                self.resident[buffer.name] = self._stored_bytes(buffer)
+                self._resident_bytes += self.resident[buffer.name]
+
+    def _stored_bytes(self, buffer: Buffer) -> int:
+        if buffer.kind is BufferKind.STATE:
+            return buffer.nbytes(self._extents)
+        if self._on_host:
+            return 4 * math.prod(buffer.sized({}))
+        return buffer.rows({}) * device_row_bytes(buffer.type, buffer.width)
+
+    def _regrouped_bytes(self, operands: Sequence[Buffer]) -> int:
+        """A node on a stack of experts sorts a copy of its tokens by expert."""
+        stacks = [
+            b.sized({}) for b in operands if b.kind is BufferKind.WEIGHT and len(b.shape) == 3
+        ]
+        if not stacks or self._on_host:
+            return 0
+        routed = (b.rows(self._extents) for b in operands if b.kind not in _RESIDENT)
+        experts, *sides = stacks[0]
+        return (max(routed) + _EXPERT_TILE * experts) * max(sides)
+
+
+def span_bytes(
+    graph: Graph, limits: Limits, on_host: bool, units: Sequence[Sequence[Node]]
+) -> Array:
+    """The footprint of the units between each two cuts, by first cut and last."""
+    changes, scratch = np.zeros((2, len(units) + 2, len(units) + 1), np.int64)
+    last_use: dict[str, int] = {}
+    for at, unit in enumerate(units):
+        footprint = Footprint(graph, limits, on_host)
+        footprint.add(unit)
+        scratch[: at + 1, at + 1] = min(footprint.scratch_bytes, _VAST)
+        # A span pays for a buffer at its first use there.
+        for name, size in footprint.resident.items():
+            changes[last_use.get(name, -1) + 1, at + 1] += min(size, _VAST)
+            changes[at + 1, at + 1] -= min(size, _VAST)
+            last_use[name] = at
+    return np.asarray(changes.cumsum(0).cumsum(1) + np.maximum.accumulate(scratch, axis=1))[:-1]

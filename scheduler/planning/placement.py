@@ -1,16 +1,16 @@
-"""Splits a graph over the workers, in proportion to the memory that each has free."""
+"""A placement, and the simplest one: over all workers, in proportion to their free memory."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lahar.protocol.errors import LaharError
-from lahar.protocol.graph import Graph
-from lahar.protocol.messages import Register
+from lahar.protocol.graph import Graph, OpType
+from lahar.protocol.messages import Route
 from lahar.protocol.steps import Limits
 from lahar.scheduler.planning.batches import Unit, node_batches, units_of
+from lahar.scheduler.planning.fleet import Fleet
 from lahar.scheduler.planning.memory import Demand, Footprint, limits_for
-from lahar.scheduler.planning.stages import StagePlan, wire_stages
+from lahar.scheduler.planning.stages import Part, StagePlan, wire_stages
 from lahar.scheduler.reports.units import counted, size
 
 # Bisection on the fullest worker's share stops at this relative precision.
@@ -21,6 +21,10 @@ _PRECISION = 1e-3
 class Placement:
     stages: Sequence[StagePlan]
     limits: Limits
+    feed: Route | None = None
+    """From the stage that samples to the one that embeds."""
+    unused: Mapping[str, str] = field(default_factory=dict)
+    """Why each other worker has no stage."""
 
     @property
     def devices(self) -> int:
@@ -28,50 +32,65 @@ class Placement:
         return len({stage.worker.device.uuid for stage in self.stages})
 
 
-def free_bytes(workers: Sequence[Register], used_bytes: Mapping[str, int]) -> list[int]:
-    """What each worker may still take. Those on one device share what is left of it."""
-    sharers = Counter(worker.device.uuid for worker in workers)
-    left: Counter[str] = Counter()
-    for worker in workers:
-        left[worker.device.uuid] = max(left[worker.device.uuid], worker.device.free_bytes)
-    for worker in workers:
-        left[worker.device.uuid] -= used_bytes.get(worker.name, 0)
-
-    def room(worker: Register) -> int:
-        share = left[worker.device.uuid] // sharers[worker.device.uuid]
-        if worker.max_memory is None:
-            return share
-        return min(share, worker.max_memory - used_bytes.get(worker.name, 0))
-
-    return [max(0, room(worker)) for worker in workers]
+class TooBig(LaharError):
+    def __init__(self, name: str, facts: str) -> None:
+        super().__init__(
+            f"{name} does not fit in memory: {facts}. "
+            "Add a worker, raise max_memory, lower the context, or use a smaller quantisation"
+        )
+        self.facts = facts
 
 
-def place(
-    graph: Graph,
-    demand: Demand,
-    workers: Sequence[Register],
-    used_bytes: Mapping[str, int],
-    *,
-    balanced: bool = True,
-) -> Placement:
-    """`graph` must be valid. Every worker with room gets a stage, while the batches last."""
-    if any(node.op.value == "custom" for node in graph.nodes):
-        workers = [worker for worker in workers if worker.runs_custom]
-        if not workers:
-            raise LaharError(
-                f"{graph.name} has a custom node, which only a Vulkan worker that allows them "
-                "runs; set allow_custom_kernels, or --allow-custom-kernels"
-            )
-    limits = limits_for(graph, demand, min(w.device.max_buffer_bytes for w in workers))
-    units = units_of(graph, node_batches(graph), len(workers))
-    rooms = free_bytes(workers, used_bytes)
+def assemble(graph: Graph, parts: Sequence[Part], limits: Limits, fleet: Fleet) -> Placement:
+    stages = wire_stages(graph, parts, fleet)
+    first_with = {node.op: stage for stage in reversed(stages) for node in stage.nodes}
+    feed = None
+    if (sampler := first_with.get(OpType.SAMPLE)) and (reader := first_with.get(OpType.EMBED)):
+        address = fleet.address(sampler.worker.name, reader.worker.name)
+        feed = Route(stage=reader.index, address=address, buffers=())
+    return Placement(stages, limits, feed)
 
-    def fill(share: float, spread: bool) -> list[tuple[Register, Unit, int]] | None:
-        """Gives each worker in turn the units that fit in `share` of its room."""
-        filled, taken = [], 0
-        for index, (worker, room) in enumerate(zip(workers, rooms, strict=True)):
-            footprint = Footprint(graph, limits, worker.device.is_host)
-            held_back = len(workers) - 1 - index if spread else 0
+
+def spread(graph: Graph, demand: Demand, fleet: Fleet) -> Placement:
+    """Every worker with room gets a stage, while the batches last."""
+    filler = _Filler(graph, demand, fleet)
+    leaves_some = filler.fill(1, True) is not None
+    if (best := filler.fill(1, leaves_some)) is None:
+        raise too_big(graph, filler.limits, fleet)
+    low, high = 0.0, 1.0
+    while len(fleet.workers) > 1 and high - low > _PRECISION * high > _PRECISION**5:
+        middle = (low + high) / 2
+        if found := filler.fill(middle, leaves_some):
+            best, high = found, middle
+        else:
+            low = middle
+    return assemble(graph, best, filler.limits, fleet)
+
+
+def fits(graph: Graph, demand: Demand, fleet: Fleet) -> bool:
+    """Whether `spread` would find room."""
+    filler = _Filler(graph, demand, fleet)
+    return bool(filler.fill(1, False) or filler.fill(1, True))
+
+
+class _Filler:
+    def __init__(self, graph: Graph, demand: Demand, fleet: Fleet) -> None:
+        workers = fleet.workers
+        self.limits = limits_for(graph, demand, min(w.device.max_buffer_bytes for w in workers))
+        self._graph = graph
+        self._units = units_of(graph, node_batches(graph), len(workers))
+        self._offers = list(zip(workers, fleet.rooms(), strict=True))
+
+    def fill(self, share: float, leaves_some: bool) -> list[Part] | None:
+        """Gives each worker in turn the units that fit in `share` of its room.
+
+        With `leaves_some`, one unit is held back for each later worker.
+        """
+        filled: list[Part] = []
+        units, taken = self._units, 0
+        for index, (worker, room) in enumerate(self._offers):
+            footprint = Footprint(self._graph, self.limits, worker.device.is_host)
+            held_back = len(self._offers) - 1 - index if leaves_some else 0
             stage: Unit = []
             stage_bytes = 0
             for unit in units[taken : max(taken + 1, len(units) - held_back)]:
@@ -86,28 +105,14 @@ def place(
                 filled.append((worker, stage, stage_bytes))
         return filled if taken == len(units) else None
 
-    spread = fill(1, True) is not None
-    if (best := fill(1, spread)) is None:
-        raise _too_big(graph, limits, workers, rooms)
-    low, high = 0.0, 1.0
-    while balanced and len(workers) > 1 and high - low > _PRECISION * high > _PRECISION**5:
-        middle = (low + high) / 2
-        if found := fill(middle, spread):
-            best, high = found, middle
-        else:
-            low = middle
-    return Placement(wire_stages(graph, best), limits)
 
-
-def _too_big(
-    graph: Graph, limits: Limits, workers: Sequence[Register], rooms: list[int]
-) -> LaharError:
-    on_host = all(worker.device.is_host for worker in workers)
-    needed = Footprint(graph, limits, on_host).add(graph.nodes)
+def too_big(graph: Graph, limits: Limits, fleet: Fleet) -> TooBig:
+    workers = fleet.workers
+    needed = Footprint(graph, limits, all(w.device.is_host for w in workers)).add(graph.nodes)
     context = f" at a context of {limits.context:,}" if limits.kv_pages else ""
-    each = ", ".join(f"{w.name} {size(room)}" for w, room in zip(workers, rooms, strict=True))
-    return LaharError(
-        f"{graph.name} does not fit in memory: it needs about {size(needed)}{context}, in whole "
-        f"layers, and the free memory of {counted(len(workers), 'worker')} is: {each}. "
-        "Add a worker, raise max_memory, lower the context, or use a smaller quantisation"
+    each = ", ".join(f"{w.name} {size(n)}" for w, n in zip(workers, fleet.rooms(), strict=True))
+    return TooBig(
+        graph.name,
+        f"it needs about {size(needed)}{context}, in whole layers, and the free memory of "
+        f"{counted(len(workers), 'worker')} is: {each}",
     )

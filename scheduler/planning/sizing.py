@@ -1,49 +1,105 @@
 """Sizes a served model's KV pool from the memory that is free."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Graph
 from lahar.protocol.messages import Register
 from lahar.protocol.steps import PAGE_TOKENS, pages_for
-from lahar.scheduler.planning.memory import Demand
-from lahar.scheduler.planning.placement import Placement, place
+from lahar.scheduler.planning.fleet import Fleet
+from lahar.scheduler.planning.memory import Demand, Footprint, limits_for
+from lahar.scheduler.planning.placement import Placement, fits, spread
+from lahar.scheduler.planning.stages import StagePlan
+
+RESERVED_TOKENS = 8192
+"""Layers are placed so as to leave a pool this large. Only a wish for more uses slower workers."""
 
 # Of the pages that would fit. The prefix cache fills the pool in time, and the host's memory is
 # also for other programs.
 _GPU_SHARE, _HOST_SHARE = 0.9, 0.25
 
 
-def place_to_fit(
-    graph: Graph, demand: Demand, workers: Sequence[Register], used_bytes: Mapping[str, int]
-) -> Placement:
-    """Lowers the demand's KV pool to what fits, and its context to the pool.
+def place_to_fit(graph: Graph, demand: Demand, fleet: Fleet) -> Placement:
+    """Spreads it, with the largest pool that all the workers have room for."""
+    pages = demand.kv_pages or _pages(
+        graph, demand, fleet.workers, lambda pages: fits(graph, _with_pages(demand, pages), fleet)
+    )
+    return _finished(spread(graph, _with_pages(demand, pages), fleet), demand)
 
-    No more than the demand's sequences run at once.
-    """
 
-    def with_pages(pages: int) -> Demand:
-        return replace(demand, kv_pages=pages, context=min(demand.context, pages * PAGE_TOKENS))
+def place_with_reserve(
+    graph: Graph, demand: Demand, fleet: Fleet, place: Callable[[Demand], Placement | None]
+) -> Placement | None:
+    """Lets `place` choose with a modest pool, and grows that into what its stages leave free."""
+    most = demand.sequences * pages_for(demand.context)
+    pages = demand.kv_pages or min(most, pages_for(max(RESERVED_TOKENS, demand.wished_context)))
+    fewest = demand.kv_pages or max(1, pages_for(demand.least_context))
+    while not (placement := place(_with_pages(demand, pages))):
+        if pages <= fewest:
+            return None
+        pages = max(fewest, pages // 2)
+    return _finished(
+        placement if demand.kv_pages else _grown(graph, demand, fleet, placement), demand
+    )
 
-    def overflows(pages: int) -> bool:
-        try:
-            place(graph, with_pages(pages), workers, used_bytes, balanced=False)
-        except LaharError:
-            return True
-        return False
 
-    pages = demand.kv_pages
-    if pages is None:
-        on_host = any(w.device.uses_host_memory and w.max_memory is None for w in workers)
-        share = _HOST_SHARE if on_host else _GPU_SHARE
-        wanted = min(demand.sequences * pages_for(demand.context), _bindable_pages(graph, workers))
-        fitting = bisect_left(range(1, int(wanted / share) + 3), True, key=overflows)
-        pages = max(1, min(wanted, int(fitting * share)))
-    placement = place(graph, with_pages(pages), workers, used_bytes)
-    rows = min(placement.limits.step_rows, demand.sequences)
-    return replace(placement, limits=placement.limits.model_copy(update={"step_rows": rows}))
+def _grown(graph: Graph, demand: Demand, fleet: Fleet, placement: Placement) -> Placement:
+    stages = placement.stages
+    workers = [stage.worker for stage in stages]
+    room = {worker.name: room for worker, room in zip(fleet.workers, fleet.rooms(), strict=True)}
+    max_buffer_bytes = min(worker.device.max_buffer_bytes for worker in workers)
+    # A longer context can only make steps larger, so these limits have the most scratch memory.
+    roomiest = limits_for(graph, replace(demand, kv_pages=1), max_buffer_bytes)
+    with_one_page = [
+        Footprint(graph, roomiest, stage.worker.device.is_host).add(stage.nodes) for stage in stages
+    ]
+    page_bytes = [_page_bytes(graph, stage) for stage in stages]
+
+    def memory(pages: int) -> list[int]:
+        return [n + (pages - 1) * more for n, more in zip(with_one_page, page_bytes, strict=True)]
+
+    def has_room(pages: int) -> bool:
+        return all(used <= room[w.name] for w, used in zip(workers, memory(pages), strict=True))
+
+    if (pages := _pages(graph, demand, workers, has_room)) <= placement.limits.kv_pages:
+        return placement
+    grown = [replace(s, memory_bytes=used) for s, used in zip(stages, memory(pages), strict=True)]
+    limits = limits_for(graph, _with_pages(demand, pages), max_buffer_bytes)
+    return replace(placement, stages=grown, limits=limits)
+
+
+def _page_bytes(graph: Graph, stage: StagePlan) -> int:
+    read = (graph.buffers[name] for name in stage.reads)
+    return sum(buffer.nbytes({"slots": PAGE_TOKENS}) for buffer in read if buffer.axis == "slots")
+
+
+def _pages(
+    graph: Graph, demand: Demand, workers: Sequence[Register], has_room: Callable[[int], bool]
+) -> int:
+    on_host = any(w.device.uses_host_memory and w.max_memory is None for w in workers)
+    share = _HOST_SHARE if on_host else _GPU_SHARE
+    wanted = min(demand.sequences * pages_for(demand.context), _bindable_pages(graph, workers))
+    fitting = bisect_left(range(1, int(wanted / share) + 3), True, key=lambda n: not has_room(n))
+    needed = min(fitting, pages_for(demand.wished_context))
+    return max(1, min(wanted, max(needed, int(fitting * share))))
+
+
+def _with_pages(demand: Demand, pages: int) -> Demand:
+    return replace(demand, kv_pages=pages, context=min(demand.context, pages * PAGE_TOKENS))
+
+
+def _finished(placement: Placement, demand: Demand) -> Placement:
+    """No more than the demand's sequences run at once."""
+    limits = placement.limits
+    if limits.context < demand.least_context:
+        raise LaharError(
+            f"the KV cache holds {limits.context:,} tokens, too few for a context of "
+            f"{demand.least_context:,}; lower the context, or add memory or workers"
+        )
+    rows = min(limits.step_rows, demand.sequences)
+    return replace(placement, limits=limits.model_copy(update={"step_rows": rows}))
 
 
 def _bindable_pages(graph: Graph, workers: Sequence[Register]) -> int:

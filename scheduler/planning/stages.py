@@ -3,11 +3,16 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
-from lahar.protocol.graph import Buffer, BufferKind, Graph
+from lahar.protocol.graph import Buffer, BufferKind, Graph, Node
 from lahar.protocol.messages import Register, Route
 from lahar.protocol.timing import StagePlacement
 from lahar.scheduler.planning.batches import NodeBatch
+from lahar.scheduler.planning.fleet import Fleet
+
+Part: TypeAlias = tuple[Register, Sequence[NodeBatch], int]
+"""A stage's worker, batches and memory."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,10 @@ class StagePlan:
     writes: frozenset[str]
     sources: tuple[int, ...]
     routes: tuple[Route, ...]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for batch in self.batches for node in batch]
 
     @property
     def layers(self) -> tuple[int, int] | None:
@@ -43,10 +52,8 @@ class StagePlan:
         )
 
 
-def wire_stages(
-    graph: Graph, parts: Sequence[tuple[Register, Sequence[NodeBatch], int]]
-) -> list[StagePlan]:
-    """`parts` are each stage's worker, batches and memory, in topological order."""
+def wire_stages(graph: Graph, parts: Sequence[Part], fleet: Fleet) -> list[StagePlan]:
+    """`parts` are in topological order. Raises `NoLink` if a route has none."""
     nodes = [[node for batch in batches for node in batch] for _, batches, _ in parts]
     reads = [frozenset(name for node in own for name in node.inputs) for own in nodes]
     writes = [frozenset(node.outputs[0] for node in own) for own in nodes]
@@ -62,7 +69,8 @@ def wire_stages(
 
     def route(source: int, target: int) -> Route:
         buffers = tuple(sorted(writes[source] & reads[target]))
-        return Route(stage=target, address=parts[target][0].address, buffers=buffers)
+        address = fleet.address(parts[source][0].name, parts[target][0].name)
+        return Route(stage=target, address=address, buffers=buffers)
 
     return [
         StagePlan(

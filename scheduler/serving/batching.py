@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from lahar.protocol.messages import FinishReason, ServingStatus
+from lahar.protocol.messages import FinishReason
+from lahar.protocol.status import ServingStatus
 from lahar.protocol.steps import PAGE_TOKENS, Limits, Run, feed_index, pages_for
 from lahar.scheduler.serving.pages import PagePool
 from lahar.scheduler.serving.streams import Stream
@@ -32,14 +33,14 @@ class Commit(NamedTuple):
 class Batcher:
     """`lanes` is how many steps can make progress at once. Decodes are spread over that many."""
 
-    def __init__(self, limits: Limits, lanes: int) -> None:
+    def __init__(self, limits: Limits, lanes: int, preemptions: int = 0) -> None:
         self.pool = PagePool(limits.kv_pages)
         self._limits = limits
         self._lanes = lanes
         self._waiting: deque[Stream] = deque()
         self._running: list[Stream] = []
         self._in_flight: dict[int, list[Stream]] = {}
-        self._preemptions = 0
+        self._preemptions = preemptions
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
@@ -176,5 +177,4 @@ class Batcher:
         self._running.remove(stream)
         is_in_flight = stream.last_step in self._in_flight
         self.pool.release(stream.pages, stream.last_step if is_in_flight else None)
-        stream.pages, stream.issued, stream.is_decoding = [], 0, False
-        stream.awaited.clear()
+        stream.forget_steps()

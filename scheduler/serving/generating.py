@@ -27,6 +27,30 @@ class Generator:
         self._context = limits.context
         self._streams: dict[tuple[bytes, int], Stream] = {}
 
+    def lengths(self) -> tuple[int, int]:
+        """The context that its streams need for their next tokens, and for their last."""
+        streams = self._streams.values()
+        reached = max((len(stream.tokens) + 1 for stream in streams), default=0)
+        return reached, max((stream.max_length for stream in streams), default=0)
+
+    def restart(self, limits: Limits, lanes: int) -> list[tuple[bytes, m.Failed]]:
+        """With an empty KV cache, which the streams' committed tokens fill again.
+
+        Returns the refusals for streams that came after the plan and are too long for it.
+        """
+        self.batcher = Batcher(limits, lanes, self.batcher.status().preemptions)
+        self._context, refusals = limits.context, []
+        for stream in list(self._streams.values()):
+            stream.forget_steps()
+            stream.max_length = min(stream.max_length, limits.context)
+            if len(stream.tokens) < limits.context:
+                self.batcher.add(stream)
+            else:
+                del self._streams[stream.client, stream.request]
+                reason = f"the context shrank to {limits.context:,} tokens when a worker left"
+                refusals.append((stream.client, m.Failed(request=stream.request, reason=reason)))
+        return refusals
+
     def add(self, client: bytes, request: m.Generate) -> None:
         self._check(client, request)
         stream = self._streams[client, request.request] = Stream(

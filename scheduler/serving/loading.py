@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -41,19 +42,15 @@ class Loader:
             weight.sha256 in library.data for stage in stages for weight in stage.weights
         )
         self._library = library if is_local else None
+        self._owed: Counter[int] = Counter()
         self._unready = {stage.index for stage in stages}
         self._total_bytes = sum(stage.weight_bytes for stage in stages)
         self._sent_bytes = self._reported_bytes = 0
         self._started_ns = time.monotonic_ns()
 
     def begin(self, loop: TokenLoop | None) -> None:
-        stages = self._placement.stages
-        for stage in stages:
-            feed = None
-            if loop and loop.sampled in stage.writes:
-                reader = next(other for other in stages if loop.input in other.reads)
-                feed = m.Route(stage=reader.index, address=reader.worker.address, buffers=())
-            digests = (str(weight.sha256) for weight in stage.weights)
+        for stage in self._placement.stages:
+            feed = self._placement.feed if loop and loop.sampled in stage.writes else None
             self._to_stage(
                 m.BeginStage(
                     epoch=self._epoch,
@@ -63,7 +60,7 @@ class Loader:
                     sources=stage.sources,
                     routes=stage.routes,
                     feed=feed,
-                    unverified=tuple(digests) if self._library is None else (),
+                    is_from_client=self._library is None,
                 )
             )
 
@@ -77,6 +74,7 @@ class Loader:
 
     def fetch_weight(self, want: m.WantWeight) -> None:
         if self._library is None:
+            self._owed[want.stage] += 1
             self._to_client(want)
             return
         ids: dict[str, Any] = {"epoch": want.epoch, "stage": want.stage}
@@ -91,15 +89,21 @@ class Loader:
             self._to_stage(
                 m.WeightInFile(**ids, path=os.fsencode(path), offset=start + want.offset)
             )
-            self._count(want.size)
+            self.count(want.size)
         else:
-            self.send_weight(m.WeightData(**ids, data=data))
+            self._send_weight(m.WeightData(**ids, data=data))
 
-    def send_weight(self, piece: m.WeightData) -> None:
+    def pass_on(self, piece: m.WeightData) -> None:
+        """From the client. What no stage asked for is dropped."""
+        if self._owed[piece.stage]:
+            self._owed[piece.stage] -= 1
+            self._send_weight(piece)
+
+    def _send_weight(self, piece: m.WeightData) -> None:
         self._to_stage(piece)
-        self._count(piece.data.nbytes)
+        self.count(piece.data.nbytes)
 
-    def _count(self, sent_bytes: int) -> None:
+    def count(self, sent_bytes: int) -> None:
         self._sent_bytes += sent_bytes
         if (self._sent_bytes - self._reported_bytes) * _PROGRESS_REPORTS >= self._total_bytes:
             self._reported_bytes = self._sent_bytes
@@ -109,13 +113,13 @@ class Loader:
                 )
             )
 
-    def stage_ready(self, stage: int) -> Placed | None:
+    def stage_ready(self, stage: int, program: int) -> Placed | None:
         """The placement, once every stage is ready."""
         self._unready.discard(stage)
         if self._unready:
             return None
         return Placed(
-            program=self._epoch,
+            program=program,
             graph=self._graph.name,
             stages=tuple(stage.described() for stage in self._placement.stages),
             load_ns=time.monotonic_ns() - self._started_ns,

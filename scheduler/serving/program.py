@@ -1,24 +1,24 @@
-"""A graph on its workers, from loading to its last step."""
+"""A loaded graph and its requests. It outlives its placements."""
 
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
 from lahar.protocol import messages as m
 from lahar.protocol.errors import GraphError, LaharError
 from lahar.protocol.graph import Graph
-from lahar.protocol.steps import Run, pages_for
+from lahar.protocol.status import ServingStatus
 from lahar.protocol.timing import Placed, TimingEvent
-from lahar.scheduler.planning.placement import Placement
+from lahar.scheduler.planning.memory import Demand
+from lahar.scheduler.serving.epoch import Epoch, Site
 from lahar.scheduler.serving.generating import Generator
 from lahar.scheduler.serving.inputs import Interface
 from lahar.scheduler.serving.library import Library
 from lahar.scheduler.serving.loading import Loader
-from lahar.scheduler.serving.pipeline import Flight, Pipeline, ToStage
+from lahar.scheduler.serving.pipeline import Flight
+from lahar.scheduler.serving.stepping import Stepper
 
-MAX_QUEUED_STEPS = 64
 MAX_ATTACHMENTS = 1024
 
 FromClient: TypeAlias = m.RunStep | m.Reset | m.Generate | m.Allow | m.Cancel | m.WeightData
@@ -26,51 +26,144 @@ FromClient: TypeAlias = m.RunStep | m.Reset | m.Generate | m.Allow | m.Cancel | 
 
 @dataclass(frozen=True)
 class Outlets:
-    to_stage: ToStage
-    to_client: Callable[[bytes, m.Message], None]
-    to_log: Callable[[TimingEvent], None] | None
+    send: Callable[[bytes, m.Message], None]
+    is_congested: Callable[[bytes], bool]
+    to_log: Callable[[TimingEvent], None]
+    library: Library
+
+
+def demand_of(load: m.Load) -> Demand:
+    if load.served:
+        return Demand.served(load.context, load.sequences, load.kv_tokens, load.is_context_fixed)
+    return Demand(load.context, load.sequences, load.step_tokens)
 
 
 class Program:
     """It either generates tokens for many requests, or steps one sequence that its owner feeds."""
 
     def __init__(
-        self,
-        id: int,
-        owner: bytes,
-        load: m.Load,
-        graph: Graph,
-        placement: Placement,
-        library: Library,
-        outlets: Outlets,
+        self, id: int, owner: bytes, load: m.Load, graph: Graph, site: Site, outlets: Outlets
     ) -> None:
         self.id = id
-        self.name = graph.name
+        self.graph = graph
         self.owner, self.load_request, self.is_served = owner, load.request, load.served
-        self.placement = placement
+        self.epoch: Epoch | None = None
+        """None while it waits for workers."""
+        self.setbacks = 0
+        """Interruptions of its work since it last had a result."""
+        self._demand = demand_of(load)
         self._outlets = outlets
-        self._to_owner = partial(outlets.to_client, owner)
+        self._to_owner = partial(outlets.send, owner)
         self._holders = {(owner, load.request)}
         self._wants_timing = load.wants_timing
-        self._limits = placement.limits
+        self._limits = site.placement.limits
         self._interface = Interface(graph)
-        self._pipeline = Pipeline(id, placement, outlets.to_stage)
         loop = self._interface.loop
-        self._generator = Generator(loop, placement.limits, placement.devices) if loop else None
-        self._position = 0
-        self._queued: deque[tuple[m.RunStep, Run]] = deque()
-        self._stepping: deque[int] = deque()
+        self._generator = Generator(loop, self._limits, site.placement.devices) if loop else None
+        self._stepper = Stepper(self._interface)
         self._placed: Placed | None = None
-        self._loader: Loader | None = Loader(
-            id, load.request, graph, placement, library, outlets.to_stage, self._to_owner
+        self._interruption = ""
+        self.start(site)
+
+    @property
+    def is_running(self) -> bool:
+        return self.epoch is not None and not self.epoch.loader
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._stepper or self.is_generating)
+
+    @property
+    def is_generating(self) -> bool:
+        return bool(self._generator and self._generator.batcher)
+
+    @property
+    def can_move(self) -> bool:
+        return not self._stepper.needs_its_state
+
+    def demand(self) -> Demand:
+        """What a new placement must offer, given what its clients were told and have begun."""
+        demand = self._demand
+        if not demand.is_served:
+            return replace(demand, step_tokens=self._limits.step_tokens)
+        reached, limit = self._generator.lengths() if self._generator else (0, 0)
+        return replace(
+            demand,
+            least_context=max(demand.least_context, reached),
+            wished_context=max(demand.wished_context, limit),
         )
-        self._loader.begin(loop)
 
     def is_held_by(self, client: bytes) -> bool:
         return client == self.owner or any(holder == client for holder, _ in self._holders)
 
-    def serving_status(self) -> m.ServingStatus | None:
+    def serving_status(self) -> ServingStatus | None:
         return self._generator.batcher.status() if self._generator and self._placed else None
+
+    # Placements
+
+    def start(self, site: Site) -> None:
+        epoch = self.epoch = Epoch(site, self._outlets.send)
+        self._limits = site.placement.limits
+        if self._generator:
+            for client, failed in self._generator.restart(self._limits, site.placement.devices):
+                self._outlets.send(client, failed)
+        epoch.loader = Loader(
+            site.number,
+            self.load_request,
+            self.graph,
+            site.placement,
+            self._outlets.library,
+            epoch.to_stage,
+            self._to_owner,
+        )
+        epoch.loader.begin(self._interface.loop)
+
+    def interrupt(self, reason: str) -> None:
+        """Drops its stages. Requests wait for the next `start`."""
+        if self.epoch:
+            self.epoch.drop()
+        self.epoch, self._interruption = None, reason
+        self._stepper.restart()
+        if self._placed:
+            self._tell_holders(m.Interrupted, reason=reason)
+
+    def close(self, reason: str) -> None:
+        self._tell_holders(m.Lost, reason=reason)
+        if self.epoch:
+            self.epoch.drop()
+        self.epoch = None
+
+    def from_stage(self, epoch: Epoch, message: m.StageMessage) -> None:
+        match message:
+            case m.StageDone():
+                epoch.note_done(message.stage)
+                if message.recorded:
+                    epoch.history.append(message.recorded.model_copy(update={"program": self.id}))
+                    self._emit(epoch.history[-1])
+                if flight := epoch.pipeline.stage_done(message):
+                    self._retire(flight)
+            case m.WantBatches() if epoch.loader:
+                epoch.loader.send_batches(message)
+            case m.WantWeight() if epoch.loader:
+                epoch.loader.fetch_weight(message)
+            case m.WeightCached() if epoch.loader:
+                epoch.loader.count(message.size)
+            case m.StageReady() if epoch.loader:
+                if placed := epoch.loader.stage_ready(message.stage, self.id):
+                    epoch.loader = None
+                    epoch.history.append(placed)
+                    self._loaded(placed)
+
+    def _loaded(self, placed: Placed) -> None:
+        has_moved, self._placed = self._placed is not None, placed
+        self._outlets.to_log(placed)
+        if has_moved:
+            self._tell_holders(m.Moved, placed=placed, limits=self._limits)
+            self.issue_steps()
+        else:
+            self.attach(self.owner, self.load_request)
+
+    # Clients
 
     def attach(self, client: bytes, request: int) -> None:
         if not self._placed:
@@ -78,57 +171,34 @@ class Program:
         if len(self._holders) > MAX_ATTACHMENTS:
             raise LaharError(f"a served model takes at most {MAX_ATTACHMENTS:,} attachments")
         self._holders.add((client, request))
-        self._outlets.to_client(
-            client, m.Loaded(request=request, placed=self._placed, limits=self._limits)
-        )
+        send = partial(self._outlets.send, client)
+        send(m.Loaded(request=request, placed=self._placed, limits=self._limits))
+        if not self.is_running:
+            send(m.Interrupted(request=request, reason=self._interruption))
 
     def from_client(self, client: bytes, message: FromClient) -> None:
         try:
             self._take(client, message)
         finally:
-            self._issue_steps()
-
-    def from_stage(self, message: m.StageMessage) -> None:
-        match message:
-            case m.StageDone():
-                if message.recorded:
-                    self._emit(message.recorded)
-                if flight := self._pipeline.stage_done(message):
-                    self._retire(flight)
-            case m.WantBatches() if self._loader:
-                self._loader.send_batches(message)
-            case m.WantWeight() if self._loader:
-                self._loader.fetch_weight(message)
-            case m.StageReady() if self._loader:
-                if placed := self._loader.stage_ready(message.stage):
-                    self._loader, self._placed = None, placed
-                    if self._outlets.to_log:
-                        self._outlets.to_log(placed)
-                    self.attach(self.owner, self.load_request)
+            self.issue_steps()
 
     def forget(self, client: bytes) -> None:
         """Drops a client other than the owner."""
         self._holders = {holder for holder in self._holders if holder[0] != client}
         if self._generator:
             self._generator.cancel_all(client)
-        self._issue_steps()
-
-    def close(self, reason: str) -> None:
-        for client, request in self._holders:
-            self._outlets.to_client(client, m.Lost(request=request, reason=reason))
-        for stage in self.placement.stages:
-            self._outlets.to_stage(m.DropStage(epoch=self.id, stage=stage.index))
+        self.issue_steps()
 
     def _take(self, client: bytes, message: FromClient) -> None:
         match message:
             case m.WeightData():
-                if self._loader and message.stage < len(self.placement.stages):
-                    self._loader.send_weight(message)
+                if self.epoch and self.epoch.loader:
+                    self.epoch.loader.pass_on(message)
             case m.Cancel():
                 self._holders.discard((client, message.request))
                 if self._generator:
                     self._generator.cancel(client, message.request)
-            case _ if self._loader:
+            case _ if not self._placed:
                 raise LaharError("the graph is still loading")
             case m.Generate():
                 self._generating(message.prompt).add(client, message)
@@ -139,9 +209,16 @@ class Program:
                     "a served model only generates; load a graph of your own to step it"
                 )
             case m.RunStep():
-                self._queue_step(message)
+                if self.is_generating:
+                    raise LaharError(
+                        "this program is generating; finish or close those requests first"
+                    )
+                self._stepper.add(message, self._limits)
+                if self._generator:
+                    # A stepped sequence writes to the first pages, whatever they have cached.
+                    self._generator.batcher.pool.forget_all()
             case m.Reset():
-                self._position = 0
+                self._stepper.position = 0
                 self._to_owner(m.Done(request=message.request))
 
     def _generating(self, prompt: Sequence[int]) -> Generator:
@@ -150,48 +227,28 @@ class Program:
                 "to generate, a graph needs a sample node and one input, shaped ('tokens',), "
                 "that only an embed node reads"
             )
-        if self._position or self._queued:
+        if self._stepper.position or self._stepper.queued:
             raise LaharError("this program holds a stepped sequence; reset it before generating")
         if prompt:
             self._interface.check_ids(self._interface.loop.input, min(prompt), max(prompt))
         return self._generator
 
-    def _queue_step(self, request: m.RunStep) -> None:
-        limits, tokens = self._limits, self._interface.count_tokens(request.inputs)
-        self._interface.check_outputs(request.outputs or ())
-        if self._generator and self._generator.batcher:
-            raise LaharError("this program is generating; finish or close those requests first")
-        if len(self._queued) >= MAX_QUEUED_STEPS:
-            raise LaharError(f"a program queues at most {MAX_QUEUED_STEPS} steps")
-        if tokens > limits.step_tokens:
-            raise GraphError(
-                f"a step takes at most {limits.step_tokens:,} tokens, not {tokens:,}; "
-                "send them in parts, or load with a larger step_tokens"
-            )
-        if request.sampled > (most := min(tokens, limits.step_rows)):
-            raise GraphError(f"this step can sample at most {most} rows, not {request.sampled}")
-        end = self._position + tokens if limits.kv_pages else 0
-        if end > limits.context:
-            raise GraphError(
-                f"{end:,} tokens do not fit the context of {limits.context:,}; "
-                "reset the program, or load it with a larger context"
-            )
-        if self._generator:
-            # A stepped sequence writes to the first pages, whatever they have cached.
-            self._generator.batcher.pool.forget_all()
-        pages = tuple(range(pages_for(end)))
-        run = Run(position=self._position, count=tokens, pages=pages, sampled=request.sampled)
-        self._queued.append((request, run))
-        self._position = end
+    def _tell_holders(self, kind: type[m.Message], **fields: object) -> None:
+        for client, request in self._holders:
+            self._outlets.send(client, kind.model_validate({"request": request, **fields}))
 
-    def _issue_steps(self) -> None:
-        while self._pipeline.has_room:
-            if self._queued:
-                request, run = self._queued.popleft()
-                self._stepping.append(request.request)
-                outputs = self._interface.outputs if request.outputs is None else request.outputs
-                self._pipeline.issue("graph", [run], request.inputs, outputs)
-            elif not (self._generator and self._generator.issue(self._pipeline)):
+    # Steps
+
+    def issue_steps(self) -> None:
+        if not self.epoch or self.epoch.loader:
+            return
+        pipeline = self.epoch.pipeline
+        while pipeline.has_room:
+            if self._stepper.queued:
+                if self._outlets.is_congested(self.owner):
+                    return
+                self._stepper.issue(pipeline)
+            elif not (self._generator and self._generator.issue(pipeline)):
                 return
 
     def _retire(self, flight: Flight) -> None:
@@ -199,18 +256,16 @@ class Program:
         if self._generator and flight.phase != "graph":
             replies = self._generator.retire(flight)
         else:
-            replies = {
-                self.owner: m.StepResult(request=self._stepping.popleft(), outputs=flight.outputs)
-            }
-        timed = flight.timed(self.id)
-        self._issue_steps()
+            replies = {self.owner: self._stepper.retire(flight)}
+        if replies:
+            self.setbacks = 0
+        self.issue_steps()
         # A client that has its result has also had the step's timing.
-        self._emit(timed)
+        self._emit(flight.timed(self.id))
         for client, reply in replies.items():
-            self._outlets.to_client(client, reply)
+            self._outlets.send(client, reply)
 
     def _emit(self, event: TimingEvent) -> None:
-        if self._outlets.to_log:
-            self._outlets.to_log(event)
+        self._outlets.to_log(event)
         if self._wants_timing:
             self._to_owner(m.Timed(event=event))

@@ -1,19 +1,27 @@
 """The loaded programs, and who may use each."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from lahar.protocol import messages as m
 from lahar.protocol.errors import LaharError
+from lahar.protocol.measures import LinkSpeed
+from lahar.protocol.status import ClusterStatus, LinkStatus, WorkerStatus
+from lahar.protocol.timing import TimingEvent
+from lahar.scheduler.planning.fleet import Ends, Fleet
 from lahar.scheduler.serving.program import Program
 
 
 class Programs:
-    def __init__(self) -> None:
+    def __init__(self, on_unload: Callable[[], None]) -> None:
+        self._on_unload = on_unload
         self._by_id: dict[int, Program] = {}
 
     def __iter__(self) -> Iterator[Program]:
         return iter(list(self._by_id.values()))
+
+    def __contains__(self, program: Program) -> bool:
+        return program.id in self._by_id
 
     @property
     def served(self) -> Program | None:
@@ -22,11 +30,11 @@ class Programs:
     def add(self, program: Program) -> None:
         self._by_id[program.id] = program
 
-    def get(self, id: int) -> Program | None:
-        return self._by_id.get(id)
+    def in_epoch(self, number: int) -> Program | None:
+        return next((p for p in self._by_id.values() if p.epoch and p.epoch.number == number), None)
 
     def held_by(self, client: bytes, id: int) -> Program:
-        if not ((program := self.get(id)) and program.is_held_by(client)):
+        if not ((program := self._by_id.get(id)) and program.is_held_by(client)):
             raise LaharError(f"program {id} is not loaded")
         return program
 
@@ -46,35 +54,57 @@ class Programs:
 
     def unload(self, program: Program, reason: str) -> None:
         self._by_id.pop(program.id).close(reason)
+        self._on_unload()
 
-    def used_bytes(self) -> Counter[str]:
+    def used_bytes(self, but: Program | None = None) -> Counter[str]:
         """By worker."""
         used: Counter[str] = Counter()
         for program in self:
-            used.update(
-                {stage.worker.name: stage.memory_bytes for stage in program.placement.stages}
-            )
+            for stage in program.epoch.placement.stages if program.epoch else ():
+                used[stage.worker.name] += 0 if program is but else stage.memory_bytes
         return used
 
-    def status(self, workers: list[m.Register]) -> m.ClusterStatus:
+    def history(self) -> Iterator[TimingEvent]:
+        return (event for program in self if program.epoch for event in program.epoch.history)
+
+    def status(self, fleet: Fleet) -> ClusterStatus:
         used, served = self.used_bytes(), self.served
-        shown = [served] if served else self
-        layers = {s.worker.name: s.layers for program in shown for s in program.placement.stages}
+        shown = [p.epoch.placement for p in ([served] if served else self) if p.epoch]
+        layers = {stage.worker.name: stage.layers for each in shown for stage in each.stages}
+
+        def why_unused(name: str) -> str | None:
+            if name in layers or not shown:
+                return None
+            return shown[-1].unused.get(name, "it joined after the plan was made")
+
         statuses = (
-            m.WorkerStatus(
+            WorkerStatus(
                 name=offer.name,
                 pid=offer.pid,
                 device=offer.device.name,
-                memory_bytes=min(
-                    offer.device.free_bytes, offer.max_memory or offer.device.free_bytes
-                ),
+                memory_bytes=offer.memory_bytes,
                 used_bytes=used[offer.name],
                 layers=layers.get(offer.name),
+                unused=why_unused(offer.name),
             )
-            for offer in workers
+            for offer in fleet.workers
         )
-        return m.ClusterStatus(
+        return ClusterStatus(
             workers=tuple(statuses),
-            graphs=tuple(program.name for program in self),
+            graphs=tuple(program.graph.name for program in self),
             serving=served.serving_status() if served else None,
+            links=tuple(link_status(*entry) for entry in fleet.links.items()),
         )
+
+
+def link_status(ends: Ends, link: LinkSpeed | str) -> LinkStatus:
+    source, target = ends
+    if isinstance(link, str):
+        return LinkStatus(source=source, target=target, problem=link)
+    return LinkStatus(
+        source=source,
+        target=target,
+        address=link.address,
+        latency_ns=link.latency_ns,
+        bytes_per_s=link.gbps * 1e9,
+    )

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import trio
 
 from lahar.protocol.client.asynchronous import AsyncClient, AsyncProgram, connect_async
-from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Graph
 from lahar.protocol.graph.signatures import MAX_TOP_LOGPROBS
 from lahar.protocol.timing import TimingEvent
@@ -47,14 +46,10 @@ async def open_served(
             sequences=sequences,
             step_tokens=None,
             served=True,
+            is_context_fixed=context is not None,
             kv_tokens=kv_tokens,
         )
         with program:
-            if context and program.context < context:
-                raise LaharError(
-                    f"the KV cache holds {program.context:,} tokens, too few for a context of "
-                    f"{context:,}; lower the context, or add memory or workers"
-                )
             yield Served(client, program)
 
 

@@ -83,6 +83,10 @@ class Stream:
             return "stop"
         return "length" if len(self.tokens) == self.max_length else None
 
+    def forget_steps(self) -> None:
+        self.pages, self.issued, self.is_decoding, self.last_step = [], 0, False, -1
+        self.awaited.clear()
+
     def key(self, page: int) -> bytes:
         """Names the content of a page whose tokens are all committed."""
         while (index := len(self._keys)) <= page:

@@ -7,7 +7,8 @@ from lahar.protocol.client.asynchronous import (
     AsyncProgram,
     connect_async,
 )
-from lahar.protocol.client.blocking import Client, Generation, Program, connect
+from lahar.protocol.client.blocking import Client, Generation, Program, TimingFeed, connect
+from lahar.protocol.client.feed import AsyncTimingFeed
 from lahar.protocol.errors import GraphError, LaharError, ModelError
 from lahar.protocol.graph import (
     BottleneckKind,
@@ -27,7 +28,8 @@ from lahar.protocol.graph import (
     OpType,
     TensorType,
 )
-from lahar.protocol.messages import ClusterStatus, Logprobs, ServingStatus, WorkerStatus
+from lahar.protocol.messages import Logprobs
+from lahar.protocol.status import ClusterStatus, LinkStatus, ServingStatus, WorkerStatus
 from lahar.protocol.steps import Sampling
 from lahar.protocol.timing import (
     DispatchInfo,
@@ -44,6 +46,7 @@ __all__ = [
     "AsyncClient",
     "AsyncGeneration",
     "AsyncProgram",
+    "AsyncTimingFeed",
     "BottleneckKind",
     "Buffer",
     "BufferKind",
@@ -60,6 +63,7 @@ __all__ = [
     "HardwareInfo",
     "Hotspot",
     "LaharError",
+    "LinkStatus",
     "Logprobs",
     "Model",
     "ModelError",
@@ -79,6 +83,7 @@ __all__ = [
     "TensorType",
     "TextStream",
     "TimingEvent",
+    "TimingFeed",
     "Tokenizer",
     "WorkerStatus",
     "connect",

@@ -1,25 +1,21 @@
 """A scheduler in this process, with workers in child processes."""
 
-import os
-import subprocess
-import sys
-import tempfile
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import partial
 
 import trio
 from pydantic import ValidationError
 
+from lahar.protocol.addresses import endpoint
 from lahar.protocol.errors import LaharError, explain
 from lahar.protocol.logs import Logger, stderr_logger
+from lahar.protocol.paths import private_folder
 from lahar.scheduler.cluster.membership import MAX_WORKERS
 from lahar.scheduler.config import SchedulerConfig
 from lahar.scheduler.service import Scheduler, open_scheduler
+from lahar.worker.children import Child, Launch, keep_running
 from lahar.worker.config import WorkerConfig
-
-# A Unix socket's path has a limit of about 100 bytes.
-_MAX_FOLDER_BYTES = 80
-_ANY_PORT = "tcp://127.0.0.1:0"
 
 
 @contextmanager
@@ -75,76 +71,53 @@ async def start_cluster(
 ) -> AsyncIterator[Scheduler]:
     """Yields while the workers are still starting. One that fails to start raises `LaharError`.
 
-    Without a `config`, or with `is_private`, the address is private.
+    With a `config` it is a service, whose workers are measured and restarted. Without one, or with
+    `is_private`, the address is private.
     """
-    with tempfile.TemporaryDirectory(prefix="lahar-") as folder:
-
-        def private(name: str) -> str:
-            fits = len(os.fsencode(folder)) <= _MAX_FOLDER_BYTES
-            return f"ipc://{folder}/{name}" if fits else _ANY_PORT
-
-        config = config or SchedulerConfig(listen=private("scheduler"), join_timeout_s=0)
-        if is_private:
-            config = config.model_copy(update={"listen": private("scheduler")})
-        log = log or stderr_logger(quiet=True)
+    is_service = config is not None
+    log = log or stderr_logger(quiet=True)
+    with private_folder() as folder:
+        config = config or SchedulerConfig(
+            join_timeout_s=0, recovery_timeout_s=0, placement="spread"
+        )
+        if is_private or not is_service:
+            config = config.model_copy(update={"listen": f"ipc://{folder}/scheduler"})
         async with open_scheduler(config, log) as scheduler:
-            scheduler.expected.update(worker.name for worker in workers)
+            scheduler.roster.expected.update(worker.name for worker in workers)
             # The workers end first, or they would complain that they had lost the scheduler.
             with ExitStack() as children:
                 async with trio.open_nursery() as nursery:
                     for turn, worker in enumerate(workers):
-                        addresses = {"connect": scheduler.address, "listen": private(str(turn))}
-                        child = children.enter_context(
-                            _child(worker.model_copy(update=addresses), turn, folder, len(workers))
+                        launch = Launch(
+                            config=_joining(worker, scheduler),
+                            turn=turn,
+                            siblings=len(workers),
+                            folder=folder,
+                            measures=is_service,
                         )
-                        nursery.start_soon(_watch, child, worker.name, scheduler, log)
+                        child = children.enter_context(Child(launch, scheduler.key))
+                        run = partial(_run, child, worker.name, scheduler)
+                        nursery.start_soon(
+                            keep_running if is_service else _run_once, run, worker.name, log
+                        )
                     yield scheduler
                     nursery.cancel_scope.cancel()
 
 
-@contextmanager
-def _child(
-    config: WorkerConfig, turn: int, folder: str, siblings: int
-) -> Iterator[subprocess.Popen[bytes]]:
-    # -P keeps the user's files in the current folder from shadowing modules. In a session of its
-    # own, the worker does not get the terminal's Ctrl-C.
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "lahar.worker",
-        config.model_dump_json(),
-        str(turn),
-        folder,
-    ]
-    # Idle BLAS threads spin, so workers that each claim every core slow one another severalfold.
-    environment = {
-        "OPENBLAS_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // siblings)),
-        **os.environ,
-    }
-    with subprocess.Popen(
-        command,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=environment,
-        start_new_session=True,
-    ) as child:
-        try:
-            yield child
-        finally:
-            child.kill()
+def _joining(worker: WorkerConfig, scheduler: Scheduler) -> WorkerConfig:
+    """It listens wherever the scheduler does, for the workers that others start."""
+    public = endpoint(scheduler.public_address)
+    listen = worker.listen or (public and str(public._replace(port=0)))
+    return worker.model_copy(update={"connect": scheduler.address, "listen": listen})
 
 
-async def _watch(
-    child: subprocess.Popen[bytes], name: str, scheduler: Scheduler, log: Logger
-) -> None:
-    assert child.stdout
-    said = bytearray()
-    async with trio.lowlevel.FdStream(os.dup(child.stdout.fileno())) as stdout:
-        async for chunk in stdout:
-            said += chunk
-    status = await trio.to_thread.run_sync(child.wait, abandon_on_cancel=True)
-    reason = said.decode(errors="replace").strip() or f"worker {name!r} exited with status {status}"
-    if name in scheduler.expected:
+async def _run(child: Child, name: str, scheduler: Scheduler) -> str | None:
+    reason = await child.run()
+    if name in scheduler.roster.expected:
         raise LaharError(reason)
-    log.warning("a worker exited", name=name, reason=reason)
+    return reason
+
+
+async def _run_once(run: Callable[[], Awaitable[str | None]], name: str, log: Logger) -> None:
+    if reason := await run():
+        log.warning("a worker exited", name=name, reason=reason)

@@ -49,6 +49,16 @@ def test_flags_override_the_file():
     assert read(WorkerConfig, WORKER.encode(), device="CPU").device == "cpu"
 
 
+def test_a_key_and_a_model_are_found_beside_the_file():
+    (folder := Path("my configs")).mkdir()
+    (folder / "model.gguf").touch()
+    (folder / "up.toml").write_text('[scheduler]\nkey_file = "key"\nmodel = "model.gguf"')
+    settings = read_config(ClusterConfig, folder / "up.toml").scheduler
+    assert (settings.key_file, settings.model) == (folder / "key", "my configs/model.gguf")
+    Path("model.gguf").touch()
+    assert read_config(ClusterConfig, folder / "up.toml").scheduler.model == "model.gguf"
+
+
 def test_a_path_may_start_at_home(monkeypatch):
     monkeypatch.setenv("HOME", "/home/someone")
     cluster = read(ClusterConfig, b'[scheduler]\ntiming_log = "~/log"')
@@ -60,7 +70,11 @@ def test_a_path_may_start_at_home(monkeypatch):
     [
         ("scheduler", "listen = tcp://127.0.0.1:1", "not valid TOML: Invalid value (at line 1"),
         ("scheduler", "version = 2", "format version 2"),
-        ("scheduler", "lisen = 1", "unknown setting 'lisen'; this command takes listen,"),
+        (
+            "scheduler",
+            "lisen = 1",
+            "unknown setting 'lisen'; did you mean 'listen'? this command takes listen,",
+        ),
         ("scheduler", WORKER, "unknown setting 'device'"),
         ("scheduler", "min_workers = 0", "min_workers: Input should be greater than 0"),
         ("scheduler", "worker_timeout_s = nan", "worker_timeout_s"),
@@ -72,10 +86,15 @@ def test_a_path_may_start_at_home(monkeypatch):
         ("worker", 'max_memory = "plenty"', "max_memory: "),
         ("worker", 'disable = ["speed"]', "'int8_dot' or 'cooperative_matrix'"),
         ("worker", 'listen = "0.0.0.0:0"', "not on loopback"),
-        ("up", "[[workers]]\ncolour = 1", "workers.0.colour"),
+        ("up", "[[workers]]\ndevcie = 1", "did you mean 'device'? [workers] takes"),
+        ("up", "[scheduler.pins]\na = [0, 4]\nb = [4, 5]", "layer 4 is pinned to both"),
+        ("up", "[scheduler.pins]\na = [4, 0]", "[first layer, last layer]"),
+        ("up", '[[hypothetical]]\nname = "x"', "give memory and bandwidth_gbps"),
+        ("scheduler", 'key_file = "absent"', "cannot read the key file"),
+        ("scheduler", 'key_file = "bad.toml"', "is not a key from `lahar keygen`"),
         ("up", "workers = 2", "[[workers]]"),
         ("up", '[[workers]]\n[[workers]]\nname = "worker-0"', "2 workers are named 'worker-0'"),
-        ("up", '[[workers]]\nlisten = "localhost:0"', "leave out their connect and listen"),
+        ("up", '[[workers]]\nconnect = "localhost:1"', "leave out their connect"),
         ("up --workers=2", "[[workers]]", "leave out --workers"),
     ],
     ids=lambda value: ascii(value[:20]),

@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from lahar import LaharError, Sampling
 from lahar.protocol import messages as m
-from lahar.protocol.codec import MalformedMessage, decode, encode
+from lahar.protocol.codec import VERSION, MalformedMessage, decode, encode
 from support.graphs import mixed_graph
 
 counts = st.integers(0, 2**63 - 1)
@@ -89,7 +89,7 @@ def test_an_array_past_the_frame_limit_is_refused_by_the_sender():
 
 
 def test_the_envelope_is_plain_msgpack():
-    assert msgpack.unpackb(encode(m.Cancel(request=3))[0]) == [1, "Cancel", {"request": 3}]
+    assert msgpack.unpackb(encode(m.Cancel(request=3))[0]) == [VERSION, "Cancel", {"request": 3}]
 
 
 def test_every_message_type_can_be_decoded():
@@ -118,7 +118,10 @@ values = st.recursive(
 @given(st.sampled_from(m.MESSAGE_TYPES), st.data())
 def test_any_fields_give_that_message_or_one_error(kind, data):
     fields = {name: data.draw(values) for name in kind.model_fields}
-    assert type(outcome([msgpack.packb((1, kind.__name__, fields))])) in (kind, MalformedMessage)
+    assert type(outcome([msgpack.packb((VERSION, kind.__name__, fields))])) in (
+        kind,
+        MalformedMessage,
+    )
 
 
 @given(st.data())
@@ -127,7 +130,7 @@ def test_a_damaged_message_gives_a_message_or_one_error(data):
     at = data.draw(st.integers(0, len(frame) - 1))
     assert isinstance(outcome([frame[:at]]), MalformedMessage)
     frame[at] = data.draw(st.integers(0, 255))
-    assert type(outcome([frame])) in (m.Load, MalformedMessage)
+    assert isinstance(outcome([frame]), m.Load | MalformedMessage)
 
 
 @pytest.mark.parametrize(
@@ -137,15 +140,15 @@ def test_a_damaged_message_gives_a_message_or_one_error(data):
 def test_an_array_must_match_its_bytes(array):
     fields = {"epoch": 0, "stage": 0, "data": msgpack.ExtType(1, msgpack.packb(array))}
     with pytest.raises(MalformedMessage):
-        decode([msgpack.packb((1, "WeightData", fields))])
+        decode([msgpack.packb((VERSION, "WeightData", fields))])
 
 
 @pytest.mark.parametrize(
     ("envelope", "reason"),
     [
-        ((2, "GetStatus", {"request": 4}), "version 2 .* install the same Lahar"),
-        ((1, "Reboot", {"request": 4}), "unknown message type 'Reboot'"),
-        ((1, "Reset", {"request": 4}), "invalid Reset message: program: Field required"),
+        ((1, "GetStatus", {"request": 4}), f"version 1, .* {VERSION}; install the same Lahar"),
+        ((VERSION, "Reboot", {"request": 4}), "unknown message type 'Reboot'"),
+        ((VERSION, "Reset", {"request": 4}), "invalid Reset message: program: Field required"),
     ],
 )
 def test_an_error_names_its_cause_and_its_request(envelope, reason):

@@ -74,12 +74,12 @@ async def test_a_monitor_follows_a_peer_that_comes_late_and_leaves():
     with Socket.open(zmq.DEALER) as client, client.monitored() as connection:
         client.connect(address)
         with trio.move_on_after(0.1) as alone:
-            await connection.connected()
+            await connection.handshake()
         assert alone.cancelled_caught
         with trio.fail_after(PATIENCE_S):
             with Socket.open(zmq.ROUTER) as server:
                 server.bind(address)
-                await connection.connected()
+                assert await connection.handshake()
             await connection.disconnected()
 
 

@@ -6,10 +6,11 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from itertools import count
 from unittest import mock
 
+import psutil
 import pytest
 
 from lahar import connect
@@ -59,12 +60,30 @@ def free_address():
         return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
 
 
+def importing_from(folder):
+    """An environment in which Python runs the folder's sitecustomize.py."""
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    }
+
+
 def eventually(condition):
     deadline = time.monotonic() + PATIENCE_S
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return result
+
+
+@contextmanager
+def no_process_left():
+    before = set(psutil.Process().children(recursive=True))
+    yield
+    left = set(psutil.Process().children(recursive=True)) - before
+    described = list(map(str, left))
+    for process in left:
+        process.kill()
+    assert not described
 
 
 class Services(ExitStack):
@@ -76,12 +95,12 @@ class Services(ExitStack):
         self._folder = folder
         self._numbers = count()
 
-    def start(self, *arguments, env=None):
+    def start(self, *arguments, env=None, prefix=()):
         """The process. Its `log()` is all that it and its children have printed."""
         path = self._folder / f"{arguments[0]}-{next(self._numbers)}.log"
         with path.open("wb") as log:
             process = subprocess.Popen(
-                [*LAHAR, *map(str, arguments)],
+                [*prefix, *LAHAR, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -97,8 +116,15 @@ class Services(ExitStack):
     def scheduler(self, settings=""):
         return self.start("scheduler", "--listen", self.address, "--config", self._file(settings))
 
-    def worker(self, name, settings='device = "cpu"', env=None):
-        flags = ["--connect", self.address, "--name", name, "--config", self._file(settings)]
+    def worker(self, name, settings='device = "cpu"', env=None, connect=None):
+        flags = [
+            "--connect",
+            connect or self.address,
+            "--name",
+            name,
+            "--config",
+            self._file(settings),
+        ]
         return self.start("worker", *flags, env=env)
 
     def wait_for(self, *names):

@@ -8,6 +8,7 @@ import zmq
 
 import lahar
 from lahar import Graph, LaharError, Model
+from lahar.protocol.codec import VERSION
 from lahar.protocol.sockets import MAX_QUEUED_MESSAGES
 from support.commands import PATIENCE_S, Services, eventually, free_address
 from support.graphs import X, check_mixed, check_serves, mixed_graph
@@ -20,7 +21,7 @@ class Peer:
         self.socket = socket
 
     def send(self, kind, **fields):
-        self.socket.send(msgpack.packb((1, kind, fields)))
+        self.socket.send(msgpack.packb((VERSION, kind, fields)))
 
     def receive(self, kind):
         while (envelope := msgpack.unpackb(self.socket.recv()))[1] != kind:
@@ -38,9 +39,10 @@ def cluster(tmp_path_factory):
         services.inbox = free_address()
         processes = [
             services.scheduler(),
-            services.worker("a", 'device = "cpu"\nmax_memory = "20MB"'),
+            services.worker("a", 'device = "cpu"\nmax_memory = "20MB"\nmax_cache = 0'),
             services.worker(
-                "b", f'device = "cpu"\nmax_memory = "20MB"\nlisten = "{services.inbox}"'
+                "b",
+                f'device = "cpu"\nmax_memory = "20MB"\nmax_cache = 0\nlisten = "{services.inbox}"',
             ),
         ]
         services.wait_for("a", "b")
@@ -82,10 +84,13 @@ def copies():
         ([b"GET / HTTP/1.1"], "malformed message"),
         ([b"", b"\x93\x01"], "malformed message"),
         ([b"\x91" * 100_000], "malformed message"),
-        ([msgpack.packb((2, "GetStatus", {"request": 1}))], "protocol version 2"),
-        ([msgpack.packb((1, "GetStatus", {"request": -1}))], "invalid GetStatus message: request"),
-        ([msgpack.packb((1, "Done", {"request": 1}))], "does not take Done messages"),
-        ([msgpack.packb((1, "Reset", {"request": 1, "program": 10**9}))], "is not loaded"),
+        ([msgpack.packb((1, "GetStatus", {"request": 1}))], "protocol version 1"),
+        (
+            [msgpack.packb((VERSION, "GetStatus", {"request": -1}))],
+            "invalid GetStatus message: request",
+        ),
+        ([msgpack.packb((VERSION, "Done", {"request": 1}))], "does not take Done messages"),
+        ([msgpack.packb((VERSION, "Reset", {"request": 1, "program": 10**9}))], "is not loaded"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -104,7 +109,7 @@ def test_a_malformed_message(peer, frames, reason):
         ("nodes", 0, {"inputs": ["nothing"]}, "unknown buffer 'nothing'"),
         ("nodes", 0, {"inputs": ["x", "x"]}, "not 2 inputs"),
         ("nodes", 0, {"depends_on": [2]}, "unknown node 2"),
-        ("nodes", 0, {"op": "moe_gate"}, "takes .x, routes, gate, up."),
+        ("nodes", 0, {"op": "moe_gate"}, "takes (x, routes, gate, up)"),
         ("nodes", 0, {"op": "exec"}, "nodes.0.op"),
         ("nodes", 1, {"outputs": []}, "needs one output"),
         ("buffers", 2, {"shape": ["tokens", 9]}, "does not fit 'second'"),
@@ -127,7 +132,9 @@ def test_one_client_cannot_touch_anothers_program(client, peer):
     peer.send("Cancel", request=0)
     peer.send("Reset", request=1, program=events[0].program)
     assert "is not loaded" in peer.receive("Failed")["reason"]
-    peer.send("StageFailed", epoch=events[0].program, stage=0, reason="")
+    peer.load(mixed_graph()._to_document().model_dump(mode="json"))
+    # Epochs are numbered in order, so this names the other client's.
+    peer.send("StageFailed", epoch=peer.receive("WantWeight")["epoch"] - 1, stage=0, reason="")
     assert "not on this worker" in peer.receive("Failed")["reason"]
     check_mixed(program.step({"x": X}))
 
@@ -153,12 +160,15 @@ def test_a_client_that_stops_reading_is_dropped_and_told(client, peer):
 
 
 def test_garbage_sent_to_a_worker(cluster):
-    with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.connect(cluster.inbox)
+        socket.linger, socket.rcvtimeo = 0, PATIENCE_S * 1000
         socket.send(b"garbage")
         Peer(socket).send("Activations", epoch=10**9, stage=0, step=0, source=0, arrays={})
         Peer(socket).send("Rejoin")
-    eventually(lambda: cluster.logs().count("dropped a message") == 2)
+        Peer(socket).send("Echo")
+        Peer(socket).receive("Echoed")
+    assert "dropped a message" in cluster.logs()
 
 
 @pytest.mark.parametrize("room", [{"context": 10**6}, {"context": 2**31 - 1, "sequences": 1024}])

@@ -97,14 +97,17 @@ def test_while_up_serves(services, temporary, ending):
     end_and_check(parent, ending, temporary)
 
 
-def test_a_worker_that_dies_under_run_gives_one_error(services, endless_run):
+def test_run_outlives_one_worker_and_gives_one_error_for_the_last(services, endless_run):
     parent = services.start(*endless_run, "--device=cpu")
     eventually(parent.log)
     dying, other = two_children(parent)
     dying.kill()
+    eventually(lambda: len(parent.log().partition("disconnected")[2]) > 1000)
+    other.kill()
     assert parent.wait() == 2
-    assert re.search(r"lahar: worker 'worker-.' disconnected\n$", parent.log())
-    assert not is_running(other)
+    assert re.search(
+        r"lahar: worker 'worker-.' disconnected, and no worker is left.*\n$", parent.log()
+    )
 
 
 def test_a_reader_that_leaves_ends_the_run(endless_run):

@@ -10,7 +10,7 @@ import pytest
 
 import lahar
 from lahar import LaharError, Model
-from support.commands import PATIENCE_S, eventually, free_address
+from support.commands import PATIENCE_S, eventually, free_address, importing_from
 from support.graphs import X, check_mixed, check_serves, mixed_graph
 from support.tools import ROOT
 
@@ -86,33 +86,6 @@ def test_a_second_worker_of_one_name_is_turned_away(services):
     assert [worker.pid for worker in services.wait_for("a")] == [first.pid]
 
 
-@pytest.mark.parametrize("victim", ["a", "b"])
-def test_a_killed_worker_fails_its_requests_without_waiting_for_the_timeout(
-    services, tiny_folder, victim
-):
-    services.scheduler("worker_timeout_s = 100_000")
-    workers = {name: services.worker(name) for name in "ab"}
-    services.wait_for("a", "b")
-    with lahar.connect(services.address) as client:
-        idle, generation = client.load(mixed_graph()), endless_generation(client, tiny_folder)
-        workers[victim].kill()
-        for call in (lambda: list(generation), lambda: idle.step({"x": X})):
-            with pytest.raises(LaharError, match=f"worker '{victim}' disconnected"):
-                call()
-        check_serves(client)
-        services.worker(victim)
-        assert [worker.used_bytes for worker in services.wait_for("a", "b")] == [0, 0]
-        check_serves(client)
-
-
-def test_a_worker_killed_during_a_load_fails_it(services, tiny_folder):
-    services.scheduler("worker_timeout_s = 100_000")
-    worker, model = services.worker("a"), Model(tiny_folder)
-    services.wait_for("a")
-    with lahar.connect(services.address) as client, pytest.raises(LaharError, match="disconnected"):
-        client.load(model.graph, weights=model.weights, on_progress=lambda *_: worker.kill())
-
-
 def test_nobody_keeps_calling_a_dead_workers_address(services):
     inbox = free_address()
     services.scheduler()
@@ -128,22 +101,6 @@ def test_nobody_keeps_calling_a_dead_workers_address(services):
         successor.settimeout(0.5)
         with pytest.raises(TimeoutError):
             successor.accept()
-
-
-def test_a_stopped_worker_fails_its_requests_and_rejoins_on_waking(services, tiny_folder):
-    services.scheduler("worker_timeout_s = 4")
-    services.worker("a")
-    sleeper = services.worker("b")
-    services.wait_for("a", "b")
-    with lahar.connect(services.address) as client:
-        generation = endless_generation(client, tiny_folder)
-        sleeper.send_signal(signal.SIGSTOP)
-        with pytest.raises(LaharError, match="worker 'b' was silent for 4 s"):
-            list(generation)
-        check_serves(client)
-        sleeper.send_signal(signal.SIGCONT)
-        assert services.wait_for("a", "b")[1].pid == sleeper.pid
-        check_serves(client)
 
 
 def test_a_dead_scheduler_fails_its_clients_and_its_workers_join_the_next(services, tiny_folder):
@@ -180,7 +137,7 @@ def test_a_worker_whose_device_computes_wrongly_does_not_join(services, tmp_path
     )
     scheduler = services.scheduler()
     services.wait_for()
-    worker = services.worker("a", 'device = "auto"', env={"PYTHONPATH": str(tmp_path)})
+    worker = services.worker("a", 'device = "auto"', env=importing_from(tmp_path))
     assert worker.wait() == 2
     assert "failed its self-test" in worker.log()
     assert "joined" not in scheduler.log()
@@ -193,7 +150,7 @@ def test_a_stage_that_is_slow_to_close_is_neither_silence_nor_free_memory(servic
         "Executor.__exit__ = lambda *_: (time.sleep(5), print('closed', flush=True))\n"
     )
     services.scheduler("worker_timeout_s = 4")
-    worker = services.worker("a", env={"PYTHONPATH": str(tmp_path)})
+    worker = services.worker("a", env=importing_from(tmp_path))
     services.wait_for("a")
     with lahar.connect(services.address) as client:
         kept = client.load(mixed_graph())

@@ -5,7 +5,7 @@ import pytest
 
 from lahar import Graph, LaharError
 from lahar.protocol import messages as m
-from lahar.worker.download import Download
+from lahar.worker.download import Download, Policy
 from lahar.worker.executor import Executor
 from lahar.worker.jobs import Job
 from support.gpu import LIMITS, run_of
@@ -18,10 +18,10 @@ async def copy_of_a_weight_in(path, reads_files):
     graph.output(graph.apply("copy", graph.weight("w", VALUES), name="y"))
     ids = {"epoch": 1, "stage": 0}
     spec = m.BeginStage(
-        **ids, batch_count=1, limits=LIMITS, sources=(), routes=(), feed=None, unverified=()
+        **ids, batch_count=1, limits=LIMITS, sources=(), routes=(), feed=None, is_from_client=False
     )
     reply = m.WeightInFile(**ids, path=bytes(path), offset=3)
-    download = Download(spec, lambda _: download.deliver(reply), reads_files)
+    download = Download(spec, lambda _: download.deliver(reply), Policy(reads_files))
     with Executor(None, graph.nodes, graph.buffers, LIMITS) as executor:
         await download.weights(executor)
         await executor.launch(job := Job(0, [run_of(1)], {}, frozenset("y")))

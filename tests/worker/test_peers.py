@@ -16,7 +16,7 @@ def pair(request, tmp_path_factory):
     def address(name):
         return f"ipc://{folder}/{name}" if request.param == "ipc" else "tcp://127.0.0.1:0"
 
-    with Peers(address("a"), stderr_logger()) as a, Peers(address("b"), stderr_logger()) as b:
+    with Peers([address("a")], stderr_logger()) as a, Peers([address("b")], stderr_logger()) as b:
         yield a, b
     assert not list(folder.glob("*.dgram"))
 
@@ -30,10 +30,11 @@ def activations(step, size):
 async def test_a_burst_of_any_sizes_arrives_whole_and_once(pair, polls):
     sender, receiver = pair
     sizes, arrived = [1, 4096, 300_000] * 200, []
-    for step, size in enumerate(sizes):
-        sender.send(receiver.address, activations(step, size))
+    (address,) = receiver.addresses()
     with trio.fail_after(60):
-        async with trio.open_nursery() as nursery:
+        async with sender.linked([address], 60) as send, trio.open_nursery() as nursery:
+            for step, size in enumerate(sizes):
+                send(address, activations(step, size))
             nursery.start_soon(receiver.listen, arrived.append)
             while len(arrived) < len(sizes):
                 if polls:
@@ -46,10 +47,11 @@ async def test_a_burst_of_any_sizes_arrives_whole_and_once(pair, polls):
         np.testing.assert_array_equal(message.arrays["x"], np.full(size, message.step))
 
 
-def test_only_activations_and_tokens_are_taken_from_a_worker(tmp_path_factory, capsys):
+async def test_only_activations_and_tokens_are_taken_from_a_worker(tmp_path_factory, capsys):
     folder, arrived = tmp_path_factory.mktemp("p"), []
-    with Peers(f"ipc://{folder}/a", stderr_logger()) as peers:
-        peers.send(peers.address, m.DropStage(epoch=1, stage=1))
+    with Peers([address := f"ipc://{folder}/a"], stderr_logger()) as peers:
+        async with peers.linked([address], 60) as send:
+            send(address, m.DropStage(epoch=1, stage=1))
         peers.poll(arrived.append)
     assert not arrived
     assert "unexpected DropStage" in capsys.readouterr().err
@@ -58,6 +60,6 @@ def test_only_activations_and_tokens_are_taken_from_a_worker(tmp_path_factory, c
 def test_a_file_beside_the_address_is_left_alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("p")
     (folder / "a.dgram").write_text("mine")
-    with Peers(f"ipc://{folder}/a", stderr_logger()):
+    with Peers([f"ipc://{folder}/a"], stderr_logger()):
         pass
     assert (folder / "a.dgram").read_text() == "mine"

@@ -22,6 +22,13 @@ def free_host_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def machine_id() -> str:
+    """The same in every container of a machine, unlike its name."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return platform.node()
+
+
 def host_report() -> DeviceReport:
     source, target = np.ones((2, _PROBE_BYTES), np.uint8)
     started_ns = time.perf_counter_ns()
@@ -29,7 +36,7 @@ def host_report() -> DeviceReport:
     bandwidth_gbps = round(2 * _PROBE_BYTES / (time.perf_counter_ns() - started_ns), 2)
     return DeviceReport(
         name="cpu",
-        uuid=f"cpu of {platform.node()}",
+        uuid="cpu",
         is_host=True,
         uses_host_memory=True,
         free_bytes=(free_bytes := free_host_bytes()),

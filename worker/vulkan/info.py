@@ -44,7 +44,7 @@ class DeviceInfo:
 
 
 def choose_device(devices: Sequence[DeviceInfo], wanted: str, turn: int = 0) -> DeviceInfo:
-    """The device that `wanted` names: "auto", an index, or part of a name.
+    """The device that `wanted` names: "auto", an index, a UUID, or part of a name.
 
     Local workers pass their number as `turn`, and so spread over the devices that match.
     """
@@ -52,6 +52,8 @@ def choose_device(devices: Sequence[DeviceInfo], wanted: str, turn: int = 0) -> 
         usable = [device for device in devices if not device.problem]
         gpus = [device for device in usable if device.kind != "software"]
         found = [gpu for gpu in gpus if gpu.kind == "discrete"] or gpus or usable or list(devices)
+    elif any(device.uuid == wanted for device in devices):
+        found = [device for device in devices if device.uuid == wanted and not device.problem]
     elif wanted.isdecimal():
         found = [device for device in devices if str(device.index) == wanted]
     else:
@@ -64,3 +66,10 @@ def choose_device(devices: Sequence[DeviceInfo], wanted: str, turn: int = 0) -> 
     if chosen.problem:
         raise LaharError(f"cannot use {chosen.name}: {chosen.problem}")
     return chosen
+
+
+def physical_gpus(devices: Sequence[DeviceInfo]) -> list[DeviceInfo]:
+    """Each usable GPU once, though several drivers may offer it. Discrete ones come first."""
+    gpus = [device for device in devices if device.kind != "software" and not device.problem]
+    distinct = {gpu.uuid: gpu for gpu in reversed(gpus)}.values()
+    return sorted(distinct, key=lambda gpu: (gpu.kind != "discrete", gpu.index))

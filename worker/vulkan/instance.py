@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from lahar.protocol.errors import LaharError
 from lahar.worker.vulkan.api import ffi, translated, vk
+from lahar.worker.vulkan.heaps import Flag, Heap, Layout, MemoryType
 from lahar.worker.vulkan.info import MAX_BINDINGS, DeviceInfo
 
 COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
@@ -75,7 +76,8 @@ class Instance:
         if kind == "software" and tile != subgroup:
             # Lavapipe offers tiles of 8 to wider subgroups too, and crashes compiling them.
             tile = 0
-        memory_bytes, free_bytes = _memory(physical, extensions)
+        layout = memory_layout(physical, "VK_EXT_memory_budget" in extensions)
+        memory_bytes, free_bytes = layout.capacity(is_unified=kind == "integrated")
         return DeviceInfo(
             index=index,
             name=basic.deviceName,
@@ -169,16 +171,17 @@ def _compute_units(physical: Any, extensions: frozenset[str]) -> int:
     return 0
 
 
-def _memory(physical: Any, extensions: frozenset[str]) -> tuple[int, int]:
-    """The size of the largest device-local heap, and how much of it is free."""
+def memory_layout(physical: Any, has_budget: bool) -> Layout:
     budget = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
-    has_budget = "VK_EXT_memory_budget" in extensions
     root = chained(vk.VkPhysicalDeviceMemoryProperties2(), *([budget] if has_budget else []))
     vk.lib.vkGetPhysicalDeviceMemoryProperties2(physical, ffi.addressof(root))
-    heaps = root.memoryProperties.memoryHeaps
-    size, index = max(
-        (heaps[i].size, i)
-        for i in range(root.memoryProperties.memoryHeapCount)
-        if heaps[i].flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT
-    )
-    return size, max(0, budget.heapBudget[index] - budget.heapUsage[index]) if has_budget else size
+    found = root.memoryProperties
+    heaps = [
+        Heap(heap.size, max(0, budget.heapBudget[i] - budget.heapUsage[i]) if has_budget else None)
+        for i, heap in enumerate(found.memoryHeaps[0 : found.memoryHeapCount])
+    ]
+    types = [
+        MemoryType(Flag(kind.propertyFlags & 0xFF), kind.heapIndex)
+        for kind in found.memoryTypes[0 : found.memoryTypeCount]
+    ]
+    return Layout(heaps, types)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Self
@@ -12,10 +13,8 @@ from lahar.protocol.errors import LaharError
 from lahar.protocol.values import Array
 from lahar.worker.vulkan.api import translated, vk
 from lahar.worker.vulkan.info import DeviceInfo
+from lahar.worker.vulkan.instance import memory_layout
 
-_LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
-_MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
-_CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 _USAGE = (
     vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
     | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
@@ -75,11 +74,7 @@ class Allocator:
         self._device = device
         self.max_bytes: int | None = None
         self._lock = threading.Lock()
-        found = vk.vkGetPhysicalDeviceMemoryProperties(physical)
-        self._types = [
-            (kind.propertyFlags, found.memoryHeaps[kind.heapIndex].size)
-            for kind in found.memoryTypes[0 : found.memoryTypeCount]
-        ]
+        self._layout = memory_layout(physical, has_budget=False)
 
     def allocate(self, size: int, home: Home) -> Allocation:
         if size > self.info.max_allocation_bytes:
@@ -92,10 +87,8 @@ class Allocator:
             create = vk.VkBufferCreateInfo(size=size, usage=_USAGE)
             buffer = vk.vkCreateBuffer(self._device, create, None)
             needs = vk.vkGetBufferMemoryRequirements(self._device, buffer)
-            kind = self._best_type(needs.memoryTypeBits, home)
-            allocate = vk.VkMemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=kind)
             try:
-                memory = vk.vkAllocateMemory(self._device, allocate, None)
+                memory = self._first_granted(needs, home)
             except vk.VkError:
                 vk.vkDestroyBuffer(self._device, buffer, None)
                 self._account(-size, home)
@@ -122,14 +115,19 @@ class Allocator:
                 )
             self.used_bytes += change
 
-    def _best_type(self, allowed: int, home: Home) -> int:
-        def rank(index: int) -> tuple[int, ...]:
-            flags, heap_bytes = self._types[index]
-            if home is Home.DEVICE:
-                return flags & _LOCAL, heap_bytes, -flags
-            return flags & _MAPPABLE, flags & _CACHED, heap_bytes, -flags
+    def _first_granted(self, needs: Any, home: Home) -> Any:
+        is_unified, layout = self.info.kind == "integrated", self._layout
+        ranked = layout.for_host() if home is Home.HOST else layout.for_device(is_unified)
+        *better, last = (index for index in ranked if needs.memoryTypeBits >> index & 1)
 
-        return max((i for i in range(len(self._types)) if allowed >> i & 1), key=rank)
+        def allocate(index: int) -> Any:
+            request = vk.VkMemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=index)
+            return vk.vkAllocateMemory(self._device, request, None)
+
+        for index in better:
+            with suppress(vk.VkErrorOutOfDeviceMemory):
+                return allocate(index)
+        return allocate(last)
 
 
 class Pool:

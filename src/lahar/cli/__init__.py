@@ -7,7 +7,20 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from lahar.cli import bench, graphs, inspection, run, serve, services, submit
+from lahar.cli import (
+    bench,
+    cluster,
+    graphs,
+    inspection,
+    plan,
+    report,
+    run,
+    serve,
+    services,
+    submit,
+    tokenize,
+    worker,
+)
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph.text import printable
 
@@ -19,8 +32,15 @@ app = typer.Typer(
 )
 for command in (
     *(run.run, serve.serve, submit.submit, bench.bench),
-    *(services.up, services.scheduler, services.worker),
-    *(graphs.graph, graphs.analyze, inspection.devices, inspection.status),
+    *(services.up, services.scheduler, worker.worker, plan.plan, cluster.keygen, cluster.drain),
+    *(
+        graphs.graph,
+        graphs.analyze,
+        report.report,
+        tokenize.tokenize,
+        inspection.devices,
+        inspection.status,
+    ),
 ):
     app.command()(command)
 

@@ -2,21 +2,16 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Annotated
 
 import trio
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-from typer import Option
 
 from lahar.cli import options
+from lahar.cli.tables import layer_span, print_table
 from lahar.protocol.addresses import DEFAULT_ADDRESS
 from lahar.protocol.client.asynchronous import connect_async
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph.text import printable
-from lahar.protocol.messages import ClusterStatus
+from lahar.protocol.status import ClusterStatus
 from lahar.scheduler.reports.units import counted, size
 from lahar.worker.devices import SOFTWARE_ONLY, list_devices
 from lahar.worker.vulkan.info import DeviceInfo
@@ -38,7 +33,7 @@ def devices(as_json: options.Json = False) -> None:
         ]
         print(json.dumps({"devices": rows}))
     else:
-        _print_table(
+        print_table(
             ("#", "Device", "Kind", "Memory", "Driver", "Fast paths"),
             (
                 (
@@ -60,17 +55,18 @@ def devices(as_json: options.Json = False) -> None:
 
 
 def status(
-    connect: Annotated[str, Option(metavar="ADDR", help="The scheduler.")] = DEFAULT_ADDRESS,
+    connect: options.Scheduler = DEFAULT_ADDRESS,
+    key_file: options.KeyFile = None,
     as_json: options.Json = False,
 ) -> None:
     """Show a running scheduler's workers and graphs."""
-    found = trio.run(_fetch_status, connect)
+    found = trio.run(_fetch_status, connect, options.key_in(key_file))
     if as_json:
         print(json.dumps(found.model_dump()))
         return
     print(printable(f"{connect}: {counted(len(found.workers), 'worker')}"))
     if found.workers:
-        _print_table(
+        print_table(
             ("Worker", "PID", "Device", "Used", "Memory", "Layers"),
             (
                 (
@@ -79,17 +75,22 @@ def status(
                     w.device,
                     size(w.used_bytes),
                     size(w.memory_bytes),
-                    _span(w.layers),
+                    layer_span(w.layers),
                 )
                 for w in found.workers
             ),
         )
     for name in found.graphs:
         print(f"Loaded: {printable(name)}")
+    for worker in (worker for worker in found.workers if worker.unused):
+        print(printable(f"Left out {worker.name}: {worker.unused}"))
+    for link in (link for link in found.links if link.problem):
+        target = link.target or "the scheduler"
+        print(printable(f"No link from {link.source} to {target}: {link.problem}"))
 
 
-async def _fetch_status(address: str) -> ClusterStatus:
-    async with connect_async(address, timeout_s=_STATUS_SECONDS) as client:
+async def _fetch_status(address: str, key: str | None) -> ClusterStatus:
+    async with connect_async(address, timeout_s=_STATUS_SECONDS, key=key) as client:
         with trio.move_on_after(_STATUS_SECONDS):
             return await client.status()
     raise LaharError(f"the scheduler at {address} did not answer within {_STATUS_SECONDS} s")
@@ -97,16 +98,3 @@ async def _fetch_status(address: str) -> ClusterStatus:
 
 def _features(device: DeviceInfo) -> list[str]:
     return ["int8_dot"] * device.int8_dot + ["cooperative_matrix"] * bool(device.tile)
-
-
-def _span(layers: tuple[int, int] | None) -> str:
-    return f"{layers[0]} to {layers[1]}" if layers else "-"
-
-
-def _print_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(*(Column(title, overflow="fold") for title in titles), box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console()
-    console.width = console.width if console.is_terminal else 200
-    console.print(table)

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from typer import Argument, Option
 
 from lahar.protocol.errors import LaharError, explain
+from lahar.protocol.keys import find_key
 from lahar.protocol.steps import Sampling
 
 ModelSource = Annotated[
@@ -47,14 +48,6 @@ TopP = Annotated[
     float, Option(help="Draw from the likeliest tokens that add up to this probability.")
 ]
 
-
-def sampling_from(**fields: float) -> Sampling:
-    try:
-        return Sampling.model_validate(fields)
-    except ValidationError as error:
-        raise LaharError(explain(error)) from None
-
-
 KeyFile = Annotated[
     Path | None,
     Option(metavar="F", help="The cluster's key, from `lahar keygen`.", show_default="$LAHAR_KEY"),
@@ -66,3 +59,21 @@ KvCache = Annotated[
     Literal["f16", "tq4", "tq3"] | None,
     Option(help="How keys and values are stored.", show_default="f16"),
 ]
+Config = Annotated[Path | None, Option(metavar="F", help="A TOML file. Flags override it.")]
+Scheduler = Annotated[str, Option(metavar="ADDR", help="The scheduler.")]
+Placement = Annotated[
+    Literal["latency", "throughput", "spread"] | None,
+    Option(help="What a model is placed for.", show_default="latency; spread with --workers"),
+]
+
+
+def key_in(file: Path | None) -> str | None:
+    """As `connect` takes it."""
+    return key.text if file and (key := find_key(file)) else None
+
+
+def sampling_from(**fields: float) -> Sampling:
+    try:
+        return Sampling.model_validate(fields)
+    except ValidationError as error:
+        raise LaharError(explain(error)) from None

@@ -33,19 +33,21 @@ def serve(
     allow_unauthenticated: Annotated[
         bool, Option("--allow-unauthenticated", help="Serve beyond loopback without a key.")
     ] = False,
-    context: Annotated[
-        int | None,
-        Option(
-            metavar="N", min=1, help="Room for N tokens in a sequence.", show_default="what fits"
-        ),
-    ] = None,
+    context: services.Context = None,
+    kv_cache: options.KvCache = None,
     workers: services.Workers = None,
     device: options.Device = None,
     listen: Annotated[
         str | None,
-        Option(metavar="ADDR", help="Where Python clients connect.", show_default="private"),
+        Option(
+            metavar="ADDR",
+            help="Where other machines' workers and Python clients connect.",
+            show_default="private",
+        ),
     ] = None,
-    config: services.Config = None,
+    key_file: options.KeyFile = None,
+    placement: options.Placement = None,
+    config: options.Config = None,
 ) -> None:
     """Serve a model through the OpenAI API."""
     members, settings = services.read_cluster(
@@ -58,10 +60,15 @@ def serve(
         api_key=api_key,
         allow_unauthenticated=allow_unauthenticated or None,
         context=context,
+        kv_cache=kv_cache,
         listen=listen,
+        key_file=key_file,
+        placement=placement,
     )
     if not settings.model:
         raise LaharError("name the model to serve, as in `lahar serve MODEL`")
     is_private = "listen" not in settings.model_fields_set
+    if is_private and not members:
+        raise LaharError("with --workers 0, give --listen, so that workers can join")
     cluster = start_cluster(members, settings, stderr_logger(), is_private=is_private)
-    services.run_service(cluster, settings, has_workers=True)
+    services.run_service(cluster, settings, has_workers=bool(members))

@@ -1,9 +1,10 @@
-"""`lahar up`, `lahar scheduler` and `lahar worker`."""
+"""`lahar up` and `lahar scheduler`, and what `lahar serve` shares with them."""
 
 import os
 import signal
 from collections import Counter
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +14,7 @@ from typer import Option
 from lahar.cli import options
 from lahar.cli.configs import ClusterConfig, read_config
 from lahar.local import start_cluster, worker_configs
-from lahar.protocol.addresses import DEFAULT_ADDRESS
+from lahar.protocol.addresses import DEFAULT_ADDRESS, is_local
 from lahar.protocol.errors import LaharError
 from lahar.protocol.logs import stderr_logger
 from lahar.scheduler.config import SchedulerConfig
@@ -21,50 +22,69 @@ from lahar.scheduler.models import Model
 from lahar.scheduler.service import Scheduler, open_scheduler
 from lahar.worker.config import WorkerConfig
 from lahar.worker.devices import list_devices
-from lahar.worker.process import run_worker
 from lahar.worker.vulkan.info import choose_device
 
-Config = Annotated[Path | None, Option(metavar="F", help="A TOML file. Flags override it.")]
 Listen = Annotated[
     str | None, Option(metavar="ADDR", help="Where to listen.", show_default=DEFAULT_ADDRESS)
 ]
 Workers = Annotated[
-    int | None, Option(metavar="N", min=1, help="Start N workers.", show_default="one per GPU")
+    int | None,
+    Option(
+        metavar="N", min=0, help="Start N workers, and use them all.", show_default="one per GPU"
+    ),
+]
+Context = Annotated[
+    int | None,
+    Option(metavar="N", min=1, help="Room for N tokens in a sequence.", show_default="what fits"),
 ]
 
 
 def up(
-    config: Config = None,
+    config: options.Config = None,
     listen: Listen = None,
+    key_file: options.KeyFile = None,
     workers: Workers = None,
     device: options.Device = None,
+    placement: options.Placement = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Start the workers on this Ray cluster, one for each GPU."),
+    ] = None,
 ) -> None:
-    """Start a scheduler and its local workers."""
-    members, settings = read_cluster(config, workers, device, listen=listen)
-    run_service(start_cluster(members, settings, stderr_logger()), settings, has_workers=True)
+    """Start a scheduler and its workers, and restart those that die."""
+    flags = {"listen": listen, "key_file": key_file, "placement": placement}
+    if ray is None:
+        members, settings = read_cluster(config, workers, device, **flags)
+        service = start_cluster(members, settings, stderr_logger())
+        run_service(service, settings, has_workers=bool(members))
+        return
+    cluster = read_config(ClusterConfig, config)
+    if workers is not None or len(cluster.workers) > 1 or (cluster.workers and device):
+        raise LaharError(
+            "--ray starts a worker for each GPU, all alike; give --device or one [[workers]] "
+            "table, and no --workers"
+        )
+    template = next(iter(cluster.workers), None) or read_config(WorkerConfig, None, device=device)
+    settings = _settings(cluster, flags)
+    run_service(_on_ray(ray, template, settings), settings, has_workers=False)
 
 
-def scheduler(config: Config = None, listen: Listen = None) -> None:
+def scheduler(
+    config: options.Config = None,
+    listen: Listen = None,
+    key_file: options.KeyFile = None,
+    placement: options.Placement = None,
+) -> None:
     """Start a scheduler. Its workers may start before or after it."""
-    settings = read_config(SchedulerConfig, config, listen=listen, api_key=_key_from_environment())
-    run_service(open_scheduler(settings, stderr_logger()), settings, has_workers=False)
-
-
-def worker(
-    config: Config = None,
-    connect: Annotated[
-        str | None, Option(metavar="ADDR", help="The scheduler.", show_default=DEFAULT_ADDRESS)
-    ] = None,
-    device: options.Device = None,
-    name: Annotated[
-        str | None, Option(help="Its name in reports.", show_default="host-pid")
-    ] = None,
-) -> None:
-    """Start a worker on one device. It waits for its scheduler, and rejoins if that restarts."""
-    run_worker(
-        read_config(WorkerConfig, config, connect=connect, device=device, name=name),
-        stderr_logger(),
+    settings = read_config(
+        SchedulerConfig,
+        config,
+        listen=listen,
+        key_file=key_file,
+        placement=placement,
+        api_key=_key_from_environment(),
     )
+    run_service(open_scheduler(settings, stderr_logger()), settings, has_workers=False)
 
 
 def read_cluster(
@@ -74,10 +94,12 @@ def read_cluster(
     cluster = read_config(ClusterConfig, config)
     if cluster.workers and (workers or device):
         raise LaharError(f"{config} lists the workers; leave out --workers and --device")
-    given = cluster.scheduler.model_dump(exclude_unset=True)
-    for layer in ({"api_key": _key_from_environment()}, flags):
-        given |= {name: value for name, value in layer.items() if value is not None}
-    settings = read_config(SchedulerConfig, None, **given)
+    settings = _settings(cluster, flags)
+    if workers == 0:
+        return [], settings
+    # Where other machines can join, the planner still has to choose.
+    if workers and is_local(settings.listen) and "placement" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"placement": "spread"})
     device = (device or "auto").lower()
     members = _named(cluster) or worker_configs(workers or _count_gpus(device), device=device)
     return members, settings
@@ -90,12 +112,13 @@ def run_service(
     model = None
     if settings.model:
         settings.check_exposure()
-        model = Model(settings.model)
+        model = Model(settings.model, kv_cache=settings.kv_cache)
 
     async def serve(scheduler: Scheduler, model: Model) -> None:
         from lahar.scheduler.http.server import serve_http
 
-        await serve_http(scheduler, model, settings, stderr_logger(), must_load=has_workers)
+        must_load = has_workers and is_local(settings.listen) and not scheduler.key
+        await serve_http(scheduler, model, settings, stderr_logger(), must_load=must_load)
 
     async def run() -> None:
         with trio.open_signal_receiver(signal.SIGTERM) as terminations:
@@ -106,6 +129,26 @@ def run_service(
                 nursery.cancel_scope.cancel()
 
     trio.run(run)
+
+
+@asynccontextmanager
+async def _on_ray(
+    address: str, template: WorkerConfig, settings: SchedulerConfig
+) -> AsyncIterator[Scheduler]:
+    from lahar.on_ray import supervise
+
+    log = stderr_logger()
+    async with open_scheduler(settings, log) as scheduler, trio.open_nursery() as nursery:
+        nursery.start_soon(supervise, address, template, scheduler, log)
+        yield scheduler
+        nursery.cancel_scope.cancel()
+
+
+def _settings(cluster: ClusterConfig, flags: Mapping[str, object]) -> SchedulerConfig:
+    given = cluster.scheduler.model_dump(exclude_unset=True)
+    for layer in ({"api_key": _key_from_environment()}, flags):
+        given |= {name: value for name, value in layer.items() if value is not None}
+    return read_config(SchedulerConfig, None, **given)
 
 
 def _key_from_environment() -> str | None:
@@ -122,8 +165,10 @@ def _named(cluster: ClusterConfig) -> list[WorkerConfig]:
     for name, count in Counter(config.name for config in workers).items():
         if count > 1:
             raise LaharError(f"{count} workers are named {name!r}; give each its own name")
-    if any({"connect", "listen"} & config.model_fields_set for config in workers):
-        raise LaharError("`lahar up` connects its own workers; leave out their connect and listen")
+    if any({"connect", "key_file"} & config.model_fields_set for config in workers):
+        raise LaharError(
+            "`lahar up` connects its own workers; leave out their connect and key_file"
+        )
     return workers
 
 

@@ -42,7 +42,7 @@ def test_a_worker_is_silent_after_four_ticks_without_its_own_beat(events):
         if event == ".":
             members.tick(1)
         else:
-            members.beat(Heartbeat(name=event, pid=1, steps_done=0))
+            members.beat(Heartbeat(name=event, incarnation=f"{event} 1"))
     silent = [name for name in "ab" if events.rpartition(name)[2].count(".") > 3]
     assert [member.name for member in members.tick(0)] == silent
 
@@ -50,7 +50,7 @@ def test_a_worker_is_silent_after_four_ticks_without_its_own_beat(events):
 def test_a_namesakes_beat_keeps_nobody_alive():
     members = membership("a")
     members.tick(3)
-    members.beat(Heartbeat(name="a", pid=2, steps_done=0))
+    members.beat(Heartbeat(name="a", incarnation="a 2"))
     assert [member.name for member in members.tick(1)] == ["a"]
 
 

@@ -71,19 +71,24 @@ def test_chat_needs_a_template(keyed):
 def test_a_scheduler_serves_whenever_it_has_its_workers(tmp_path, folder):
     with Services(tmp_path) as services, ThreadPoolExecutor() as pool:
         settings = f'model = "{folder}"\nport = 0\nmin_workers = 2\njoin_timeout_s = 0'
+        settings += '\nplacement = "spread"\nrecovery_timeout_s = 0'
         server = Server(services.scheduler(settings))
         services.enter_context(server.client)
         eventually(lambda: "needs 2" in server.request("/health")[1])
-        _, doomed = services.worker("a"), services.worker("b")
+        last, first = services.worker("a"), services.worker("b")
         expected = server.wait_until_healthy().complete(temperature=0).choices
 
         long = {"max_tokens": 30_000, "extra_body": ENDLESS}
         stream, plain = server.complete(stream=True, **long), pool.submit(server.complete, **long)
         eventually(lambda: server.sequences() == 2)
-        doomed.kill()
-        with pytest.raises(openai.APIError, match="worker 'b' disconnected"):
+        first.kill()
+        eventually(lambda: [worker["layers"] for worker in server.status()["workers"]] == [[0, 2]])
+        assert server.wait_until_healthy().complete(temperature=0).choices == expected
+        assert server.sequences() == 2
+        last.kill()
+        with pytest.raises(openai.APIError, match="'a' disconnected, and no worker is left"):
             list(stream)
-        with pytest.raises(openai.InternalServerError, match=r"503.*worker 'b' disconnected"):
+        with pytest.raises(openai.InternalServerError, match=r"503.*worker 'a' disconnected"):
             plain.result()
         with pytest.raises(openai.InternalServerError, match=r"503.*not ready"):
             server.complete()
@@ -91,6 +96,7 @@ def test_a_scheduler_serves_whenever_it_has_its_workers(tmp_path, folder):
         assert server.metrics()["lahar_requests_total/failed"] == 2
 
         services.worker("c")
+        services.worker("d")
         assert server.wait_until_healthy().complete(temperature=0).choices == expected
 
 

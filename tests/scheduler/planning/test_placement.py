@@ -7,12 +7,16 @@ from hypothesis import strategies as st
 
 from lahar import BufferKind, ExecDomain, Graph, GraphError, LaharError, Model
 from lahar.scheduler.planning.memory import Demand
-from lahar.scheduler.planning.placement import place
+from lahar.scheduler.planning.placement import spread
 from support.models import tiny_checkpoint
-from support.workers import offer
+from support.workers import fleet, offer
 
 DEMAND = Demand(context=64, sequences=1, step_tokens=4)
 MATRIX_BYTES = 64 * 64 * 4
+
+
+def place(graph, demand, workers, used_bytes):
+    return spread(graph, demand, fleet(workers, used_bytes))
 
 
 def matrix(graph, name):
@@ -107,7 +111,9 @@ def test_routes_carry_every_crossing_and_every_wait(graph, workers):
     for stage in stages:
         assert set(stage.sources) == {source for source, target in routes if target == stage.index}
         assert all(source < stage.index for source in stage.sources)
-        assert all(route.address == stages[route.stage].worker.address for route in stage.routes)
+        assert all(
+            route.address == stages[route.stage].worker.addresses[0] for route in stage.routes
+        )
 
 
 @given(graphs(), clusters(), st.integers(0, 2 * MATRIX_BYTES))

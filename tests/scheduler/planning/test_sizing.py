@@ -2,9 +2,9 @@ import pytest
 
 from lahar import LaharError, Model
 from lahar.protocol.steps import PAGE_TOKENS
+from lahar.scheduler.planning import sizing
 from lahar.scheduler.planning.memory import Demand
-from lahar.scheduler.planning.sizing import place_to_fit
-from support.workers import offer
+from support.workers import fleet, offer
 
 # Three layers of keys and values, 32 wide, in f16.
 PAGE_BYTES = 3 * 2 * 32 * 2 * PAGE_TOKENS
@@ -14,6 +14,10 @@ VAST = Demand(context=10**6, sequences=64, step_tokens=None)
 @pytest.fixture(scope="module")
 def graph(tiny_folder):
     return Model(tiny_folder).graph
+
+
+def place_to_fit(graph, demand, workers, used_bytes):
+    return sizing.place_to_fit(graph, demand, fleet(workers, used_bytes))
 
 
 def on_host(worker):

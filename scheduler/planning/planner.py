@@ -1,0 +1,109 @@
+"""Decides where a graph runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeAlias
+
+from lahar.protocol.errors import LaharError
+from lahar.protocol.graph import Graph, OpType
+from lahar.scheduler.planning.batches import node_batches, units_of
+from lahar.scheduler.planning.branches import place_branches
+from lahar.scheduler.planning.chains import Pins, place_chain
+from lahar.scheduler.planning.fleet import Fleet, NoLink
+from lahar.scheduler.planning.memory import Demand, limits_for
+from lahar.scheduler.planning.placement import Placement, spread, too_big
+from lahar.scheduler.planning.sizing import place_to_fit, place_with_reserve
+
+Objective: TypeAlias = Literal["latency", "throughput", "spread"]
+
+# The search keeps a table of this size squared for each worker.
+_MAX_UNITS = 512
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """How a model is placed. Any other graph is spread."""
+
+    objective: Objective = "latency"
+    pins: Pins = field(default_factory=dict)
+
+
+def is_model(graph: Graph) -> bool:
+    ops = {node.op for node in graph.nodes}
+    return {OpType.EMBED, OpType.SAMPLE} <= ops and any(
+        n.layer_index is not None for n in graph.nodes
+    )
+
+
+def plan(graph: Graph, demand: Demand, fleet: Fleet, wishes: Wishes) -> Placement:
+    """`graph` must be valid. Raises `LaharError` with the reason if it cannot be placed."""
+    unused = _ineligible(graph, fleet)
+    fleet = fleet.without(unused)
+    placement = None
+    if is_model(graph) and (wishes.objective != "spread" or wishes.pins):
+        placement = _for_speed(graph, demand, fleet, wishes)
+    placement = placement or _over_all(graph, demand, fleet)
+    return replace(placement, unused={**unused, **placement.unused})
+
+
+def _ineligible(graph: Graph, fleet: Fleet) -> dict[str, str]:
+    if not fleet.workers:
+        raise LaharError("no worker is left; start one with `lahar worker`")
+    if all(node.op.value != "custom" for node in graph.nodes):
+        return {}
+    if not any(worker.runs_custom for worker in fleet.workers):
+        raise LaharError(
+            f"{graph.name} has a custom node, which only a Vulkan worker that allows them runs; "
+            "set allow_custom_kernels, or --allow-custom-kernels"
+        )
+    return {w.name: "it does not run custom nodes" for w in fleet.workers if not w.runs_custom}
+
+
+def _for_speed(graph: Graph, demand: Demand, fleet: Fleet, wishes: Wishes) -> Placement | None:
+    if len(units := units_of(graph, node_batches(graph), 1)) > _MAX_UNITS:
+        return None
+    streams = demand.sequences if wishes.objective == "throughput" else None
+    max_buffer_bytes = min(worker.device.max_buffer_bytes for worker in fleet.workers)
+
+    def place(sized: Demand) -> Placement | None:
+        limits = limits_for(graph, sized, max_buffer_bytes)
+        return place_chain(graph, units, limits, fleet, streams, wishes.pins)
+
+    placement = (
+        place_with_reserve(graph, demand, fleet, place) if demand.is_served else place(demand)
+    )
+    if not placement and any(worker.name in wishes.pins for worker in fleet.workers):
+        trouble = too_big(graph, limits_for(graph, demand, max_buffer_bytes), fleet).facts
+        missing = (error for w in fleet.workers for error in fleet.missing_links(w.name))
+        raise LaharError(
+            "no plan keeps to the pins. A worker takes one run of layers, so each gap between "
+            f"pins needs a worker of its own, and enough memory: {next(missing, trouble)}"
+        )
+    return placement
+
+
+def _over_all(graph: Graph, demand: Demand, fleet: Fleet) -> Placement:
+    """Where a link is missing, the end with more missing links is left out."""
+    place: Callable[[Graph, Demand, Fleet], Placement] = (
+        place_to_fit if demand.is_served else spread
+    )
+    cut_off: dict[str, str] = {}
+    while True:
+        rest = fleet.without(cut_off)
+        try:
+            placement = place_branches(graph, demand, rest) or place(graph, demand, rest)
+        except NoLink as error:
+            worst = max(reversed(error.ends), key=lambda name: len(fleet.missing_links(name)))
+            cut_off[worst] = str(error)
+        except LaharError as error:
+            if not cut_off:
+                raise
+            raise LaharError(
+                f"{'; '.join(cut_off.values())}. Open that port, or set the worker's listen and "
+                f"advertise. With the other workers, {error}"
+            ) from None
+        else:
+            used = {stage.worker.name for stage in placement.stages}
+            idle = (worker.name for worker in rest.workers if worker.name not in used)
+            reason = "it has too little memory, or the graph has too few parts"
+            return replace(placement, unused=cut_off | dict.fromkeys(idle, reason))

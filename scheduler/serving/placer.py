@@ -1,0 +1,224 @@
+"""Finds workers for programs: when they load, when a worker is lost, and when one joins."""
+
+import itertools
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import trio
+
+from lahar.protocol import messages as m
+from lahar.protocol.errors import LaharError
+from lahar.protocol.graph import Graph
+from lahar.protocol.logs import Logger
+from lahar.scheduler.cluster.roster import Roster
+from lahar.scheduler.config import SchedulerConfig
+from lahar.scheduler.planning.chains import predict
+from lahar.scheduler.planning.fleet import Fleet
+from lahar.scheduler.planning.memory import Demand
+from lahar.scheduler.planning.placement import Placement
+from lahar.scheduler.planning.planner import is_model, plan
+from lahar.scheduler.reports.units import counted
+from lahar.scheduler.serving.epoch import Site
+from lahar.scheduler.serving.program import Outlets, Program, demand_of
+from lahar.scheduler.serving.programs import Programs
+
+MAX_SETBACKS = 5
+
+# A move empties the prefix cache and pauses the service, so it must gain this much.
+_WORTH_A_MOVE = 1.1
+_QUIET_S = 1.0
+
+
+@dataclass
+class Placer:
+    config: SchedulerConfig
+    roster: Roster
+    programs: Programs
+    outlets: Outlets
+    nursery: trio.Nursery
+    log: Logger
+    join_command: str
+    _planning: trio.Lock = field(default_factory=trio.Lock)
+    _draining: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._ids = itertools.count(1)
+        # A worker that slept through a scheduler's restart still holds the old one's epochs.
+        self._epochs = itertools.count(secrets.randbits(30) << 24)
+
+    async def load(self, owner: bytes, load: m.Load) -> None:
+        graph = Graph._from_document(load.graph)
+        await trio.to_thread.run_sync(graph.validate, abandon_on_cancel=True)
+        while True:
+            await self._enough_workers(graph)
+            async with self._planning:
+                if load.served and self.programs.served:
+                    raise LaharError("this scheduler already serves a model")
+                if site := await self._site(graph, demand_of(load)):
+                    program = Program(next(self._ids), owner, load, graph, site, self.outlets)
+                    self.programs.add(program)
+                    self._say("loading", program, site.placement)
+                    return
+
+    def worker_lost(self, name: str, reason: str) -> None:
+        for program in self.programs:
+            if program.epoch and program.epoch.uses(name):
+                self.interrupt(program, reason)
+
+    def interrupt(self, program: Program, reason: str) -> None:
+        program.setbacks += not (program.is_running and program.is_idle)
+        if not program.can_move:
+            self.fail(program, f"{reason}, and with it the state of the stepped sequence")
+        elif program.setbacks > MAX_SETBACKS:
+            self.fail(program, f"{reason}; that makes {program.setbacks} losses with no progress")
+        else:
+            program.interrupt(reason)
+            self.nursery.start_soon(self._recover, program, reason)
+
+    def fail(self, program: Program, reason: str) -> None:
+        self.log.info("a program failed", program=program.id, reason=reason)
+        self.programs.unload(program, reason)
+
+    async def drain(self, name: str) -> None:
+        """If a program cannot leave the worker, the worker stays."""
+        async with self._planning:
+            if not (worker := self.roster.members.named(name)):
+                known = ", ".join(member.name for member in self.roster.members) or "none"
+                raise LaharError(f"no worker is named {name!r}; there are: {known}")
+            self._draining.add(name)
+            try:
+                while holding := [p for p in self.programs if p.epoch and p.epoch.uses(name)]:
+                    await self._move(holding[0], f"worker {name!r} is drained")
+            except LaharError as error:
+                raise LaharError(f"cannot drain worker {name!r}: without it, {error}") from None
+            finally:
+                self._draining.discard(name)
+            if worker in self.roster.members:
+                self.log.info("worker drained", name=name)
+                self.outlets.send(worker.peer, m.Dismiss())
+                self.roster.remove(worker)
+
+    async def improve(self) -> None:
+        """After each change, moves the served model in a quiet moment, if that makes it better."""
+        changed = self.roster.changed
+        while True:
+            await changed.wait()
+            await trio.sleep(_QUIET_S)
+            program = self.programs.served
+            if program and not (program.is_running and program.is_idle):
+                continue
+            news, changed = changed, self.roster.changed
+            if program and not await self._improve(program):
+                changed = news
+
+    async def _improve(self, program: Program) -> bool:
+        """False if it has to be tried again."""
+        async with self._planning:
+            try:
+                site = await self._site(program.graph, program.demand(), program)
+            except LaharError:
+                return True
+            if not (site and (epoch := program.epoch) and program.is_idle):
+                return False
+            if self._is_better(program, site.placement, epoch.placement):
+                self._start(program, site, "it is moving to a better placement")
+            return True
+
+    def _is_better(self, program: Program, new: Placement, old: Placement) -> bool:
+        wishes, fleet = self.config.wishes, self._fleet(program)
+        gained = {s.worker.name for s in new.stages} - {s.worker.name for s in old.stages}
+        if (
+            wishes.objective == "spread"
+            or not is_model(program.graph)
+            or gained & wishes.pins.keys()
+        ):
+            return bool(gained)
+        streams = program.demand().sequences if wishes.objective == "throughput" else None
+        after, before = (predict(program.graph, each, fleet, streams) for each in (new, old))
+        is_longer = new.limits.context > _WORTH_A_MOVE * old.limits.context
+        return bool(gained) and (is_longer or after > _WORTH_A_MOVE * before)
+
+    async def _move(self, program: Program, reason: str) -> None:
+        site = await self._site(program.graph, program.demand(), program)
+        if not program.can_move:
+            raise LaharError(f"{program.graph.name} would lose the state of its stepped sequence")
+        if site and program.epoch:
+            self._start(program, site, reason)
+
+    async def _recover(self, program: Program, reason: str) -> None:
+        seconds = self.config.recovery_timeout_s
+        deadline = trio.current_time() + seconds
+        has_warned = False
+        while program in self.programs:
+            changed = self.roster.changed
+            try:
+                async with self._planning:
+                    site = await self._site(program.graph, program.demand(), program)
+                    if site and program in self.programs:
+                        self._start(program, site, reason)
+                        return
+            except LaharError as error:
+                if trio.current_time() >= deadline and program in self.programs:
+                    waited = f"after {seconds:g} s " if seconds else ""
+                    self.fail(program, f"{reason}, and {waited}{error}")
+                    return
+                if not has_warned:
+                    has_warned = True
+                    self.log.warning("waiting for a worker", program=program.id, reason=str(error))
+                with trio.move_on_at(deadline):
+                    await changed.wait()
+
+    def _start(self, program: Program, site: Site, reason: str) -> None:
+        if program.epoch:
+            program.interrupt(reason)
+        program.start(site)
+        self._say("moving", program, site.placement)
+
+    async def _site(
+        self, graph: Graph, demand: Demand, moving: Program | None = None
+    ) -> Site | None:
+        """None if a worker left in the meantime. Hold the planning lock."""
+        await self.roster.settled()
+        fleet, members = self._fleet(moving), {each.name: each for each in self.roster.members}
+        planning: Callable[[], Placement] = partial(plan, graph, demand, fleet, self.config.wishes)
+        try:
+            placement = await trio.to_thread.run_sync(planning, abandon_on_cancel=True)
+        except LaharError:
+            raise
+        except Exception as error:
+            self.log.error("planning failed unexpectedly", exc_info=error)
+            raise LaharError(f"internal error in the planner: {error!r}") from None
+        await trio.lowlevel.checkpoint_if_cancelled()
+        chosen = [members[stage.worker.name] for stage in placement.stages]
+        if not all(member in self.roster.members for member in chosen):
+            return None
+        return Site(next(self._epochs), placement, [member.peer for member in chosen])
+
+    def _fleet(self, moving: Program | None) -> Fleet:
+        return self.roster.fleet(self.programs.used_bytes(but=moving), self._draining)
+
+    async def _enough_workers(self, graph: Graph) -> None:
+        members, config = self.roster.members, self.config
+
+        def absent() -> list[str]:
+            return [name for name in config.pins if is_model(graph) and not members.named(name)]
+
+        await self.roster.until(lambda: not self.roster.expected)
+        with trio.move_on_after(config.join_timeout_s):
+            await self.roster.until(lambda: len(members) >= config.min_workers and not absent())
+        waited = f"after {config.join_timeout_s:g} s"
+        if len(members) < config.min_workers:
+            raise LaharError(
+                f"{waited} the scheduler has {counted(len(members), 'worker')} and needs "
+                f"{config.min_workers}; start one with `{self.join_command}`"
+            )
+        if absent():
+            raise LaharError(f"{waited} the pinned worker {absent()[0]!r} has not joined")
+
+    def _say(self, event: str, program: Program, placement: Placement) -> None:
+        workers = [stage.worker.name for stage in placement.stages]
+        self.log.info(event, graph=program.graph.name, program=program.id, workers=workers)
+        for name, reason in placement.unused.items() if program.is_served else ():
+            self.log.info("a worker is unused", name=name, reason=reason)

@@ -1,0 +1,166 @@
+"""`lahar plan`."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import trio
+from typer import Option
+
+from lahar.cli import options, services
+from lahar.cli.configs import ClusterConfig, read_config
+from lahar.cli.tables import layer_span, print_table
+from lahar.local import start_cluster
+from lahar.protocol.client.asynchronous import connect_async
+from lahar.protocol.errors import LaharError
+from lahar.protocol.graph import BufferKind, Graph
+from lahar.protocol.graph.text import printable
+from lahar.protocol.messages import Survey
+from lahar.protocol.steps import PAGE_TOKENS
+from lahar.scheduler.config import SchedulerConfig
+from lahar.scheduler.models import Model
+from lahar.scheduler.planning.chains import predict
+from lahar.scheduler.planning.fleet import Fleet
+from lahar.scheduler.planning.hypothetical import with_hypothetical
+from lahar.scheduler.planning.memory import Demand, Footprint
+from lahar.scheduler.planning.placement import Placement
+from lahar.scheduler.planning.planner import plan as make_plan
+from lahar.scheduler.planning.stages import StagePlan
+from lahar.scheduler.reports.units import counted, duration, figure, size
+from lahar.scheduler.serving.programs import link_status
+from lahar.worker.config import WorkerConfig
+
+
+def plan(
+    source: options.ModelSource,
+    connect: options.Connect = None,
+    key_file: options.KeyFile = None,
+    config: Annotated[
+        Path | None,
+        Option(metavar="F", help="A cluster's TOML file, which may list hypothetical workers."),
+    ] = None,
+    workers: services.Workers = None,
+    device: options.Device = None,
+    placement: options.Placement = None,
+    context: services.Context = None,
+    kv_cache: options.KvCache = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show where `lahar serve` would put a model, and how fast it would run."""
+    flags = {"placement": placement, "context": context, "kv_cache": kv_cache}
+    cluster = read_config(ClusterConfig, config)
+    model = Model(source)
+    if connect:
+        if workers is not None or device:
+            raise LaharError(
+                "--connect uses that scheduler's workers; leave out --workers and --device"
+            )
+        survey = trio.run(
+            _survey_of, connect, options.key_in(key_file or cluster.scheduler.key_file)
+        )
+        given = json.loads(survey.settings) | cluster.scheduler.model_dump(exclude_unset=True)
+        given |= {name: value for name, value in flags.items() if value is not None}
+        settings = read_config(SchedulerConfig, None, **given)
+    else:
+        members, settings = services.read_cluster(config, workers, device, **flags)
+        survey = trio.run(_survey_of_own, members)
+    if settings.kv_cache != model.kv_cache:
+        model = Model(source, kv_cache=settings.kv_cache)
+    real = Fleet(survey.workers, {(a, b): link for a, b, link in survey.links}, survey.used_bytes)
+    found = _described(model, settings, with_hypothetical(real, cluster.hypothetical))
+    if cluster.hypothetical:
+        found["without_hypothetical"] = None
+        with suppress(LaharError):
+            found["without_hypothetical"] = _described(model, settings, real)["predicted"]
+    if as_json:
+        print(json.dumps(found))
+    else:
+        _print(found)
+
+
+async def _survey_of(address: str, key: str | None = None) -> Survey:
+    async with connect_async(address, key=key) as client:
+        return await client._survey()
+
+
+async def _survey_of_own(workers: Sequence[WorkerConfig]) -> Survey:
+    async with start_cluster(workers, SchedulerConfig(), is_private=True) as scheduler:
+        return await _survey_of(scheduler.address)
+
+
+def _described(model: Model, settings: SchedulerConfig, fleet: Fleet) -> dict[str, Any]:
+    graph, fixed = model._outline, settings.context
+    demand = Demand.served(
+        fixed or model.context_length, settings.sequences, settings.kv_tokens, bool(fixed)
+    )
+    placement = make_plan(graph, demand, fleet, settings.wishes)
+    stages, streams = placement.stages, placement.limits.step_rows
+    names = [stage.worker.name for stage in stages]
+    hops = zip(names, [*names[1:], names[0]], strict=True) if len(names) > 1 else ()
+    rooms = dict(zip((worker.name for worker in fleet.workers), fleet.rooms(), strict=True))
+    return {
+        "model": model.name,
+        "placement": settings.placement,
+        "context": placement.limits.context,
+        "kv_tokens": placement.limits.kv_pages * PAGE_TOKENS,
+        "stages": [
+            _stage(graph, placement, s) | {"free_bytes": rooms[s.worker.name]} for s in stages
+        ],
+        "links": [link_status(ends, fleet.links[ends]).model_dump() for ends in hops],
+        "unused": dict(placement.unused),
+        "predicted": {
+            "decode_tokens_per_s": predict(graph, placement, fleet),
+            "streams": streams,
+            "batched_tokens_per_s": predict(graph, placement, fleet, streams),
+        },
+    }
+
+
+def _stage(graph: Graph, placement: Placement, stage: StagePlan) -> dict[str, Any]:
+    footprint = Footprint(graph, placement.limits, stage.worker.device.is_host)
+    total_bytes = footprint.add(stage.nodes)
+    resident = footprint.resident.items()
+    kv_bytes = sum(n for name, n in resident if graph.buffers[name].kind is BufferKind.STATE)
+    return {
+        "worker": stage.worker.name,
+        "device": stage.worker.device.name,
+        "layers": stage.layers,
+        "weight_bytes": total_bytes - kv_bytes - footprint.scratch_bytes,
+        "kv_bytes": kv_bytes,
+        "scratch_bytes": footprint.scratch_bytes,
+    }
+
+
+def _print(found: dict[str, Any]) -> None:
+    print(
+        printable(f"{found['model']}, placement {found['placement']}: ")
+        + f"a context of {found['context']:,} tokens, and a KV pool of {found['kv_tokens']:,}\n"
+    )
+    sizes = ("weight_bytes", "kv_bytes", "scratch_bytes", "free_bytes")
+    print_table(
+        ("Worker", "Device", "Layers", "Weights", "KV cache", "Scratch", "Of"),
+        (
+            (s["worker"], s["device"], layer_span(s["layers"]), *(size(s[key]) for key in sizes))
+            for s in found["stages"]
+        ),
+    )
+    print()
+    for link in filter(lambda link: not link["problem"], found["links"]):
+        speed = f"{duration(link['latency_ns'])}, {size(link['bytes_per_s'])}/s"
+        print(printable(f"Link from {link['source']} to {link['target']}: {speed}"))
+    for name, reason in found["unused"].items():
+        print(printable(f"Left out {name}: {reason}"))
+    print(f"Predicted: {_speeds(found['predicted'])}")
+    if "without_hypothetical" in found:
+        before = found["without_hypothetical"]
+        print(
+            f"Without the hypothetical workers: {_speeds(before) if before else 'it does not run'}"
+        )
+
+
+def _speeds(predicted: dict[str, Any]) -> str:
+    one, many = (figure(predicted[f"{kind}_tokens_per_s"]) for kind in ("decode", "batched"))
+    streams = counted(predicted["streams"], "stream")
+    return f"{one} tokens a second for one stream, and {many} over {streams}"

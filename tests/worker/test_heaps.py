@@ -1,0 +1,57 @@
+"""Heap layouts of the kinds that drivers report."""
+
+import pytest
+
+from lahar.worker.vulkan.heaps import Flag, Heap, Layout, MemoryType
+
+GIB = 2**30
+HOST = Flag.VISIBLE | Flag.COHERENT
+
+
+def layout(heaps, *types):
+    return Layout(
+        [Heap(int(size * GIB), int(free * GIB)) for size, free in heaps],
+        [MemoryType(*kind) for kind in types],
+    )
+
+
+SMALL_BAR = layout(
+    [(0.25, 0.25), (32, 30), (8, 7)],
+    (Flag.LOCAL | HOST, 0),
+    (HOST, 1),
+    (Flag.LOCAL, 2),
+    (HOST | Flag.CACHED, 1),
+    (Flag.LOCAL | Flag.AMD_COHERENT | Flag.AMD_UNCACHED, 2),
+)
+RESIZED_BAR = layout(
+    [(24, 23), (16, 15)], (Flag(0), 1), (Flag.LOCAL | HOST, 0), (Flag.LOCAL, 0), (HOST, 1)
+)
+SPLIT_INTEGRATED = layout(
+    [(20, 18), (0.5, 0.25)],
+    (Flag.LOCAL, 1),
+    (HOST, 0),
+    (Flag.LOCAL | HOST, 1),
+    (HOST | Flag.CACHED, 0),
+)
+
+
+def test_without_a_resizable_bar_nothing_goes_through_the_window():
+    assert SMALL_BAR.capacity(is_unified=False) == (8 * GIB, 7 * GIB)
+    assert SMALL_BAR.for_device(is_unified=False) == [2]
+    assert SMALL_BAR.for_host()[:2] == [3, 1]
+
+
+def test_with_one_results_are_still_read_from_the_hosts_memory():
+    assert RESIZED_BAR.capacity(is_unified=False) == (24 * GIB, 23 * GIB)
+    assert RESIZED_BAR.for_device(is_unified=False) == [2, 1]
+    assert RESIZED_BAR.for_host()[0] == 3
+
+
+def test_an_integrated_gpu_has_all_its_heaps():
+    assert SPLIT_INTEGRATED.capacity(is_unified=True) == (20.5 * GIB, 18.25 * GIB)
+    assert SPLIT_INTEGRATED.for_device(is_unified=True) == [0, 2, 1, 3]
+
+
+def test_without_a_budget_some_of_the_heap_is_left_alone():
+    size, free = Layout([Heap(8 * GIB, None)], [MemoryType(Flag.LOCAL, 0)]).capacity(False)
+    assert free == pytest.approx(0.85 * size)

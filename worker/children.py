@@ -1,0 +1,95 @@
+"""Workers as child processes, and their restarts."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Self
+
+import trio
+
+from lahar.protocol.keys import KEY_FILE_VARIABLE, KEY_VARIABLE, Key
+from lahar.protocol.logs import Logger
+from lahar.protocol.values import Count, Frozen
+from lahar.worker.config import WorkerConfig
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0
+
+
+class Launch(Frozen):
+    """All that a child is told on its command line. The key goes in its environment."""
+
+    config: WorkerConfig
+    turn: Count = 0
+    siblings: Count = 1
+    folder: str | None = None
+    """The private folder of the scheduler, if that is the parent."""
+    measures: bool = True
+
+
+class Child:
+    """A worker that can be run again. Leaving the block kills it."""
+
+    def __init__(self, launch: Launch, key: Key | None) -> None:
+        self.gave_up = False
+        """Whether it last ended with a reason of its own, and not by a crash or a signal."""
+        self._launch = launch
+        self._key = key
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        self._process = self._start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._process:
+            with self._process:
+                self._process.kill()
+            self._process = None
+
+    async def run(self) -> str | None:
+        """Waits for it to end. Returns why it did, or None if it was drained."""
+        process = self._process = self._process or self._start()
+        assert process.stdout
+        said = bytearray()
+        async with trio.lowlevel.FdStream(os.dup(process.stdout.fileno())) as stdout:
+            async for chunk in stdout:
+                said += chunk
+        status = await trio.to_thread.run_sync(process.wait, abandon_on_cancel=True)
+        self.__exit__()
+        self.gave_up = bool(said)
+        exited = f"worker {self._launch.config.name!r} exited with status {status}"
+        return (said.decode(errors="replace").strip() or exited) if status else None
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        # Idle BLAS threads spin, so workers that each claim every core slow one another.
+        threads = max(1, (os.cpu_count() or 1) // self._launch.siblings)
+        environment = {
+            "OPENBLAS_NUM_THREADS": str(threads),
+            **os.environ,
+            KEY_VARIABLE: self._key.text if self._key else "",
+            KEY_FILE_VARIABLE: "",
+        }
+        # -P keeps the user's files in the current folder from shadowing modules. In a session of
+        # its own, the worker does not get the terminal's Ctrl-C.
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "lahar.worker", self._launch.model_dump_json()],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment,
+            start_new_session=True,
+        )
+
+
+async def keep_running(run: Callable[[], Awaitable[str | None]], name: str, log: Logger) -> None:
+    """Runs a worker until it is drained. One that keeps failing waits longer each time."""
+    pause_s = _FIRST_PAUSE_S
+    while True:
+        started = trio.current_time()
+        if (reason := await run()) is None:
+            return
+        if trio.current_time() - started > _LONGEST_PAUSE_S:
+            pause_s = _FIRST_PAUSE_S
+        log.warning("a worker exited; restarting it", name=name, reason=reason, after_s=pause_s)
+        await trio.sleep(pause_s)
+        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
