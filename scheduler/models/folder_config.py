@@ -57,4 +57,7 @@ def _rope_settings(settings: Settings) -> Settings:
     gathered = settings.section("rope_parameters")
     if "full_attention" in gathered:
         gathered = gathered.section("full_attention")
-    return settings.section("rope_scaling").with_defaults({**settings.values, **gathered.values})
+    if (scaling := settings.section("rope_scaling")).values:
+        # The older section wins, and may call its type "type".
+        return scaling.with_defaults({**settings.values, **gathered.values, "rope_type": None})
+    return gathered.with_defaults(settings.values)

@@ -88,6 +88,10 @@ def reference_logits(folder):
         {"rope_scaling": LLAMA3},
         {"rope_scaling": {"type": "linear", "factor": 4.0}},
         {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0}},
+        {
+            "rope_scaling": {"type": "linear", "factor": 4.0},
+            "rope_parameters": {"rope_type": "default"},
+        },
         {"rope_theta": None, "rope_parameters": LLAMA3 | {"rope_theta": 500.0}},
     ],
     ids=str,
