@@ -5,7 +5,8 @@ import re
 
 from starlette.datastructures import Headers
 
-from lahar.scheduler.config import SchedulerConfig, is_loopback
+from lahar.protocol.addresses import is_loopback
+from lahar.scheduler.config import SchedulerConfig
 from lahar.scheduler.http.errors import ApiError
 
 

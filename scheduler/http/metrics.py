@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from lahar.protocol.messages import ClusterStatus
+from lahar.protocol.status import ClusterStatus
 from lahar.scheduler.http.choices import Choice
 
 Outcome: TypeAlias = Literal["completed", "refused", "failed", "cancelled"]

@@ -37,7 +37,7 @@ def application(
         return JSONResponse(described)
 
     async def health(_: Request) -> Response:
-        engine.program()
+        engine.check_health()
         return JSONResponse({"status": "ok"})
 
     async def status(_: Request) -> Response:

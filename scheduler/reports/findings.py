@@ -19,6 +19,8 @@ MAX_FINDINGS = 8
 
 _LEAST_SHARE = 0.03
 _SLOWER, _HEAVIER, _UNEVEN = 1.5, 1.25, 3
+# A far smaller stage is slower for each byte on any device, because of its fixed costs.
+_LEAST_COMPARABLE = 0.05
 _MAJOR_KERNEL_SHARE = 0.05
 # Below this, a message's size hardly adds to its time on any link.
 _SMALL_MESSAGE_BYTES = 2**16
@@ -157,8 +159,9 @@ class _Phase:
             if target is None:
                 title = f"The link between the scheduler and {source} takes {duration(ns)}"
                 advice = (
-                    "Run the scheduler nearer to this worker. On one machine, this is the time to "
-                    "encode messages and wake a process, which grows when CPUs are short."
+                    "Steps are too short to hide the round trip. Run the scheduler nearer to this "
+                    "worker, or more streams. On one machine, it is the time to encode a message "
+                    "and wake a process."
                 )
             else:
                 title = f"The link from {source} to {target} takes {duration(ns)}"
@@ -199,7 +202,8 @@ class _Phase:
         pace = {x: busy[x] / work[x] for x in work}
         best = min(pace, key=pace.__getitem__)
         for worker in work:
-            if (ratio := pace[worker] / pace[best]) >= _SLOWER:
+            ratio = pace[worker] / pace[best]
+            if ratio >= _SLOWER and work[worker] >= _LEAST_COMPARABLE * work[best]:
                 on_path_ns = min(busy[worker], self._on_path(worker, "gpu", "host", "worker"))
                 yield _Claim(
                     "slow_worker",
@@ -230,7 +234,11 @@ class _Phase:
         load = self._totals.gaps.load
         extents, work = mean_extents(load, load.steps), Counter[str]()
         for stage in self._stages:
-            costs = (self.graph.cost(id, extents) for batch in stage.batches for id in batch)
+            nodes = (self.graph.nodes[id] for batch in stage.batches for id in batch)
+            on_device = (
+                x for x in nodes if stage.device == "cpu" or x.domain is not ExecDomain.CPU_HOST
+            )
+            costs = (self.graph.cost(node.id, extents) for node in on_device)
             total = sum(x.flops if self.name == "prefill" else x.total_bytes for x in costs)
             work[stage.worker] += total or stage.weight_bytes
         return work
@@ -263,27 +271,32 @@ class _Phase:
                     f"such as {listed(largest.nodes)}. {_KERNEL_ADVICE[largest.bottleneck]}",
                 )
 
-    def _overheads(self, has_host_nodes: set[str | None]) -> Iterator[_Claim]:
-        uuids = self.measurements.device_uuids
-        for part in self.gaps.parts:
-            worker, ns = part.worker, part.ns_per_gap
-            if worker in has_host_nodes:
-                continue
-            if part.kind in _OVERHEADS:
-                title, advice = _OVERHEADS[part.kind]
-                yield _Claim(part.kind, worker, ns, title.format(worker, duration(ns)), advice)
-            elif part.kind == "gpu_idle":
-                own = uuids.get(worker or "")
-                sharers = [name for name, uuid in uuids.items() if name != worker and uuid == own]
+    def _idling(self, workers: Iterable[str]) -> Iterator[_Claim]:
+        sharers = defaultdict(list)
+        for worker in workers:
+            sharers[self.measurements.device_uuids.get(worker, worker)].append(worker)
+        for names in sharers.values():
+            ns = sum(self._on_path(worker, "gpu_idle") for worker in names)
+            if len(names) > 1:
+                title = f"{listed(names)} share a GPU, which idles {duration(ns)} between them"
+                advice = "A GPU is slow to switch between processes. Run one worker on each GPU."
+            else:
+                title = f"{names[0]} waits {duration(ns)} for its GPU to start and to signal"
                 advice = (
-                    f"It shares that GPU with {listed(sharers)}, and a GPU is slow to switch "
-                    "between processes. Run one worker on each GPU."
-                    if sharers
-                    else "Work is submitted but has yet to start, or is done and has yet to be "
-                    "noticed. Look for another user of the GPU, or a loaded CPU."
+                    "Work is submitted but has yet to start, or is done and has yet to be noticed. "
+                    "Look for another user of the GPU, or a loaded CPU."
                 )
-                title = f"{worker} waits {duration(ns)} for its GPU to start and to signal"
-                yield _Claim(part.kind, worker, ns, title, advice)
+            yield _Claim("gpu_idle", names[0], ns, title, advice)
+
+    def _overheads(self, has_host_nodes: set[str | None]) -> Iterator[_Claim]:
+        yield from self._idling(
+            x.worker for x in self.phase.workers if x.worker not in has_host_nodes
+        )
+        for part in self.gaps.parts:
+            if part.kind in _OVERHEADS and part.worker not in has_host_nodes:
+                (title, advice), ns = _OVERHEADS[part.kind], part.ns_per_gap
+                title = title.format(part.worker, duration(ns))
+                yield _Claim(part.kind, part.worker, ns, title, advice)
         ns = self.gaps.unexplained_ns_per_gap
         yield _Claim(
             "unexplained",

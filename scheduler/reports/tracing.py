@@ -30,6 +30,9 @@ class Part(NamedTuple):
     """The far end of a wire."""
 
 
+_CLIENT = Part("client", CLIENT)
+
+
 class Span(NamedTuple):
     """Its instants are on the scheduler's timeline."""
 
@@ -89,13 +92,6 @@ class Tracer:
         self._cold_until_ns = -1
         self._forget()
 
-    def trace(self, steps: Sequence[StepTimed]) -> list[Traced]:
-        """The steps' messages set the clocks, so the more steps, the tighter."""
-        known = {step.step: step for step in (*self._steps, *steps)}
-        crossings = (crossing for step in steps for crossing in _crossings(step, known))
-        self.clocks.update(crossings, steps[0].issued_ns, steps[-1].finished_ns)
-        return [self._trace(step, known) for step in steps]
-
     def _forget(self) -> None:
         self._steps: deque[StepTimed] = deque(maxlen=_REMEMBERED)
         self._finished: dict[tuple[int, int], _Mark] = {}
@@ -105,6 +101,18 @@ class Tracer:
         self._retired: deque[tuple[_Mark, int]] = deque(maxlen=_REMEMBERED)
         self._last_issued: _Mark | None = None
         self._last_result: _Mark | None = None
+
+    def trace(self, steps: Sequence[StepTimed]) -> list[Traced]:
+        """The steps' messages set the clocks, so the more steps, the tighter."""
+        known = {step.step: step for step in (*self._steps, *steps)}
+        crossings = (crossing for step in steps for crossing in _crossings(step, known))
+        client_ns = self.clocks.offsets_ns.get(CLIENT, 0)
+        self.clocks.update(crossings, steps[0].issued_ns, steps[-1].finished_ns)
+        if (last := self._last_result) and last.clock == CLIENT:
+            # Deliveries are measured from the quickest so far, and two are about to be compared.
+            ns = last.path.get(_CLIENT, 0) + client_ns - self.clocks.offsets_ns[CLIENT]
+            self._last_result = last._replace(path={**last.path, _CLIENT: ns})
+        return [self._trace(step, known) for step in steps]
 
     def _trace(self, step: StepTimed, known: Mapping[int, StepTimed]) -> Traced:
         if self._steps and step.step != self._steps[-1].step + 1:
@@ -116,7 +124,9 @@ class Tracer:
         if is_fresh:
             self._forget()
         self._last_issued, reports = issued, []
-        for span, returned_ns in zip(step.stages, _returns(step), strict=False):
+        # Stages that share a worker need not run in the order of their numbers.
+        stages = zip(step.stages, _returns(step), strict=False)
+        for span, returned_ns in sorted(stages, key=lambda pair: self._start_ns(pair[0])):
             self._stage = span.stage
             reported = self._run_stage(step, span, issued, _awaited(step, span, known))
             reports.append(self._carry(reported, SCHEDULER, returned_ns))
@@ -126,7 +136,7 @@ class Tracer:
         self._retired.append((returned, step.finished_ns))
         self._freed[SCHEDULER].append(result)
         if step.delivered_ns is not None:
-            result = self._span(result, Part("client", CLIENT), CLIENT, step.delivered_ns)
+            result = self._span(result, _CLIENT, CLIENT, step.delivered_ns)
         self._steps.append(step)
         self._last_result = result
         if any(span.setup_ns for span in step.stages):
@@ -141,6 +151,9 @@ class Tracer:
         parts |= {part: -ns for part, ns in origin.path.items() if part not in parts}
         return traced(result_ns - (origin.at_ns - self.clocks.offsets_ns[origin.clock]), parts)
 
+    def _start_ns(self, span: StageSpan) -> int:
+        return span.started_ns - self.clocks.offsets_ns[Clock("worker", span.worker)]
+
     def _issued(self, step: StepTimed) -> _Mark:
         assert self._last_issued
         for returned, finished_ns in reversed(self._retired):
@@ -149,8 +162,7 @@ class Tracer:
             ):
                 return self._then(returned, "scheduler", step.issued_ns)
         cause = _latest([self._last_issued, *self._freed[SCHEDULER]], step.issued_ns)
-        part = Part("client", CLIENT)
-        return self._span(cause or self._last_issued, part, SCHEDULER, step.issued_ns)
+        return self._span(cause or self._last_issued, _CLIENT, SCHEDULER, step.issued_ns)
 
     def _run_stage(
         self, step: StepTimed, span: StageSpan, issued: _Mark, awaited: _Awaited | None

@@ -6,20 +6,13 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from lahar.protocol import messages as m
-from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, Run
+from lahar.protocol.steps import Run, steps_in_flight
 from lahar.protocol.timing import StageSpan, StepTimed
 from lahar.protocol.values import Array
 from lahar.scheduler.planning.placement import Placement
 
 Phase: TypeAlias = Literal["prefill", "decode", "graph"]
 ToStage: TypeAlias = Callable[[m.StageMessage], None]
-
-# One step is queued behind each that runs, and one more covers the trip through the scheduler.
-_STEPS_AHEAD = 2
-
-
-def steps_in_flight(lanes: int) -> int:
-    return min(lanes + _STEPS_AHEAD, MAX_STEPS_IN_FLIGHT - 1)
 
 
 @dataclass

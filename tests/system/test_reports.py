@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from lahar import Graph
-from support.commands import PATIENCE_S, eventually, lahar, output
+from support.commands import PATIENCE_S, eventually, free_address, lahar, output
 from support.graphs import X, mixed_graph
+from support.links import Proxy, port_of
 from support.models import tiny_checkpoint
 
 GPU = 'device = "auto"\n'
@@ -38,8 +39,8 @@ def ten_seconds_ahead(tmp_path):
 def start(services, ten_seconds_ahead):
     """Two workers, the second with a wrong clock. Returns the second."""
 
-    def start(first=GPU, second=GPU):
-        services.scheduler()
+    def start(first=GPU, second=GPU, settings='placement = "spread"'):
+        services.scheduler(settings)
         services.worker("a", first)
         services.wait_for("a")
         worker = services.worker("b", second, env=ten_seconds_ahead)
@@ -118,6 +119,55 @@ def throttled(process):
 
 
 @pytest.mark.slow
+def test_a_delayed_link_is_the_top_finding(services, start, measure, model):
+    inbox = free_address()
+    proxy = services.enter_context(Proxy(port_of(inbox), delay_ms=100))
+    start(second=f'{GPU}listen = "{inbox}"\nadvertise = "{proxy.address}"')
+    _, measured = measure("run", model, "hello", *TOKENS)
+    assert top(measured) == ("link", "a")
+    assert measured["findings"][0]["title"].startswith("The link from a to b")
+    assert measured["findings"][0]["ns_per_gap"] == pytest.approx(100e6, rel=0.2)
+
+
+@pytest.mark.slow
+def test_a_failover_is_part_of_the_report(services, start, model, tmp_path):
+    worker = start('device = "cpu"', 'device = "cpu"')
+    command = ["run", model, "hello", "--raw", "-n400", f"--connect={services.address}"]
+    process, log = services.start(*command, "--out=out"), tmp_path / "out" / "timing.jsonl"
+    eventually(lambda: log.exists() and '"decode"' in log.read_text())
+    worker.kill()
+    assert process.wait(PATIENCE_S) == 0, process.log()
+    measured = json.loads((tmp_path / "out" / "report.json").read_text())["measured"]
+    assert (measured["reloads"], measured["missing_steps"], len(measured["stages"])) == (1, 0, 1)
+    assert [each["worker"] for each in measured["phases"]["decode"]["workers"]] == ["a", "b"]
+    assert "placed again 1 time" in process.log()
+
+
+@pytest.mark.slow
+def test_of_two_real_branches_the_shorter_is_hidden(start, measure, tmp_path):
+    graph = Graph("branches")
+    x = graph.input("x", ("tokens", 512))
+    ends = []
+    for name in ("left", "right"):
+        end, weight = x, graph.weight(name, np.eye(512))
+        for _ in range(8):
+            end = graph.apply("matmul", end, weight)
+        ends.append(end)
+    graph.output(graph.apply("add", *ends))
+    graph.save(tmp_path / "graph.json")
+    np.save(tmp_path / "x.npy", np.ones((4, 512)))
+    start()
+    inputs = f"--input=x={tmp_path / 'x.npy'}"
+    _, measured = measure("submit", tmp_path / "graph.json", inputs, "--repeat=40", "--json")
+    gaps = measured["phases"]["graph"]["gaps"]
+    on_gpus = [part for part in gaps["parts"] if part["kind"] == "gpu"]
+    print(measured["stages"], gaps)
+    assert sorted(part["worker"] for part in on_gpus) == ["a", "b"]
+    assert sum(part["hidden_ns_per_gap"] for part in on_gpus) > 0.1 * gaps["mean_ns"]
+    assert abs(gaps["unexplained_ns_per_gap"]) < 0.05 * gaps["mean_ns"]
+
+
+@pytest.mark.slow
 def test_a_slowed_worker_is_the_top_finding(start, measure, model):
     worker = start()
     measure("run", model, "hello", "-n2", "--raw", "--json")
@@ -128,9 +178,9 @@ def test_a_slowed_worker_is_the_top_finding(start, measure, model):
 
 @pytest.mark.slow
 def test_a_lopsided_split_is_the_top_finding(start, measure, model):
-    start(GPU + 'max_memory = "700MB"', GPU + 'max_memory = "100MB"')
+    start(settings="pins = { a = [0, 6], b = [7, 7] }")
     printed, measured = measure("run", model, "hello", *TOKENS)
-    assert printed["stages"][0]["layers"][1] >= 6
+    assert printed["stages"][0]["layers"] == [0, 6]
     assert top(measured) == ("lopsided_split", "a")
 
 

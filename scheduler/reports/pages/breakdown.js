@@ -13,7 +13,7 @@ function findingsSection(timing, isFolded = true) {
       h("span", { class: "soft" }, `${duration(finding.at_stake_ns)} over the run`)));
   const items = timing.findings.map(item);
   const rest = isFolded ? items.slice(FINDINGS_OPEN) : [];
-  return section("findings", "Findings", "Ranked by the time at stake",
+  return section("findings", "Findings", "Ranked by the time at stake. Times in the text are for one gap between tokens",
     items.length ? h("ol", { class: "findings" }, items.slice(0, FINDINGS_OPEN)) : h("p", {}, timing.no_findings),
     rest.length > 0 && h("details", {}, h("summary", {}, `${rest.length} more`), h("ol", { class: "findings" }, rest)),
     timing.caveats.map((text) => h("p", { class: "warning" }, text)));

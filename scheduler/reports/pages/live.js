@@ -28,7 +28,7 @@ function throughputSection({ generated, processed }) {
       }))));
 }
 
-function workersSection({ workers, links = [] }) {
+function workersSection({ workers, links }) {
   const layerCount = most(workers, (worker) => (worker.layers ? worker.layers[1] + 1 : 1));
   const layerBar = ([first, last], worker) => h("div", { class: "meter" }, h("div", {
     colour: series(workers.indexOf(worker)),
@@ -40,13 +40,14 @@ function workersSection({ workers, links = [] }) {
       { title: "Device", value: (x) => x.device },
       { title: "Memory", value: (x) => x.used_bytes, show: (used, x) => `${size(used)} of ${size(x.memory_bytes)}` },
       { title: "Layers", value: (x) => x.layers, show: layerRange },
-      { title: "", isWide: true, value: (x) => x.layers, show: layerBar },
+      { title: "", isWide: true, value: (x) => x.layers ?? x.unused, show: (value, x) => (x.layers ? layerBar(value, x) : value) },
     ], workers)),
-    links.length > 0 && section("links", "Links", "As measured between the workers", table([
+    links.length > 0 && section("links", "Links", "As the workers measured them", table([
       { title: "From", value: (x) => x.source },
-      { title: "To", value: (x) => x.target },
+      { title: "To", value: (x) => x.target ?? "scheduler" },
       { title: "Latency", value: (x) => x.latency_ns, show: duration },
-      { title: "Bandwidth", value: (x) => x.bandwidth_gbps, show: byteRate },
+      { title: "Bandwidth", value: (x) => x.bytes_per_s, show: (rate) => `${size(rate)}/s` },
+      { title: "Address", value: (x) => x.address ?? x.problem },
     ], links)),
   ];
 }
@@ -70,7 +71,8 @@ function livePage({ model, ready, cluster, dropped_events: dropped, timing }) {
     masthead("Lahar live", model, `${ready ? "Serving" : "Not ready"}, with ${counted(cluster.workers.length, "worker")}`, [
       timing && [rate(timing.generated), "generated tokens/s"],
       timing && [rate(timing.processed), "tokens/s with prompts"],
-      serving && [`${serving.running} + ${serving.waiting}`, "running + waiting"],
+      serving && [figure(serving.running), "running"],
+      serving && [figure(serving.waiting), "waiting"],
       serving?.kv_tokens && [percent((100 * serving.kv_tokens_used) / serving.kv_tokens), "KV cache used"],
     ]),
     dropped > 0 && h("p", { class: "warning" }, `The timing log has dropped ${counted(dropped, "event")}.`),

@@ -42,7 +42,7 @@ function timeline({ lanes, spans, results }) {
     show(moving,
       Array.from({ length: Math.ceil(length / tick) }, (_, n) => [
         s("path", { class: "grid", d: `M${x(start + n * tick)} ${TOP - 4}V${height - 20}` }),
-        s("text", { x: Math.min(WIDTH - 44, x(start + n * tick)), y: 12 }, n ? `+${duration(n * tick)}` : "0"),
+        x(start + n * tick) < WIDTH - 56 && s("text", { x: x(start + n * tick), y: 12 }, n ? `+${duration(n * tick)}` : "0"),
       ]),
       seen.map((span) => s("rect", {
         class: span.is_critical ? "mark" : "mark faint",

@@ -105,8 +105,10 @@ def bench(
     top_p: options.TopP = 1.0,
     timing: Annotated[bool, Option(help="Collect timing events, as `run` does.")] = True,
     context: options.Context = None,
+    kv_cache: options.KvCache = None,
     workers: options.Workers = None,
     connect: options.Connect = None,
+    key_file: options.KeyFile = None,
     device: options.Device = None,
     out: options.Out = None,
     as_json: options.Json = False,
@@ -118,7 +120,10 @@ def bench(
         raise LaharError(f"this benchmark needs a context of {work.context:,}; raise --context")
     if out and not timing:
         raise LaharError("--out needs the timing events; leave out --no-timing")
-    where, model = Where(connect, workers, device), Model(source)
+    where, model = (
+        Where(connect, workers, device, key_file),
+        Model(source, kv_cache=kv_cache or "f16"),
+    )
     timings = Timings(out) if timing else None
     result = trio.run(_measure, model, work, context or work.context, where, timings)
     if as_json:

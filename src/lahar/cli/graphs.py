@@ -44,9 +44,10 @@ def graph(
         int | None,
         Option(metavar="N", min=1, help="The KV depth that analysis assumes.", show_default="2048"),
     ] = None,
+    kv_cache: options.KvCache = None,
 ) -> None:
     """Save a model's decode graph. It names the weights by hash, and does not hold them."""
-    saved = Model(source).graph
+    saved = Model(source, kv_cache=kv_cache or "f16").graph
     if context:
         saved.set_assumed_decode_seq_len(context)
     saved.save(output)

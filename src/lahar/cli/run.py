@@ -54,8 +54,10 @@ def run(
         int | None, Option(help="Makes the draws repeatable.", show_default="random")
     ] = None,
     context: options.Context = None,
+    kv_cache: options.KvCache = None,
     workers: options.Workers = None,
     connect: options.Connect = None,
+    key_file: options.KeyFile = None,
     device: options.Device = None,
     out: options.Out = None,
     as_json: options.Json = False,
@@ -65,11 +67,11 @@ def run(
     sampling = options.sampling_from(
         temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p, seed=seed
     )
-    where = Where(connect, workers, device)
+    where = Where(connect, workers, device, key_file)
     question = _Question(
         _read_stdin() if prompt == "-" else prompt, raw, max_tokens, context, sampling
     )
-    model, timings = Model(source), Timings(out)
+    model, timings = Model(source, kv_cache=kv_cache or "f16"), Timings(out)
     result = trio.run(partial(_answer, model, question, where, timings, echo=not as_json))
     if as_json:
         print(json.dumps(result))

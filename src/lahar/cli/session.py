@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 from rich.text import Text
 
+from lahar.cli import options
 from lahar.local import start_cluster, worker_configs
 from lahar.protocol.client.asynchronous import AsyncClient, AsyncProgram, connect_async
 from lahar.protocol.errors import LaharError, sole_error
@@ -40,6 +41,7 @@ class Where:
     connect: str | None
     workers: int | None
     device: str | None
+    key_file: Path | None = None
 
     def __post_init__(self) -> None:
         if self.connect == "":
@@ -48,6 +50,8 @@ class Where:
             raise LaharError(
                 "--connect uses that scheduler's workers; leave out --workers and --device"
             )
+        if self.key_file and not self.connect:
+            raise LaharError("--key-file is for --connect; local workers need no key")
 
 
 class Timings:
@@ -163,7 +167,10 @@ class Session:
 async def open_session(where: Where, **worker_settings: object) -> AsyncIterator[Session]:
     """Yields at once, so that the caller can read a model while local workers start."""
     if where.connect:
-        async with _until_terminated(), connect_async(where.connect) as client:
+        async with (
+            _until_terminated(),
+            connect_async(where.connect, key=options.key_in(where.key_file)) as client,
+        ):
             yield Session(client, None)
         return
     configs = worker_configs(where.workers or 1, device=where.device or "auto", **worker_settings)

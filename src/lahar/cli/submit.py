@@ -39,14 +39,24 @@ def submit(
     context: options.Context = None,
     workers: options.Workers = None,
     connect: options.Connect = None,
+    key_file: options.KeyFile = None,
     device: options.Device = None,
+    allow_custom_kernels: options.AllowCustom = False,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Write outputs.npz and the timing reports here.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a saved graph, and print the outputs of its last step."""
-    where, graph, timings = Where(connect, workers, device), Graph.load(path), Timings(out)
+    if connect and allow_custom_kernels:
+        raise LaharError(
+            "with --connect, each worker's config decides; leave out --allow-custom-kernels"
+        )
+    where, graph, timings = (
+        Where(connect, workers, device, key_file),
+        Graph.load(path),
+        Timings(out),
+    )
     graph.validate()
     arrays = input_arrays(graph, _read_inputs(inputs or []))
     tokens = Interface(graph).count_tokens(arrays)
@@ -56,7 +66,7 @@ def submit(
     async def run_steps() -> dict[str, Array]:
         room = context or tokens * repeat
         async with (
-            open_session(where) as session,
+            open_session(where, allow_custom_kernels=allow_custom_kernels) as session,
             session.loaded(graph, model, timings, context=room, step_tokens=tokens) as program,
         ):
             for _ in range(repeat):

@@ -121,6 +121,13 @@ def test_the_live_page_asks_for_the_key_and_follows_the_service(browser, tmp_pat
             assert column(page, "workers", 1) == [worker["name"] for worker in workers]
             assert column(page, "workers", 4) == ["{} to {}".format(*x["layers"]) for x in workers]
 
+            links = [(x["source"], x["target"] or "scheduler") for x in server.status()["links"]]
+            page.locator("#links tbody tr").nth(len(links) - 1).wait_for()
+            assert (
+                list(zip(column(page, "links", 1), column(page, "links", 2), strict=True)) == links
+            )
+            assert all(rate.endswith("B/s") for rate in column(page, "links", 4))
+
             server.complete(max_tokens=30, extra_body=ENDLESS)
             page.get_by_text("29 warm gaps").wait_for()
             assert {"NumPy worker-0", "unexplained"} <= set(column(page, "breakdown", 1))
