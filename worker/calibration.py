@@ -23,11 +23,12 @@ if TYPE_CHECKING:
 
 _LAYERS, _HEAD_DIM, _DEPTH, _PREFILL = 4, 64, 64, 64
 _WIDTHS = (4096, 2048, 1024, 512)
-_SMALL_HOST_WIDTH = 256
 _BYTES_PER_SQUARED_WIDTH = 8 * _LAYERS
 # At the read probe's rate, a step of the larger graph takes no longer.
 _LONGEST_STEP_NS = 5e6
-_FEWEST_STEPS, _MEASURING_S = 3, 0.15
+_FEWEST_STEPS = 3
+# An idle GPU is slow to raise its clocks.
+_GPU_SECONDS, _HOST_SECONDS = 1.5, 0.25
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,8 @@ def _widths(gpu: "Gpu | None", room: int) -> tuple[int, int] | None:
     """The larger graph should be well past the caches."""
     if not gpu:
         # The host widens weights to f32, in one layer.
-        fitting = (w for w in _WIDTHS[1:] if 16 * 4 * w * w <= room / 8)
-        return next(((width, _SMALL_HOST_WIDTH) for width in fitting), None)
+        fitting = (w for w in _WIDTHS if 16 * 4 * w * w <= room / 8)
+        return next(((width, max(256, width // 4)) for width in fitting), None)
     most = min(room / 2, max(gpu.bandwidth_gbps * _LONGEST_STEP_NS, 2**24))
     return next(((w, w // 2) for w in _WIDTHS if _BYTES_PER_SQUARED_WIDTH * w * w <= most), None)
 
@@ -102,11 +103,12 @@ def _device_key(gpu: "Gpu | None") -> str:
 
 async def _time(gpu: "Gpu | None", width: int, layers: int, with_prefill: bool = False) -> _Timing:
     graph = _layers(width, TensorType.Q4_K if gpu else TensorType.F32, layers)
+    seconds = _GPU_SECONDS if gpu and gpu.device.info.kind != "software" else _HOST_SECONDS
     limits = Limits(context=2 * _DEPTH, kv_pages=2, step_tokens=_PREFILL, step_rows=1)
     with Executor(gpu, graph.nodes, graph.buffers, limits) as executor:
         await trio.to_thread.run_sync(_fill, executor)
-        decode_ns, wall_ns = await _step_ns(executor, width, 1)
-        prefill_ns = (await _step_ns(executor, width, _PREFILL))[0] if with_prefill else 0
+        decode_ns, wall_ns = await _step_ns(executor, width, 1, seconds)
+        prefill_ns = (await _step_ns(executor, width, _PREFILL, seconds))[0] if with_prefill else 0
     costs = [graph.cost(node.id) for node in graph.nodes]
     return _Timing(
         nodes=len(costs),
@@ -127,7 +129,9 @@ def _fill(executor: Executor) -> None:
     executor.finish_loading()
 
 
-async def _step_ns(executor: Executor, width: int, tokens: int) -> tuple[float, float]:
+async def _step_ns(
+    executor: Executor, width: int, tokens: int, seconds: float
+) -> tuple[float, float]:
     """A step's time on the device, and by the wall's clock."""
     run = Run(position=_DEPTH, count=tokens, pages=(0, 1))
     x, times = np.ones((tokens, width), np.float32), list[tuple[int, int]]()
@@ -137,9 +141,9 @@ async def _step_ns(executor: Executor, width: int, tokens: int) -> tuple[float, 
         await (await executor.launch(job))()
         wall_ns = time.monotonic_ns() - started_ns
         times.append((job.gpu_ns or job.host_ns or wall_ns, wall_ns))
-        deadline = min(deadline, time.monotonic() + _MEASURING_S)
+        deadline = min(deadline, time.monotonic() + seconds)
     # The first step compiles. Other programs only ever add time.
-    device_ns, whole_ns = np.quantile(times[1:], 0.25, axis=0)
+    device_ns, whole_ns = np.quantile(times[1:], 0.1, axis=0)
     return float(device_ns), float(whole_ns)
 
 

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from statistics import median_low
 
 import numpy as np
 import trio
@@ -87,7 +88,7 @@ async def _measure(address: str, connection: Connection) -> LinkSpeed | None:
 
     speed, size = None, _FIRST_BYTES
     with trio.move_on_after(_MEASURING_S):
-        empty_ns = min([await round_trip_ns() for _ in range(_ROUND_TRIPS)])
+        empty_ns = median_low([await round_trip_ns() for _ in range(_ROUND_TRIPS)])
         while size <= (_MOST_LOCAL_BYTES if is_local(address) else _MOST_BYTES):
             whole_ns = await round_trip_ns(size)
             sending_ns = max(whole_ns - empty_ns, whole_ns // 16)

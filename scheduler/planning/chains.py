@@ -12,7 +12,7 @@ from lahar.protocol.messages import Register
 from lahar.protocol.steps import PAGE_TOKENS, Limits
 from lahar.protocol.values import Array
 from lahar.scheduler.planning.batches import Unit
-from lahar.scheduler.planning.costs import ns_per_work, speeds_of, work_of
+from lahar.scheduler.planning.costs import ns_per_work, speeds_of, turn_ns, work_of
 from lahar.scheduler.planning.fleet import Fleet
 from lahar.scheduler.planning.memory import span_bytes
 from lahar.scheduler.planning.placement import Placement, assemble
@@ -106,7 +106,8 @@ def _problem(
         fits=(),
         crossing_bytes=_crossing_bytes(graph, units),
         handover_ns=[speeds_of(worker).handover_ns for worker in workers],
-        latency_ns=np.array([[to.latency_ns if to else np.inf for to in row] for row in links]),
+        latency_ns=np.array([[to.latency_ns if to else np.inf for to in row] for row in links])
+        + [[turn_ns(a, b) for b in workers] for a in workers],
         ns_per_byte=np.array([[1 / to.gbps if to else 0.0 for to in row] for row in links]),
         scheduler_ns=[2 * link.latency_ns if link else 0 for link in home],
         devices=[worker.device.uuid for worker in workers],

@@ -13,6 +13,8 @@ DEPTH = 128
 
 # For a device of which only the bandwidth is known.
 _ASSUMED_GBPS, _ASSUMED_NODE_NS, _ASSUMED_HANDOVER_NS, _ASSUMED_FLOPS_PER_BYTE = 100, 2e3, 1e5, 30
+# What an H100 takes. No worker can measure it alone.
+_ASSUMED_TURN_NS = 3e5
 
 
 class Work(NamedTuple):
@@ -50,6 +52,12 @@ def work_of(graph: Graph, nodes: Iterable[Node], tokens: int, sampled: int) -> W
 
 def speeds_of(worker: Register) -> Speeds:
     return worker.speeds or assumed_speeds(worker.device.hardware.bandwidth_gbps or _ASSUMED_GBPS)
+
+
+def turn_ns(source: Register, target: Register) -> float:
+    """A GPU's switch from one process to another."""
+    shares_a_gpu = source.device.uuid == target.device.uuid and not target.device.is_host
+    return _ASSUMED_TURN_NS * shares_a_gpu
 
 
 def assumed_speeds(gbps: float) -> Speeds:
