@@ -4,10 +4,11 @@ import copy
 import hashlib
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import count
+from itertools import count, product
 
 import gguf
 import numpy as np
+import pytest
 import trio
 
 from lahar.protocol.graph import BufferKind, Graph, TensorType
@@ -38,6 +39,25 @@ _SCALES = {
     TensorType.IQ4_NL: {0: 1},
     TensorType.IQ4_XS: {0: 1},
 }
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def diagonal(*axes):
+    """Every combination, of which just enough are quick to use each value of each axis.
+
+    On lavapipe a test's time goes to compiling, and each combination has pipelines of its own.
+    """
+    quick = {tuple(i % len(axis) for axis in axes) for i in range(max(map(len, axes)))}
+    return [
+        pytest.param(
+            *(axis[i] for axis, i in zip(axes, picks, strict=True)),
+            marks=() if picks in quick else pytest.mark.slow,
+        )
+        for picks in product(*(range(len(axis)) for axis in axes))
+    ]
 
 
 class Forced:

@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 
 from lahar.worker.devices import list_devices
 from lahar.worker.vulkan.info import choose_device
 from support.divergence import TEXT
+from support.gpu import slow
 from support.tools import ROOT, llama_quantize, need
 
 pytestmark = pytest.mark.hub
@@ -17,16 +19,22 @@ pytestmark = pytest.mark.hub
 MAX_MEAN_KL = 0.005
 
 
-@pytest.fixture(scope="module")
-def q4_k_m(smollm2_f16):
+@contextmanager
+def quantised(source, mix):
     need(TEXT.exists(), f"{TEXT} is missing")
-    path = smollm2_f16.with_name("smollm2-Q4_K_M.gguf")
+    path = source.with_name(f"smollm2-{mix}.gguf")
     # llama.cpp starts Vulkan too, and its use of it is not under test.
     environment = {key: value for key, value in os.environ.items() if key != "VK_INSTANCE_LAYERS"}
-    command = [llama_quantize(), smollm2_f16, path, "Q4_K_M"]
+    command = [llama_quantize(), source, path, mix]
     subprocess.run(command, env=environment, check=True, capture_output=True)
     yield path
     path.unlink()
+
+
+@pytest.fixture(scope="module")
+def q4_k_m(smollm2_f16):
+    with quantised(smollm2_f16, "Q4_K_M") as path:
+        yield path
 
 
 @pytest.mark.parametrize(
@@ -34,8 +42,8 @@ def q4_k_m(smollm2_f16):
     [
         ("decode-float", "matvec_float", 16),
         ("decode-int8", "matvec_int8", 128),
-        ("prefill-float", "matvec_float", 32),
-        ("prefill-int8", "matvec_int8", 128),
+        slow("prefill-float", "matvec_float", 32),
+        slow("prefill-int8", "matvec_int8", 128),
     ],
 )
 def test_predictions_stay_close_to_fp32(q4_k_m, path, kernel, tokens):
@@ -46,6 +54,13 @@ def test_cooperative_matrices_stay_close_to_fp32(q4_k_m):
     if not choose_device(list_devices(), "auto").tile:
         pytest.skip("the device has no cooperative matrices; see `make test-tiles`")
     check_divergence(q4_k_m, "prefill-tiles", "matmul_tiles", 64)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mix", ["Q2_K", "Q5_K_M", "IQ4_XS"])
+def test_other_mixes_from_llama_quantize(smollm2_f16, mix):
+    with quantised(smollm2_f16, mix) as path:
+        check_divergence(path, "decode-float", "matvec_float", 8)
 
 
 def check_divergence(model, path, kernel, tokens):

@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 
 from lahar.worker.gpu.backend import open_gpu
@@ -7,7 +9,11 @@ from support.gpu import narrowed
 
 @pytest.fixture(scope="session")
 def _open_gpu(_private_cache):
-    with open_gpu(lambda devices: choose_device(devices, "auto")) as gpu:
+    """These kernels do little work, so lavapipe is told not to spend time optimising them."""
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("GALLIVM_PERF", "nopt")
+            gpu = stack.enter_context(open_gpu(lambda devices: choose_device(devices, "auto")))
         yield gpu
 
 

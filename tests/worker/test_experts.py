@@ -2,9 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
-from transformers import Qwen2MoeConfig
-from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeSparseMoeBlock
 
 from lahar.worker import executor
 from support.gpu import (
@@ -15,12 +12,15 @@ from support.gpu import (
     assert_close,
     compare,
     compare_variants,
+    diagonal,
     groups_of,
     narrowed,
     run_steps,
+    slow,
 )
 
 EXPERTS, ROUTES = 6, 3
+MATVECS = {"float_gpu": (["f16", "bf16"], 264), "int8_gpu": (["q4_0", "q8_0"], 736)}
 
 
 def gate(graph, tokens, types, rows, columns, over="chosen"):
@@ -69,6 +69,10 @@ def kernels_of(job):
 
 @pytest.mark.parametrize("over", ["chosen", "all"])
 def test_a_block_gives_what_transformers_does(float_gpu, over):
+    # These take seconds to import, which test_subgroups.py's processes would pay too.
+    import torch
+    from transformers.models.qwen2_moe import Qwen2MoeConfig, modeling_qwen2_moe
+
     graph, width, ffn = RandomGraph(), 24, 20
     inputs = gate(graph, 9, ["f32"], ffn, width, over)
     down = graph.matrix("down.w", "f32", width, ffn, experts=EXPERTS)
@@ -79,7 +83,7 @@ def test_a_block_gives_what_transformers_does(float_gpu, over):
     sizes = {"hidden_size": width, "moe_intermediate_size": ffn, "num_experts": EXPERTS}
     config = Qwen2MoeConfig(**sizes, num_experts_per_tok=ROUTES, norm_topk_prob=over == "chosen")
     config._experts_implementation = "eager"
-    block = Qwen2MoeSparseMoeBlock(config).requires_grad_(False)
+    block = modeling_qwen2_moe.Qwen2MoeSparseMoeBlock(config).requires_grad_(False)
     router, gates, ups, downs = (
         torch.tensor(graph.values_of(graph.buffers[f"{name}.w"]))
         for name in ("router", "gate", "up", "down")
@@ -110,19 +114,27 @@ def test_the_highest_logits_win_and_ties_go_to_the_lower_number(gpu, width, coun
 
 
 def test_decoding_takes_three_dispatches(int8_gpu):
-    graph, steps = both(1, ["q4_k"], 37, 256)
+    types, columns = MATVECS["int8_gpu"]
+    graph, steps = both(1, types, 37, columns, over="all")
     (job,) = compare(int8_gpu, graph, steps, F32)
     assert groups_of(graph, job) == [["norm", "router"], ["routes", "hidden"], ["down", "y"]]
     assert len(job.dispatches) == 3
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 13])
+@pytest.mark.parametrize(("device", "tokens"), [("float_gpu", 1), ("int8_gpu", 3)])
+def test_matvec(request, device, tokens):
+    types, columns = MATVECS[device]
+    graph, steps = both(tokens, types, 37, columns, over="all")
+    compare(request.getfixturevalue(device), graph, steps, F32)
+
+
+# The other variants are those of a single matrix.
 @pytest.mark.parametrize(
-    ("device", "types", "columns"),
-    [("float_gpu", ["f16", "bf16"], 264), ("int8_gpu", ["q4_k", "q6_k"], 768)],
-    ids=["float", "int8"],
+    ("device", "tokens"),
+    [("int8_gpu", 1), slow("float_gpu", 1), *(slow(d, n) for d in MATVECS for n in (3, 13))],
 )
-def test_matvec_variants(request, device, types, columns, tokens):
+def test_matvec_variants(request, device, tokens):
+    types, columns = MATVECS[device]
     graph, steps = both(tokens, types, 37, columns, over="all")
     (job,) = compare_variants(request.getfixturevalue(device), graph, steps, F32)
     assert ("moe_seat" in kernels_of(job)) == (tokens > 2)
@@ -134,7 +146,7 @@ def test_odd_rows_and_quantised_ones_in_f32(float_gpu, type, columns):
     compare(float_gpu, graph, steps, F32)
 
 
-@pytest.mark.parametrize(("type", "tokens"), [("f16", 13), ("q5_0", 70)])
+@pytest.mark.parametrize(("type", "tokens"), [slow("f16", 13), ("q5_0", 70)])
 def test_tile_variants(tile_gpu, type, tokens):
     graph, steps = both(tokens, [type], 11 * tile_gpu.device.info.tile, 256)
     (job,) = compare_variants(tile_gpu, graph, steps, F16)
@@ -158,8 +170,7 @@ def test_each_type(gpu, type, tokens):
     compare(narrowed(gpu, int8_dot=True), graph, steps, 2 * F16)
 
 
-@pytest.mark.parametrize("tokens", [1, 5])
-@pytest.mark.parametrize("types", [["q8_0"], ["f16", "q8_0"]], ids=str)
+@pytest.mark.parametrize(("types", "tokens"), diagonal([["q8_0"], ["f16", "q8_0"]], [3, 1]))
 def test_stacks_past_the_binding_limit_are_sliced(float_gpu, monkeypatch, types, tokens):
     # Pieces that end within an expert, and within a slice.
     monkeypatch.setattr(executor, "PIECE_BYTES", 1000)

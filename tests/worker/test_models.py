@@ -77,6 +77,7 @@ def test_prefill_and_decode_mix_over_scattered_pages(gpu, model):
     assert jobs[0].values["next_token"].shape == (0,)
 
 
+@pytest.mark.slow
 def test_a_quantised_model(gpu, tmp_path):
     model = Model(tiny_gguf(tmp_path / "model.gguf"))
     steps = [([run_of(2, sampled=1)], ids(5, 400)), ([run_of(1, 2, sampled=1)], ids(77))]

@@ -12,10 +12,12 @@ from support.gpu import (
     assert_close,
     compare,
     compare_variants,
+    diagonal,
     groups_of,
     narrowed,
     run_of,
     run_steps,
+    slow,
 )
 
 QUANTISED = [type for type in MATRIX_TYPES if type.is_quantised]
@@ -82,8 +84,7 @@ def test_each_type_in_f32(float_gpu, type):
     check_against_gguf(float_gpu, type, 37, 5 * max(8, type.block_elements), 2, F32)
 
 
-@pytest.mark.parametrize("type", QUANTISED)
-@pytest.mark.parametrize("tokens", [1, 2])
+@pytest.mark.parametrize(("type", "tokens"), diagonal(QUANTISED, [1, 2]))
 def test_each_type_in_int8(int8_gpu, type, tokens):
     check_against_gguf(int8_gpu, type, 37, 5 * type.block_elements, tokens, F32)
 
@@ -108,13 +109,20 @@ def test_f32_variants(float_gpu, epilogue, tokens):
     check_variants(float_gpu, epilogue, types, 77, 2056, tokens, F32, norm=norm, style="pairs")
 
 
-@pytest.mark.parametrize(("epilogue", "tokens"), [("plain", 3), ("gated", 1), ("qkv", 1)])
+@pytest.mark.parametrize(("epilogue", "tokens"), [slow("plain", 3), ("gated", 1), slow("qkv", 1)])
 def test_f32_variants_on_quantised_matrices(float_gpu, epilogue, tokens):
     check_variants(float_gpu, epilogue, ["q5_0", "q8_0"], 77, 1056, tokens, F32, norm=True)
 
 
-@pytest.mark.parametrize("tokens", [1, 2])
-@pytest.mark.parametrize("epilogue", EPILOGUES)
+@pytest.mark.parametrize(
+    ("epilogue", "tokens"),
+    [
+        ("gated", 1),
+        ("residual", 2),
+        *(slow(epilogue, 1) for epilogue in EPILOGUES if epilogue != "gated"),
+        *(slow(epilogue, 2) for epilogue in EPILOGUES if epilogue != "residual"),
+    ],
+)
 def test_int8_variants(int8_gpu, epilogue, tokens):
     # With one compute unit, each workgroup goes round several times.
     gpu, norm = narrowed(int8_gpu, compute_units=1), epilogue != "residual"
@@ -132,21 +140,17 @@ def test_variants_in_large_workgroups(wide_gpu, int8_dot):
 @pytest.mark.parametrize("device", ["float_gpu", "int8_gpu"])
 def test_variants_for_many_tokens_without_tiles(request, device):
     type = "q4_0" if device == "int8_gpu" else "f16"
-    check_variants(request.getfixturevalue(device), "residual", [type], 35, 96, 21, F32)
+    check_variants(request.getfixturevalue(device), "residual", [type], 35, 96, 37, F32)
 
 
-@pytest.mark.parametrize("tokens", [13, 29, 50, 130])
-@pytest.mark.parametrize(
-    ("epilogue", "types", "compute_units"),
-    [
-        ("plain", ["f16"], 1),
-        ("residual", ["q4_0"], 128),
-        ("gated", ["bf16", "f16"], 128),
-        ("qkv", ["q4_k", "q8_0", "q6_k"], 1),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_tile_variants(tile_gpu, epilogue, types, compute_units, tokens):
+@pytest.mark.parametrize(("epilogue", "tokens"), diagonal(EPILOGUES, [130, 50, 29, 13]))
+def test_tile_variants(tile_gpu, epilogue, tokens):
+    types, compute_units = {
+        "plain": (["f16"], 1),
+        "residual": (["q4_0"], 128),
+        "gated": (["bf16", "f16"], 128),
+        "qkv": (["q4_k", "q8_0", "q6_k"], 1),
+    }[epilogue]
     gpu, rows = narrowed(tile_gpu, compute_units=compute_units), 11 * tile_gpu.device.info.tile
     check_variants(gpu, epilogue, types, rows, 1280, tokens, F16, norm=epilogue != "residual")
 
