@@ -15,6 +15,7 @@ from support.gpu import (
     narrowed,
     run_of,
     run_steps,
+    slow,
 )
 
 
@@ -31,7 +32,7 @@ def test_numpy_attention_is_the_textbook_formula(params):
     assert_close(actual, textbook(q, k, v, **params), F32)
 
 
-@pytest.mark.parametrize("heads", [(8, 1, 1), (24, 6, 2), (128, 4, 1)], ids=str)
+@pytest.mark.parametrize("heads", [(8, 1, 1), (24, 6, 2), slow((128, 4, 1))], ids=str)
 def test_variants_for_lone_tokens(float_gpu, heads):
     graph = Attention(*heads)
     filling = graph.step(run_of(300, 0, A), run_of(63, 0, B))
@@ -56,7 +57,7 @@ def test_many_splits_of_a_deep_sequence(float_gpu):
     compare(float_gpu, graph, [*steps, graph.step(run_of(1, 1536))], F32, limits=limits)
 
 
-@pytest.mark.parametrize("tiles", [1, 3, 8])
+@pytest.mark.parametrize("tiles", [slow(1), 3, slow(8)])
 def test_variants_for_runs_in_tiles(tile_gpu, tiles):
     graph = Attention(tiles * tile_gpu.device.info.tile, 4, 2)
     jobs = compare_variants(tile_gpu, graph, graph.mixed_steps(), F16)
@@ -151,8 +152,7 @@ def test_reading_the_cache(gpu, on_gpu, shape):
         assert_close(job.values["y"], np.array(rows), 0)
 
 
-@pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("tokens", [3, 17])
+@pytest.mark.parametrize(("fused", "tokens"), [(False, 3), (True, 3), slow(False, 17), (True, 17)])
 def test_padding_writes_no_kv(gpu, fused, tokens):
     graph = RandomGraph()
     x, frequencies = graph.input("x", ("tokens", 32)), graph.frequencies("frequencies", 16)

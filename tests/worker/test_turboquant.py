@@ -78,13 +78,12 @@ def test_the_squared_error_of_unit_vectors(gpu, on_gpu, head_dim, bits, expected
     ("device", "head_dim", "bits"),
     [
         ("float_gpu", 24, 3),
-        ("float_gpu", 64, 4),
-        ("tile_gpu", 16, 3),
+        ("tile_gpu", 16, 4),
+        pytest.param("tile_gpu", 16, 3, marks=slow),
         *(
             pytest.param(*case, marks=slow)
-            for case in product(TOLERANCES, (8, 80, 96, 128, 256), (3, 4))
+            for case in product(TOLERANCES, (8, 64, 80, 96, 128, 256), (3, 4))
         ),
-        pytest.param("tile_gpu", 64, 4, marks=slow),
     ],
 )
 def test_kernels_agree_with_numpy(request, device, head_dim, bits):
