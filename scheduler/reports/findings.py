@@ -13,7 +13,7 @@ from lahar.scheduler.reports.costs import mean_extents
 from lahar.scheduler.reports.measured import DispatchTime, Finding, Gaps, PhaseTime
 from lahar.scheduler.reports.measurements import Measurements, PhaseTotals
 from lahar.scheduler.reports.tracing import Part
-from lahar.scheduler.reports.units import counted, duration, figure, listed, size
+from lahar.scheduler.reports.units import duration, figure, listed, percent, size
 
 MAX_FINDINGS = 8
 
@@ -31,8 +31,8 @@ _KERNEL_ADVICE = {
     BottleneckKind.COMPUTE: "It is bound by arithmetic, so only a faster kernel or device helps.",
     BottleneckKind.LAUNCH_LATENCY: "It is so short that starting it outweighs running it. More "
     "tokens a step would share that cost.",
-    BottleneckKind.OCCUPANCY: "It launches too few workgroups to fill the device. More tokens a "
-    "step would fill it.",
+    BottleneckKind.OCCUPANCY: "Its workgroups are too few for the device. More tokens a step "
+    "would fill it.",
     BottleneckKind.UNKNOWN: "Neither memory nor arithmetic limits it, so it waits on latency. More "
     "tokens a step would hide that.",
 }
@@ -44,7 +44,7 @@ _OVERHEADS = {
     ),
     "queue": (
         "Ready steps wait {1} for {0}",
-        "Its process is busy with other steps, or is short of CPU time.",
+        "A worker's process is busy with other steps, or is short of CPU time.",
     ),
     "scheduler": (
         "The scheduler takes {1}",
@@ -244,12 +244,14 @@ class _Phase:
         return work
 
     def _kernels(self) -> Iterator[_Claim]:
-        """No kernel reaches a ceiling, so each is held against the best on its own worker."""
+        """No kernel reaches a ceiling, so each is held against the best on its kind of device."""
+        devices = {stage.worker: stage.device for stage in self._stages}
         groups: dict[str, dict[str, list[DispatchTime]]] = defaultdict(lambda: defaultdict(list))
         for row in self.phase.dispatches:
             if row.domain is ExecDomain.GPU_COMPUTE and row.mean_ns and row.p50_ns:
-                groups[row.worker][row.kernel].append(row)
-        for worker, kernels in groups.items():
+                groups[devices.get(row.worker, row.worker)][row.kernel].append(row)
+        for kernels in groups.values():
+            workers = sorted({row.worker for rows in kernels.values() for row in rows})
             times = {name: sum(map(_typical_ns, rows)) for name, rows in kernels.items()}
             total_ns = sum(times.values())
             used = {
@@ -258,17 +260,18 @@ class _Phase:
                 if times[name] >= _MAJOR_KERNEL_SHARE * total_ns and all(map(_ceiling_pct, rows))
             }
             best_pct = min(100, max(used.values(), default=0))
+            where = f" on {listed(workers)}" if len(groups) > 1 else ""
             for name, pct in used.items():
-                ns = self._on_path(worker, "gpu") * times[name] / total_ns
+                ns = sum(self._on_path(x, "gpu") for x in workers) * times[name] / total_ns
                 largest = max(kernels[name], key=_typical_ns)
                 yield _Claim(
                     "kernel",
-                    worker,
+                    largest.worker,
                     ns * (1 - pct / best_pct),
-                    f"{name} on {worker} reaches {figure(pct)}% of its ceiling, where the best "
-                    f"kernel reaches {figure(best_pct)}%",
-                    f"It takes {duration(ns)} in {counted(len(kernels[name]), 'dispatch')}, "
-                    f"such as {listed(largest.nodes)}. {_KERNEL_ADVICE[largest.bottleneck]}",
+                    f"{name}{where} reaches {percent(pct)} of its ceiling, where the best kernel "
+                    f"reaches {percent(best_pct)}",
+                    f"It takes {duration(ns)}, at nodes such as {listed(largest.nodes)}. "
+                    f"{_KERNEL_ADVICE[largest.bottleneck]}",
                 )
 
     def _idling(self, workers: Iterable[str]) -> Iterator[_Claim]:
@@ -292,11 +295,14 @@ class _Phase:
         yield from self._idling(
             x.worker for x in self.phase.workers if x.worker not in has_host_nodes
         )
-        for part in self.gaps.parts:
-            if part.kind in _OVERHEADS and part.worker not in has_host_nodes:
-                (title, advice), ns = _OVERHEADS[part.kind], part.ns_per_gap
-                title = title.format(part.worker, duration(ns))
-                yield _Claim(part.kind, part.worker, ns, title, advice)
+        for kind, (title, advice) in _OVERHEADS.items():
+            parts = [
+                x for x in self.gaps.parts if x.kind == kind and x.worker not in has_host_nodes
+            ]
+            if parts := sorted(parts, key=lambda part: -part.ns_per_gap):
+                ns = sum(part.ns_per_gap for part in parts)
+                names = listed([part.worker or "" for part in parts if part.ns_per_gap > 0])
+                yield _Claim(kind, parts[0].worker, ns, title.format(names, duration(ns)), advice)
         ns = self.gaps.unexplained_ns_per_gap
         yield _Claim(
             "unexplained",

@@ -36,7 +36,7 @@ def analyze_as_run(graph: Graph, measurements: Measurements) -> GraphAnalysis:
     as_run = graph.copy()
     for node, launch in _launches(measurements).items():
         as_run.set_workgroups(node, *launch.workgroups)
-        as_run.set_threads_per_workgroup(node, max(1, launch.threads_per_workgroup))
+        as_run.set_threads_per_workgroup(node, min(max(1, launch.threads_per_workgroup), 2**31 - 1))
     stages = _stages(measurements)
     if stages:
         as_run.set_hardware_context(stages[0].hardware)

@@ -34,7 +34,7 @@ def dispatch_slices(kept: Kept) -> Iterator[tuple[Span, DispatchInfo, int, int]]
     for stage in kept.traced.step.stages:
         if not (recording := kept.recordings.get(stage.stage)):
             continue
-        timed = list(zip(recording.dispatches, stage.dispatch_ns, strict=True))
+        timed = list(zip(recording.dispatches, stage.dispatch_ns, strict=False))
         for kind, on_host in (("gpu", False), ("host", True)):
             left = deque(x for x in timed if (x[0].domain is ExecDomain.CPU_HOST) == on_host)
             for span in kept.traced.spans:

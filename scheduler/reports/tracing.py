@@ -95,7 +95,7 @@ class Tracer:
     def _forget(self) -> None:
         self._steps: deque[StepTimed] = deque(maxlen=_REMEMBERED)
         self._finished: dict[tuple[int, int], _Mark] = {}
-        self._launched: dict[int, _Mark] = {}
+        self._launched: dict[tuple[int, str], _Mark] = {}
         self._freed: dict[Clock, deque[_Mark]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
         self._runs: dict[Clock, deque[tuple[GpuRun, _Mark]]] = defaultdict(lambda: deque(maxlen=8))
         self._retired: deque[tuple[_Mark, int]] = deque(maxlen=_REMEMBERED)
@@ -171,7 +171,7 @@ class Tracer:
         needs = [self._carry(issued, clock, span.received_ns)]
         if awaited and (sent := self._finished.get((awaited.step, awaited.stage))):
             needs.append(self._carry(sent, clock, awaited.arrived_ns))
-        if launched := self._launched.get(span.stage):
+        if launched := self._launched.get((span.stage, span.worker)):
             needs.append(launched)
         started = self._then(_latest(needs) or needs[0], "queue", span.started_ns)
         if span.gpu_runs or (span.gpu_ns is None and span.stage in self._on_cpu):
@@ -181,7 +181,7 @@ class Tracer:
         self._finished[step.step, span.stage] = finished
         self._finished.pop((step.step - _REMEMBERED, span.stage), None)
         reported = self._then(finished, "worker", span.reported_ns or span.finished_ns)
-        self._freed[clock].extend((self._launched[span.stage], reported))
+        self._freed[clock].extend((self._launched[span.stage, span.worker], reported))
         return reported
 
     def _work(self, span: StageSpan, mark: _Mark) -> _Mark:
@@ -198,10 +198,12 @@ class Tracer:
             mark = self._then(mark, "worker", end_ns)
             if run:
                 if ends_on_gpu and run is runs[-1]:
-                    self._launched[span.stage] = self._then(mark, "worker", span.submitted_ns)
+                    self._launched[span.stage, span.worker] = self._then(
+                        mark, "worker", span.submitted_ns
+                    )
                 mark = self._run_on_gpu(mark, run)
         if not ends_on_gpu:
-            self._launched[span.stage] = mark
+            self._launched[span.stage, span.worker] = mark
         return self._then(mark, "queue", span.finished_ns)
 
     def _run_on_gpu(self, submitted: _Mark, run: GpuRun) -> _Mark:
@@ -223,7 +225,7 @@ class Tracer:
         mark = self._then(mark, "host", mark.at_ns + span.host_ns)
         if not span.host_ns:
             mark = self._then(mark, "worker", span.submitted_ns)
-        self._launched[span.stage] = mark._replace(at_ns=span.submitted_ns)
+        self._launched[span.stage, span.worker] = mark._replace(at_ns=span.submitted_ns)
         ahead = self._finished.get((step.step - 1, span.stage))
         mark = ahead if ahead and ahead.at_ns > span.submitted_ns else mark
         gpu = Part("gpu", mark.clock)

@@ -10,6 +10,10 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def percent(pct: float) -> str:
+    return f"{pct:.0f}%" if pct >= 10 else f"{pct:.2g}%"
+
+
 def duration(ns: float) -> str:
     return "-" * (ns < 0) + _scaled(abs(ns), ("ns", "µs", "ms", "s"))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from lahar.protocol.graph import ExecDomain
 from lahar.scheduler.reports.measured import Gaps, Measured, PhaseTime
-from lahar.scheduler.reports.units import counted, duration, figure
+from lahar.scheduler.reports.units import counted, duration, figure, percent
 
 NO_FINDINGS = "No link, worker or kernel stands out."
 
@@ -38,7 +38,7 @@ def verdict(phase: PhaseTime) -> str | None:
     )
     return (
         f"GPU kernels are {share_pct:.0f}% of the critical path, and run at "
-        f"{used_pct / total_ns:.0f}% of the measured {ceiling}."
+        f"{percent(used_pct / total_ns)} of the measured {ceiling}."
     )
 
 
@@ -53,7 +53,7 @@ def accuracy(phase: PhaseTime) -> Iterator[str]:
         elif extra_ns <= 0:
             yield f"{sampled}, and took no longer for it."
         else:
-            yield f"{sampled}, which cost each {duration(extra_ns)}, or {share_pct:.2g}% in all."
+            yield f"{sampled}, for {duration(extra_ns)} more each, or {percent(share_pct)} in all."
 
 
 def caveats(measured: Measured) -> Iterator[str]:

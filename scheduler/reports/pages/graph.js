@@ -18,8 +18,9 @@ function graphSection(folds, marks) {
     const { title, node_count: count, nodes } = folds[at];
     const facts = [counted(count, "node"), amount(weight(at)), marks.folds[at].worker,
       nodes.length < count && `${nodes.length} drawn`];
+    const method = marks.is_measured && ". Fused nodes share their dispatch's time by their bytes";
     show(detail,
-      h("p", { class: "note" }, h("b", {}, `${capitalised(title)}: `), facts.filter(Boolean).join(", ")),
+      h("p", { class: "note" }, h("b", {}, `${capitalised(title)}: `), facts.filter(Boolean).join(", "), method),
       h("div", { class: "scroll" }, foldDrawing(nodes, marks)));
   };
   const bars = folds.map((fold, at) => {

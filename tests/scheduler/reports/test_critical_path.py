@@ -114,7 +114,21 @@ def test_a_planted_fault_is_the_top_finding(first, second, streams, kind, worker
 
 
 def test_a_healthy_cluster_has_no_findings():
-    assert Simulation([Worker("a"), Worker("b")], noise=0.1).measured().findings == ()
+    workers = [Worker("a", layers=8), Worker("b", layers=8)]
+    assert Simulation(workers, noise=0.1).measured().findings == ()
+
+
+def test_a_kernel_is_held_against_the_best_one():
+    simulation = Simulation([Worker("a", layers=2)])
+    recorded = simulation.events[1]
+    first, second = recorded.dispatches
+    vars(recorded)["dispatches"] = first, second.model_copy(update={"kernel": "laggard"})
+    for step in simulation.events[2::4]:
+        vars(step.stages[0])["dispatch_ns"] = 500 * US, 2000 * US
+    (finding,) = simulation.measured().findings
+    assert finding.title == "laggard reaches 21% of its ceiling, where the best kernel reaches 84%"
+    # It is four fifths of the time, and three quarters of that would go.
+    assert finding.share_pct == pytest.approx(60, abs=0.1)
 
 
 def test_a_faster_device_may_hold_more_layers():

@@ -8,8 +8,11 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from lahar.scheduler.reports import TimingLog, read_run, write_reports
+from lahar.scheduler.reports.runs import begin_folder
 from support.commands import complaint, lahar, output
 from support.timings import US, Simulation, Worker
 
@@ -100,6 +103,34 @@ def test_what_is_not_a_run_is_refused(content, words):
     if content is not None:
         Path("run/timing.jsonl").write_text(content)
     assert words in complaint(lahar("report", "run"))
+
+
+def places_in(value):
+    if isinstance(value, dict | list):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places_in(value[key])
+
+
+@settings(suppress_health_check=list(HealthCheck))
+@given(st.randoms(use_true_random=True))
+def test_a_log_with_any_values_gets_reports_or_a_refusal(random):
+    simulation = Simulation([Worker("a", layers=1), Worker("b", layers=2, host_ns=US)], steps=7)
+    lines = [event.model_dump(mode="json") | {"version": 1} for event in simulation.events]
+    for holder, key in random.sample(list(places_in(lines)), random.choice([3, 30, 200])):
+        if isinstance(holder[key], int) and key not in ("version", "program"):
+            holder[key] = random.choice([0, 1, 2, 2**63 - 1, holder[key] // 2])
+        elif key in ("stages", "gpu_runs", "returned_ns", "dispatch_ns", "batches", "nodes"):
+            holder[key] = holder[key][1:]
+        elif key in ("worker", "device"):
+            holder[key] = random.choice(["a", "cpu", ""])
+    begin_folder(Path("run"), simulation.graph)
+    Path("run/timing.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    result = lahar("report", "run")
+    if result.returncode:
+        assert "which no graph can have" in complaint(result)
+    else:
+        json.loads(Path("run/report.json").read_text(), parse_constant=pytest.fail)
 
 
 def changes(after, before):

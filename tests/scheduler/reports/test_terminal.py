@@ -41,7 +41,7 @@ def test_the_summary_says_where_the_time_went():
     ]
     text = " ".join(shown)
     assert "Spans explain 44 of 44 gaps to within 5%." in text
-    assert "11 of 44 steps timed each dispatch, which cost each 16 µs" in text
+    assert "11 of 44 steps timed each dispatch, for 16 µs more each" in text
     assert "Findings 1. The link from a to b takes" in text
 
 
