@@ -74,6 +74,10 @@ def _figures(phase: PhaseTime, clock_doubt_ns: int) -> Iterator[tuple[tuple[_Tab
     if gaps := phase.gaps:
         yield ("gap", "whole gap"), _Figure(gaps.mean_ns, gaps.error_ns)
         yield ("part", "unexplained"), _Figure(gaps.unexplained_ns_per_gap)
+        # What a clock's error adds to one wire it takes from the next, so their sum is free of it.
+        wires = [part for part in gaps.parts if part.kind == "wire"]
+        total_ns, error_ns = sum(x.ns_per_gap for x in wires), sum(x.error_ns for x in wires)
+        yield ("part", "all wires"), _Figure(total_ns, error_ns)
         for part in gaps.parts:
             doubt_ns = clock_doubt_ns if part.kind == "wire" else 0
             yield ("part", part.label), _Figure(part.ns_per_gap, part.error_ns, doubt_ns)

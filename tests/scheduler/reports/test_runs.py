@@ -146,7 +146,9 @@ def test_a_comparison_names_what_changed_and_no_noise():
     assert changes("slow", "base") == dict.fromkeys(
         ["whole gap", "GPU kernels b", "matmul"], "slower"
     )
-    assert changes("base", "far") == dict.fromkeys(["whole gap", "wire a → b"], "faster")
+    assert changes("base", "far") == dict.fromkeys(
+        ["whole gap", "all wires", "wire a → b"], "faster"
+    )
     assert set(changes(saved("short", steps=6), "far").values()) == {"too_few_samples"}
     lines = output(lahar("report", "slow", "--against=base")).splitlines()
     assert [(line.split()[0], line.split()[-1]) for line in lines[1:3]] == [
