@@ -82,7 +82,7 @@ def test_a_scheduler_serves_whenever_it_has_its_workers(tmp_path, folder):
         stream, plain = server.complete(stream=True, **long), pool.submit(server.complete, **long)
         eventually(lambda: server.sequences() == 2)
         first.kill()
-        eventually(lambda: [worker["layers"] for worker in server.status()["workers"]] == [[0, 2]])
+        eventually(lambda: [worker["layers"] for worker in server.status()["workers"]] == [[0, 1]])
         assert server.wait_until_healthy().complete(temperature=0).choices == expected
         assert server.sequences() == 2
         last.kill()
