@@ -15,7 +15,7 @@ from lahar.protocol.measures import Speeds
 from lahar.protocol.paths import read_cached, write_cached
 from lahar.protocol.steps import Limits, Run
 from lahar.worker.executor import Executor
-from lahar.worker.host.machine import free_host_bytes
+from lahar.worker.host.machine import free_host_bytes, last_cache_bytes
 from lahar.worker.jobs import Job
 
 if TYPE_CHECKING:
@@ -24,11 +24,16 @@ if TYPE_CHECKING:
 _LAYERS, _HEAD_DIM, _DEPTH, _PREFILL = 4, 64, 64, 64
 _WIDTHS = (4096, 2048, 1024, 512)
 _BYTES_PER_SQUARED_WIDTH = 8 * _LAYERS
+# Of one layer, in f32.
+_HOST_BYTES_PER_SQUARED_WIDTH = 52
+_CACHES_OUTGROWN = 8
 # At the read probe's rate, a step of the larger graph takes no longer.
 _LONGEST_STEP_NS = 5e6
 _FEWEST_STEPS = 3
 # An idle GPU is slow to raise its clocks.
-_GPU_SECONDS, _HOST_SECONDS = 1.5, 0.25
+_GPU_SECONDS = 1.5
+_HOST_SECONDS = 0.5
+"""For each layer."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ async def calibrate(gpu: "Gpu | None", max_memory: int | None) -> Speeds | None:
             handover_ns=only.handover_ns,
         )
     else:
-        layers = _LAYERS if gpu else 1
+        layers = _LAYERS if gpu else _host_layers(widths[0], room)
         large = await _time(gpu, widths[0], layers)
         speeds = _fitted(large, await _time(gpu, widths[1], layers, with_prefill=True), gpu)
     write_cached(cache_name, speeds.model_dump_json().encode())
@@ -85,11 +90,16 @@ def _fitted(large: _Timing, small: _Timing, gpu: "Gpu | None") -> Speeds:
 def _widths(gpu: "Gpu | None", room: int) -> tuple[int, int] | None:
     """The larger graph should be well past the caches."""
     if not gpu:
-        # The host widens weights to f32, in one layer.
-        fitting = (w for w in _WIDTHS if 16 * 4 * w * w <= room / 8)
+        most = min(room / 8, _CACHES_OUTGROWN * last_cache_bytes())
+        fitting = (w for w in _WIDTHS if _HOST_BYTES_PER_SQUARED_WIDTH * w * w <= most)
         return next(((width, max(256, width // 4)) for width in fitting), None)
     most = min(room / 2, max(gpu.bandwidth_gbps * _LONGEST_STEP_NS, 2**24))
     return next(((w, w // 2) for w in _WIDTHS if _BYTES_PER_SQUARED_WIDTH * w * w <= most), None)
+
+
+def _host_layers(width: int, room: int) -> int:
+    wanted = min(room / 8, _CACHES_OUTGROWN * last_cache_bytes())
+    return max(1, round(wanted / (_HOST_BYTES_PER_SQUARED_WIDTH * width * width)))
 
 
 def _device_key(gpu: "Gpu | None") -> str:
@@ -103,7 +113,7 @@ def _device_key(gpu: "Gpu | None") -> str:
 
 async def _time(gpu: "Gpu | None", width: int, layers: int, with_prefill: bool = False) -> _Timing:
     graph = _layers(width, TensorType.Q4_K if gpu else TensorType.F32, layers)
-    seconds = _GPU_SECONDS if gpu and gpu.device.info.kind != "software" else _HOST_SECONDS
+    seconds = _GPU_SECONDS if gpu and gpu.device.info.kind != "software" else _HOST_SECONDS * layers
     limits = Limits(context=2 * _DEPTH, kv_pages=2, step_tokens=_PREFILL, step_rows=1)
     with Executor(gpu, graph.nodes, graph.buffers, limits) as executor:
         await trio.to_thread.run_sync(_fill, executor)
@@ -142,8 +152,8 @@ async def _step_ns(
         wall_ns = time.monotonic_ns() - started_ns
         times.append((job.gpu_ns or job.host_ns or wall_ns, wall_ns))
         deadline = min(deadline, time.monotonic() + seconds)
-    # The first step compiles. Other programs only ever add time.
-    device_ns, whole_ns = np.quantile(times[1:], 0.1, axis=0)
+    # The first steps compile, and find the clocks low.
+    device_ns, whole_ns = np.median(times[len(times) // 2 :], axis=0)
     return float(device_ns), float(whole_ns)
 
 

@@ -12,6 +12,7 @@ from lahar.protocol.keys import KEY_FILE_VARIABLE, KEY_VARIABLE, Key
 from lahar.protocol.logs import Logger
 from lahar.protocol.values import Count, Frozen
 from lahar.worker.config import WorkerConfig
+from lahar.worker.host.machine import blas_threads
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0
 
@@ -62,10 +63,8 @@ class Child:
         return (said.decode(errors="replace").strip() or exited) if status else None
 
     def _start(self) -> subprocess.Popen[bytes]:
-        # Idle BLAS threads spin, so workers that each claim every core slow one another.
-        threads = max(1, (os.cpu_count() or 1) // self._launch.siblings)
         environment = {
-            "OPENBLAS_NUM_THREADS": str(threads),
+            "OPENBLAS_NUM_THREADS": str(blas_threads(self._launch.siblings)),
             **os.environ,
             KEY_VARIABLE: self._key.text if self._key else "",
             KEY_FILE_VARIABLE: "",

@@ -23,7 +23,7 @@ _STRAGGLERS_S = 0.2
 _MEASURING_S = 3.0
 _ROUND_TRIPS = 8
 _FIRST_BYTES, _MOST_BYTES, _MOST_LOCAL_BYTES = 2**16, 2**24, 2**20
-_LONG_ENOUGH_NS = 20_000_000
+_LONG_ENOUGH_NS, _SLOW_NS = 20_000_000, 200_000_000
 # Addresses are compared by their time for a message of this size.
 _TYPICAL_BYTES = 2**18
 
@@ -91,6 +91,8 @@ async def _measure(address: str, connection: Connection) -> LinkSpeed | None:
         empty_ns = median_low([await round_trip_ns() for _ in range(_ROUND_TRIPS)])
         while size <= (_MOST_LOCAL_BYTES if is_local(address) else _MOST_BYTES):
             whole_ns = await round_trip_ns(size)
+            if whole_ns < _SLOW_NS:
+                whole_ns = min(whole_ns, await round_trip_ns(size))
             sending_ns = max(whole_ns - empty_ns, whole_ns // 16)
             speed = LinkSpeed(address=address, latency_ns=empty_ns / 2, gbps=size / sending_ns)
             if sending_ns > _LONG_ENOUGH_NS:

@@ -1,9 +1,13 @@
 """A worker's whole life: opens its device, checks it, measures it, and serves."""
 
+import os
+
 import trio
+from threadpoolctl import threadpool_limits
 
 from lahar.worker.calibration import calibrate
 from lahar.worker.devices import SOFTWARE_ONLY, open_device
+from lahar.worker.host.machine import blas_threads
 from lahar.worker.selftest import self_test
 from lahar.worker.service import Identity, serve
 
@@ -16,5 +20,7 @@ def run_worker(identity: Identity, turn: int = 0, *, measures: bool = True) -> N
             log.warning(SOFTWARE_ONLY, device=gpu.device.info.name)
         if gpu:
             trio.run(self_test, gpu)
+        elif "OPENBLAS_NUM_THREADS" not in os.environ:
+            threadpool_limits(blas_threads())
         speeds = trio.run(calibrate, gpu, config.max_memory) if measures else None
         trio.run(serve, identity, gpu, speeds)

@@ -12,6 +12,7 @@ from lahar.protocol.graph import HardwareInfo
 from lahar.protocol.messages import DeviceReport
 
 _PROBE_BYTES = 32 * 2**20
+_ASSUMED_CACHE_BYTES = 64 * 2**20
 
 
 def free_host_bytes() -> int:
@@ -20,6 +21,19 @@ def free_host_bytes() -> int:
             if line.startswith("MemAvailable:"):
                 return int(line.split()[1]) * 1024
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def blas_threads(sharers: int = 1) -> int:
+    """Idle BLAS threads spin, so on every core they would delay one another and the sockets."""
+    cores = os.cpu_count() or 1
+    return max(1, (cores - cores // 8) // sharers)
+
+
+def last_cache_bytes() -> int:
+    with contextlib.suppress(OSError, ValueError):
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index3/size").read_text()
+        return int(size.strip().removesuffix("K")) * 1024
+    return _ASSUMED_CACHE_BYTES
 
 
 def machine_id() -> str:
