@@ -20,6 +20,7 @@ from lahar.protocol.messages import Message
 MAX_QUEUED_MESSAGES = 20_000
 DEFAULT_PATIENCE_S = 30.0
 
+_LONGEST_PATIENCE_S = 3600
 _MAX_UNREAD_MESSAGES = 32
 _RECONNECT_MS, _LONGEST_RECONNECT_MS = 20, 250
 _CONNECT_MS, _HANDSHAKE_MS = 3000, 10_000
@@ -64,6 +65,7 @@ class Socket:
         raw.reconnect_ivl, raw.reconnect_ivl_max = _RECONNECT_MS, _LONGEST_RECONNECT_MS
         raw.connect_timeout, raw.handshake_ivl = _CONNECT_MS, _HANDSHAKE_MS
         if key:
+            patience_s = min(patience_s, _LONGEST_PATIENCE_S)
             raw.tcp_maxrt = round(patience_s * 1000)
             raw.tcp_keepalive = 1
             raw.tcp_keepalive_idle = raw.tcp_keepalive_intvl = max(1, round(patience_s / 4))

@@ -240,7 +240,7 @@ class Scheduler:
         match message:
             case m.StageFailed():
                 name = epoch.placement.stages[message.stage].worker.name
-                self._placer.fail(program, f"worker {name!r} failed: {message.reason}")
+                self._placer.stage_failed(program, name, message.reason)
             case m.LinkBroken():
                 self._nursery.start_soon(self._link_broke, message)
             case _:
@@ -257,7 +257,7 @@ class Scheduler:
                     self.roster.doubt(stage.worker.name, placement.stages[route.stage].worker.name)
             reason = f"the link from worker {stage.worker.name!r} to {broken.address} broke"
             self._log.warning("a link broke", source=stage.worker.name, address=broken.address)
-            self._placer.interrupt(program, reason)
+            self._placer.interrupt(program, reason, self._config.recovery_timeout_s)
 
     def _check_progress(self, program: Program) -> None:
         """A GPU can hang while its worker's heart beats. The host can take any time for a step."""

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, ByteSize, Field
 
@@ -27,6 +27,21 @@ class WorkerConfig(Frozen):
     disable: frozenset[Literal["int8_dot", "cooperative_matrix"]] = frozenset()
     sample_every: Count = 64
     allow_custom_kernels: bool = False
+
+    def numbered(self, number: int) -> Self:
+        """For one of a machine's GPUs. It adds the number to the name, and to any fixed port."""
+
+        def shifted(address: str | None) -> str | None:
+            if address and (where := endpoint(address)):
+                return str(where._replace(port=where.port and where.port + number))
+            return address and f"{address}-{number}"
+
+        addresses = {"listen": shifted(self.listen), "advertise": shifted(self.advertise)}
+        return (
+            self.model_copy(update={"name": f"{self.name}-{number}", **addresses})
+            if number
+            else self
+        )
 
     @property
     def inbox(self) -> str:

@@ -5,6 +5,7 @@ Workers on one machine share the folder. A load reserves its room first, as spar
 
 import fcntl
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ import numpy as np
 
 from lahar.protocol.values import Array
 
+_OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{8})?")
 _BLOCK_BYTES = 4096
 _SPARE_DISK_BYTES = 2**30
 
@@ -98,10 +100,10 @@ class WeightCache:
                 draft.truncate(sizes[digest])
 
     def _files(self) -> dict[str, os.stat_result]:
-        files = {}
+        files: dict[str, os.stat_result] = {}
         for path in self._folder.iterdir():
             with suppress(FileNotFoundError):
-                files[path.name] = path.stat()
+                files |= {path.name: path.stat()} if _OURS.fullmatch(path.name) else {}
         return files
 
     def _draft_of(self, digest: str) -> Path:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from pydantic import ValidationError
 
 from lahar.protocol import messages as m
-from lahar.protocol.addresses import DEFAULT_ADDRESS
+from lahar.protocol.addresses import DEFAULT_ADDRESS, endpoint
 from lahar.protocol.client.arrays import (
     bitmask,
     input_arrays,
@@ -40,7 +40,9 @@ async def connect_async(
 
     `key` is the text from `lahar keygen`. By default it comes from LAHAR_KEY or LAHAR_KEY_FILE.
     """
-    found = find_key() if key is None else Key.parse(key)
+    found = None if key is None else Key.parse(key)
+    if endpoint(address):
+        found = found or find_key()
     async with open_link(address, found, timeout_s) as link:
         yield AsyncClient(link)
 

@@ -65,6 +65,8 @@ def place_chain(
                 else "every layer is pinned"
             )
         if (with_ns := search.best_with[number]) < math.inf:
+            if with_ns < 1.005 * chain.round_ns:
+                return "no plan with it is faster"
             rates = (figure((streams or 1) * 1e9 / ns) for ns in (with_ns, chain.round_ns))
             return "the best plan with it gives {} tokens a second, against {}".format(*rates)
         missing = fleet.missing_links(worker.name)

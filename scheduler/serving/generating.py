@@ -27,16 +27,14 @@ class Generator:
         self._context = limits.context
         self._streams: dict[tuple[bytes, int], Stream] = {}
 
-    def lengths(self) -> tuple[int, int]:
-        """The context that its streams need for their next tokens, and for their last."""
-        streams = self._streams.values()
-        reached = max((len(stream.tokens) + 1 for stream in streams), default=0)
-        return reached, max((stream.max_length for stream in streams), default=0)
+    def longest(self) -> int:
+        """The context in which all its streams could finish."""
+        return max((stream.max_length for stream in self._streams.values()), default=0)
 
     def restart(self, limits: Limits, lanes: int) -> list[tuple[bytes, m.Failed]]:
         """With an empty KV cache, which the streams' committed tokens fill again.
 
-        Returns the refusals for streams that came after the plan and are too long for it.
+        Returns the refusals for streams that are already too long for it.
         """
         self.batcher = Batcher(limits, lanes, self.batcher.status().preemptions)
         self._context, refusals = limits.context, []

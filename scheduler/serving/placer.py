@@ -3,6 +3,7 @@
 import itertools
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -28,7 +29,7 @@ MAX_SETBACKS = 5
 
 # A move empties the prefix cache and pauses the service, so it must gain this much.
 _WORTH_A_MOVE = 1.1
-_QUIET_S = 1.0
+_QUIET_S, _POLL_S = 1.0, 0.05
 
 
 @dataclass
@@ -56,18 +57,28 @@ class Placer:
             async with self._planning:
                 if load.served and self.programs.served:
                     raise LaharError("this scheduler already serves a model")
-                if site := await self._site(graph, demand_of(load)):
+                await self.roster.settled()
+                if site := await self._site(graph, demand_of(load), self._fleet()):
                     program = Program(next(self._ids), owner, load, graph, site, self.outlets)
                     self.programs.add(program)
                     self._say("loading", program, site.placement)
                     return
 
     def worker_lost(self, name: str, reason: str) -> None:
-        for program in self.programs:
-            if program.epoch and program.epoch.uses(name):
-                self.interrupt(program, reason)
+        for program in self._on(name):
+            self.interrupt(program, reason, self.config.recovery_timeout_s)
 
-    def interrupt(self, program: Program, reason: str) -> None:
+    def stage_failed(self, program: Program, name: str, reason: str) -> None:
+        """A client that chose nothing but the graph hears of it. A service tries other workers."""
+        reason = f"worker {name!r} failed: {reason}"
+        if not (program.is_served or program.is_moving):
+            self.fail(program, reason)
+            return
+        self.log.warning("a stage failed", program=program.id, reason=reason)
+        program.failed_on.append(self.roster.members[name])
+        self.interrupt(program, reason, 0)
+
+    def interrupt(self, program: Program, reason: str, patience_s: float) -> None:
         program.setbacks += not (program.is_running and program.is_idle)
         if not program.can_move:
             self.fail(program, f"{reason}, and with it the state of the stepped sequence")
@@ -75,30 +86,38 @@ class Placer:
             self.fail(program, f"{reason}; that makes {program.setbacks} losses with no progress")
         else:
             program.interrupt(reason)
-            self.nursery.start_soon(self._recover, program, reason)
+            self.nursery.start_soon(self._recover, program, reason, patience_s)
 
     def fail(self, program: Program, reason: str) -> None:
         self.log.info("a program failed", program=program.id, reason=reason)
         self.programs.unload(program, reason)
 
     async def drain(self, name: str) -> None:
-        """If a program cannot leave the worker, the worker stays."""
-        async with self._planning:
-            if not (worker := self.roster.members.named(name)):
-                known = ", ".join(member.name for member in self.roster.members) or "none"
-                raise LaharError(f"no worker is named {name!r}; there are: {known}")
-            self._draining.add(name)
-            try:
-                while holding := [p for p in self.programs if p.epoch and p.epoch.uses(name)]:
-                    await self._move(holding[0], f"worker {name!r} is drained")
-            except LaharError as error:
-                raise LaharError(f"cannot drain worker {name!r}: without it, {error}") from None
-            finally:
-                self._draining.discard(name)
-            if worker in self.roster.members:
-                self.log.info("worker drained", name=name)
-                self.outlets.send(worker.peer, m.Dismiss())
-                self.roster.remove(worker)
+        """The worker stays until its programs run elsewhere, and for good if they cannot."""
+        if not (worker := self.roster.members.named(name)) or name in self._draining:
+            known = ", ".join(member.name for member in self.roster.members) or "none"
+            raise LaharError(
+                f"worker {name!r} is being drained already"
+                if worker
+                else f"no worker is named {name!r}; there are: {known}"
+            )
+        self._draining.add(name)
+        try:
+            while True:
+                async with self._planning:
+                    if not (holding := self._on(name)):
+                        break
+                    await self._move(program := holding[0], f"worker {name!r} is drained")
+                while program in self.programs and not program.is_running:  # noqa: ASYNC110
+                    await trio.sleep(_POLL_S)
+        except LaharError as error:
+            raise LaharError(f"cannot drain worker {name!r}: without it, {error}") from None
+        finally:
+            self._draining.discard(name)
+        if worker in self.roster.members:
+            self.log.info("worker drained", name=name)
+            self.outlets.send(worker.peer, m.Dismiss())
+            self.roster.remove(worker)
 
     async def improve(self) -> None:
         """After each change, moves the served model in a quiet moment, if that makes it better."""
@@ -117,7 +136,8 @@ class Placer:
         """False if it has to be tried again."""
         async with self._planning:
             try:
-                site = await self._site(program.graph, program.demand(), program)
+                await self.roster.settled()
+                site = await self._new_site(program)
             except LaharError:
                 return True
             if not (site and (epoch := program.epoch) and program.is_idle):
@@ -127,7 +147,7 @@ class Placer:
             return True
 
     def _is_better(self, program: Program, new: Placement, old: Placement) -> bool:
-        wishes, fleet = self.config.wishes, self._fleet(program)
+        wishes, fleet = self.config.wishes, self._fleet()
         gained = {s.worker.name for s in new.stages} - {s.worker.name for s in old.stages}
         if (
             wishes.objective == "spread"
@@ -138,31 +158,34 @@ class Placer:
         streams = program.demand().sequences if wishes.objective == "throughput" else None
         after, before = (predict(program.graph, each, fleet, streams) for each in (new, old))
         is_longer = new.limits.context > _WORTH_A_MOVE * old.limits.context
-        return bool(gained) and (is_longer or after > _WORTH_A_MOVE * before)
+        return (is_longer and bool(gained)) or after > _WORTH_A_MOVE * before
 
     async def _move(self, program: Program, reason: str) -> None:
-        site = await self._site(program.graph, program.demand(), program)
+        await self.roster.settled()
+        site = await self._new_site(program)
         if not program.can_move:
             raise LaharError(f"{program.graph.name} would lose the state of its stepped sequence")
         if site and program.epoch:
             self._start(program, site, reason)
 
-    async def _recover(self, program: Program, reason: str) -> None:
-        seconds = self.config.recovery_timeout_s
+    async def _recover(self, program: Program, reason: str, seconds: float) -> None:
         deadline = trio.current_time() + seconds
         has_warned = False
         while program in self.programs:
             changed = self.roster.changed
             try:
                 async with self._planning:
-                    site = await self._site(program.graph, program.demand(), program)
+                    site = await self._any_site(program)
                     if site and program in self.programs:
                         self._start(program, site, reason)
                         return
             except LaharError as error:
                 if trio.current_time() >= deadline and program in self.programs:
                     waited = f"after {seconds:g} s " if seconds else ""
-                    self.fail(program, f"{reason}, and {waited}{error}")
+                    has_no_others = program.failed_on and not self._fleet(program).workers
+                    self.fail(
+                        program, reason if has_no_others else f"{reason}, and {waited}{error}"
+                    )
                     return
                 if not has_warned:
                     has_warned = True
@@ -170,18 +193,30 @@ class Placer:
                 with trio.move_on_at(deadline):
                     await changed.wait()
 
+    async def _any_site(self, program: Program) -> Site | None:
+        """Streams are waiting, so it does without unmeasured links if it can.
+
+        As a last resort it takes a worker that is being drained.
+        """
+        with suppress(LaharError):
+            return await self._new_site(program)
+        await self.roster.settled()
+        return await self._site(
+            program.graph, program.demand(), self._fleet(program, is_last_resort=True)
+        )
+
+    async def _new_site(self, program: Program) -> Site | None:
+        return await self._site(program.graph, program.demand(), self._fleet(program))
+
     def _start(self, program: Program, site: Site, reason: str) -> None:
         if program.epoch:
             program.interrupt(reason)
         program.start(site)
         self._say("moving", program, site.placement)
 
-    async def _site(
-        self, graph: Graph, demand: Demand, moving: Program | None = None
-    ) -> Site | None:
+    async def _site(self, graph: Graph, demand: Demand, fleet: Fleet) -> Site | None:
         """None if a worker left in the meantime. Hold the planning lock."""
-        await self.roster.settled()
-        fleet, members = self._fleet(moving), {each.name: each for each in self.roster.members}
+        members = {member.name: member for member in self.roster.members}
         planning: Callable[[], Placement] = partial(plan, graph, demand, fleet, self.config.wishes)
         try:
             placement = await trio.to_thread.run_sync(planning, abandon_on_cancel=True)
@@ -196,8 +231,15 @@ class Placer:
             return None
         return Site(next(self._epochs), placement, [member.peer for member in chosen])
 
-    def _fleet(self, moving: Program | None) -> Fleet:
-        return self.roster.fleet(self.programs.used_bytes(but=moving), self._draining)
+    def _fleet(self, moving: Program | None = None, *, is_last_resort: bool = False) -> Fleet:
+        failed = {w.name for w in (moving.failed_on if moving else ()) if w in self.roster.members}
+        shunned = failed if is_last_resort else failed | self._draining
+        return self.roster.fleet(self.programs.used_bytes(but=moving), shunned)
+
+    def _on(self, worker: str) -> list[Program]:
+        return [
+            program for program in self.programs if program.epoch and program.epoch.uses(worker)
+        ]
 
     async def _enough_workers(self, graph: Graph) -> None:
         members, config = self.roster.members, self.config

@@ -10,6 +10,7 @@ from lahar.protocol.errors import GraphError, LaharError
 from lahar.protocol.graph import Graph
 from lahar.protocol.status import ServingStatus
 from lahar.protocol.timing import Placed, TimingEvent
+from lahar.scheduler.cluster.membership import Member
 from lahar.scheduler.planning.memory import Demand
 from lahar.scheduler.serving.epoch import Epoch, Site
 from lahar.scheduler.serving.generating import Generator
@@ -51,6 +52,8 @@ class Program:
         """None while it waits for workers."""
         self.setbacks = 0
         """Interruptions of its work since it last had a result."""
+        self.failed_on: list[Member] = []
+        """Workers on which a stage of it has failed."""
         self._demand = demand_of(load)
         self._outlets = outlets
         self._to_owner = partial(outlets.send, owner)
@@ -78,6 +81,10 @@ class Program:
         return bool(self._generator and self._generator.batcher)
 
     @property
+    def is_moving(self) -> bool:
+        return self._placed is not None and not self.is_running
+
+    @property
     def can_move(self) -> bool:
         return not self._stepper.needs_its_state
 
@@ -86,12 +93,8 @@ class Program:
         demand = self._demand
         if not demand.is_served:
             return replace(demand, step_tokens=self._limits.step_tokens)
-        reached, limit = self._generator.lengths() if self._generator else (0, 0)
-        return replace(
-            demand,
-            least_context=max(demand.least_context, reached),
-            wished_context=max(demand.wished_context, limit),
-        )
+        longest = self._generator.longest() if self._generator else 0
+        return replace(demand, wished_context=max(demand.wished_context, longest))
 
     def is_held_by(self, client: bytes) -> bool:
         return client == self.owner or any(holder == client for holder, _ in self._holders)

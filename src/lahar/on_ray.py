@@ -100,8 +100,9 @@ def _work(config_json: str, is_device_chosen: bool, key: Key | None) -> str | No
     update = {"name": f"{platform.node()}-{node}-gpu{gpu}"}
     if not is_device_chosen:
         update["device"] = _vulkan_uuid(gpu)
-    config = WorkerConfig.model_validate_json(config_json).model_copy(update=update)
-    launch = Launch(config=config, turn=int(gpu) if gpu.isdecimal() else 0)
+    number = int(gpu) if gpu.isdecimal() else 0
+    config = WorkerConfig.model_validate_json(config_json).numbered(number)
+    launch = Launch(config=config.model_copy(update=update), turn=number)
     with Child(launch, key) as child:
         return trio.run(child.run)
 

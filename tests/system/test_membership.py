@@ -125,6 +125,26 @@ def patched_worker(services, folder, name, body):
     return services.worker(name, env=importing_from(folder))
 
 
+def test_a_worker_that_cannot_run_the_model_costs_neither_the_service_nor_a_drained_worker(
+    services, tmp_path, tiny_folder
+):
+    settings = f'model = "{tiny_folder}"\nport = 0\nplacement = "spread"\ncontext = 64'
+    scheduler = services.scheduler(settings)
+    good = services.worker("a")
+    with lahar.connect(services.address, timeout_s=PATIENCE_S) as client:
+        eventually(lambda: client.status().serving)
+        program = client.attach()
+        expected = list(program.generate(PROMPT, max_tokens=8))
+        patched_worker(services, tmp_path, "b", "raise MemoryError")
+        eventually(lambda: len(program.stages) == 2)
+        assert list(program.generate(PROMPT, max_tokens=8)) == expected
+        assert layers(client) == {"a": (0, 2), "b": None}
+        with pytest.raises(LaharError, match="cannot drain worker 'a'"):
+            client.drain("a")
+    assert good.poll() is None
+    assert "worker 'b' failed: MemoryError" in scheduler.log()
+
+
 def test_a_slow_step_is_not_a_dead_worker(services, tmp_path):
     scheduler = services.scheduler("worker_timeout_s = 3")
     patched_worker(services, tmp_path, "a", "await trio.sleep(5)")

@@ -1,6 +1,7 @@
 """`lahar plan`."""
 
 import json
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -69,7 +70,10 @@ def plan(
     if settings.kv_cache != model.kv_cache:
         model = Model(source, kv_cache=settings.kv_cache)
     real = Fleet(survey.workers, {(a, b): link for a, b, link in survey.links}, survey.used_bytes)
-    found = _described(model, settings, with_hypothetical(real, cluster.hypothetical))
+    fleet = with_hypothetical(real, cluster.hypothetical)
+    if absent := settings.pins.keys() - {worker.name for worker in fleet.workers}:
+        print(printable(f"The pinned worker {min(absent)!r} is absent."), file=sys.stderr)
+    found = _described(model, settings, fleet)
     if cluster.hypothetical:
         found["without_hypothetical"] = None
         with suppress(LaharError):
@@ -86,11 +90,14 @@ async def _survey_of(address: str, key: str | None = None) -> Survey:
 
 
 async def _survey_of_own(workers: Sequence[WorkerConfig]) -> Survey:
-    async with start_cluster(workers, SchedulerConfig(), is_private=True) as scheduler:
+    private = [each.model_copy(update={"listen": None, "advertise": None}) for each in workers]
+    async with start_cluster(private, SchedulerConfig(), is_private=True) as scheduler:
         return await _survey_of(scheduler.address)
 
 
 def _described(model: Model, settings: SchedulerConfig, fleet: Fleet) -> dict[str, Any]:
+    if not fleet.workers:
+        raise LaharError("there is no worker to plan for; start one, or add a [[hypothetical]] one")
     graph, fixed = model._outline, settings.context
     demand = Demand.served(
         fixed or model.context_length, settings.sequences, settings.kv_tokens, bool(fixed)

@@ -98,7 +98,8 @@ def read_cluster(
     if workers == 0:
         return [], settings
     # Where other machines can join, the planner still has to choose.
-    if workers and is_local(settings.listen) and "placement" not in settings.model_fields_set:
+    has_only_these = is_local(settings.listen) and not cluster.hypothetical
+    if workers and has_only_these and "placement" not in settings.model_fields_set:
         settings = settings.model_copy(update={"placement": "spread"})
     device = (device or "auto").lower()
     members = _named(cluster) or worker_configs(workers or _count_gpus(device), device=device)

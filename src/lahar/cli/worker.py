@@ -8,7 +8,7 @@ from typer import Option
 
 from lahar.cli import options
 from lahar.cli.configs import read_config
-from lahar.protocol.addresses import DEFAULT_ADDRESS, endpoint
+from lahar.protocol.addresses import DEFAULT_ADDRESS
 from lahar.protocol.errors import LaharError, sole_error
 from lahar.protocol.keys import Key, find_key
 from lahar.protocol.logs import Logger, stderr_logger
@@ -19,6 +19,8 @@ from lahar.worker.devices import SOFTWARE_ONLY, list_devices
 from lahar.worker.process import run_worker
 from lahar.worker.service import Identity
 from lahar.worker.vulkan.info import physical_gpus
+
+_STARTING_S = 60
 
 
 def worker(
@@ -70,40 +72,28 @@ def worker(
 
 
 def _for_each_gpu(config: WorkerConfig, key: Key | None) -> list[WorkerConfig]:
-    """Those after the first add their number to the name, and to any fixed port."""
     gpus = physical_gpus(devices := list_devices())
     if not gpus and key and any(device.kind == "software" for device in devices):
         raise LaharError(
             f"{SOFTWARE_ONLY}. To join without one, give --device auto or --device cpu"
         )
 
-    def shifted(address: str | None, number: int) -> str | None:
-        if address and (where := endpoint(address)):
-            return str(where._replace(port=where.port and where.port + number))
-        return f"{address}-{number}" if address and number else address
-
     return [
-        config.model_copy(
-            update={
-                "name": f"{config.name}-{number}" if number else config.name,
-                "device": gpu.uuid,
-                "listen": shifted(config.listen, number),
-                "advertise": shifted(config.advertise, number),
-            }
-        )
+        config.numbered(number).model_copy(update={"device": gpu.uuid})
         for number, gpu in enumerate(gpus)
     ] or [config]
 
 
 async def _supervise(configs: list[WorkerConfig], key: Key | None, log: Logger) -> None:
-    """One bad GPU does not stop the others. If all are refused or fail at first, so does this."""
-    failed: set[str] = set()
+    """One bad GPU does not stop the others. If all are refused or fail to start, so does this."""
+    first_runs: dict[str, bool] = {}
+    starting_until = trio.current_time() + _STARTING_S
 
     async def supervise(child: Child, name: str) -> None:
         async def run() -> str | None:
             reason = await child.run()
-            (failed.add if child.gave_up else failed.discard)(name)
-            if len(failed) == len(configs):
+            first_runs.setdefault(name, child.gave_up and trio.current_time() < starting_until)
+            if sum(first_runs.values()) == len(configs):
                 raise LaharError(reason)
             return reason
 
