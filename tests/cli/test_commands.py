@@ -199,6 +199,20 @@ def test_graph_and_analyze():
     assert json.loads(output(lahar("analyze", "mixed.json", "--format=json")))["node_count"] == 6
 
 
+def test_the_kv_cache_flag_reaches_the_graph(running):
+    output(lahar("graph", "tiny", "-o", "tiny.json", "--kv-cache=tq4"))
+    assert "tq_attention" in {node.op for node in Graph.load("tiny.json").nodes}
+    for command in (["run", "tiny", "a", "-n2"], ["bench", "tiny", "-p0", "-n2", "--repeat=1"]):
+        printed(*command, "--kv-cache=tq3", "--out=out", running)
+        assert '"tq_attention"' in Path("out/report.json").read_text()
+
+
+def test_flags_for_the_other_kind_of_cluster_are_refused(running):
+    submit = ["submit", "mixed.json", "--input=x=x.npy"]
+    assert "config decides" in complaint(lahar(*submit, running, "--allow-custom-kernels"))
+    assert "is for --connect" in complaint(lahar(*submit, "--key-file=key"))
+
+
 def test_analyze_takes_other_hardware():
     def first_node(*flags):
         node = json.loads(output(lahar("analyze", "mixed.json", "--format=json", *flags)))["nodes"][
