@@ -71,6 +71,7 @@ class Stage:
         self._links = links
         # The host and a software device need the cores themselves.
         self._polling_ns = _POLLING_NS if gpu and gpu.device.info.kind != "software" else 0
+        self._was_quick = True
         self._ids: dict[str, Any] = {"epoch": spec.epoch, "stage": spec.stage}
         self._routed = frozenset(name for route in spec.routes for name in route.buffers)
         self._sample_result: str | None = None
@@ -129,16 +130,22 @@ class Stage:
             await self._news.park()
 
     async def _until_passed_on(self, ready: Callable[[], object]) -> None:
-        """Waits for another stage. Waking is slow, so at first it polls while the GPU idles."""
+        """Waits for another stage. Waking is slow, so at first it polls while the GPU idles.
+
+        After a wait that was too long for that, it leaves the core to others.
+        """
         await self._until(lambda: ready() or self.steps_done == self._next_step)
+        if ready():
+            return
         deadline_ns = time.monotonic_ns() + self._polling_ns
-        while not ready() and (now_ns := time.monotonic_ns()) < deadline_ns:
+        while self._was_quick and not ready() and (now_ns := time.monotonic_ns()) < deadline_ns:
             while time.monotonic_ns() < now_ns + _POLLING_SLICE_NS:
                 self._links.poll_workers()
                 if ready():
                     return
             await trio.lowlevel.checkpoint()
         await self._until(ready)
+        self._was_quick = time.monotonic_ns() < deadline_ns
 
     async def _launch_next(self, executor: Executor) -> _Launched:
         arrivals = self._arrivals[self._next_step]
