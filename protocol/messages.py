@@ -12,7 +12,7 @@ from lahar.protocol.addresses import Address
 from lahar.protocol.graph import Buffer, HardwareInfo, Node
 from lahar.protocol.graph.document import GraphDocument
 from lahar.protocol.measures import LinkSpeed, Speeds
-from lahar.protocol.status import ClusterStatus as ClusterStatus
+from lahar.protocol.status import ClusterStatus
 from lahar.protocol.steps import Limits, Run, Sampling, TokenId
 from lahar.protocol.timing import Placed, Recorded, StageSpan, TimingEvent
 from lahar.protocol.values import Array, Count, Frozen, Name, Positive

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ByteSize, Field
 
-from lahar.protocol.addresses import DEFAULT_ADDRESS, Address
-from lahar.protocol.addresses import is_loopback as is_loopback
+from lahar.protocol.addresses import DEFAULT_ADDRESS, Address, is_loopback
 from lahar.protocol.errors import LaharError
 from lahar.protocol.paths import UserPath
 from lahar.protocol.values import Count, Frozen, Name, Positive

@@ -13,7 +13,7 @@ import trio
 
 from lahar.protocol import messages as m
 from lahar.protocol.errors import LaharError
-from lahar.protocol.graph import Buffer, Node
+from lahar.protocol.graph import Buffer, Node, OpType
 from lahar.protocol.paths import cache_dir
 from lahar.protocol.values import Array
 from lahar.worker.executor import Executor
@@ -59,7 +59,7 @@ class Download:
                 raise _unexpected(batch)
             nodes += batch.nodes
             buffers |= {buffer.name: buffer for buffer in batch.buffers}
-        if not self._policy.runs_custom and any(node.op.value == "custom" for node in nodes):
+        if not self._policy.runs_custom and any(node.op is OpType.CUSTOM for node in nodes):
             raise LaharError("it runs custom nodes only with allow_custom_kernels")
         return nodes, buffers
 

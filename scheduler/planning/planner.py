@@ -49,7 +49,7 @@ def plan(graph: Graph, demand: Demand, fleet: Fleet, wishes: Wishes) -> Placemen
 def _ineligible(graph: Graph, fleet: Fleet) -> dict[str, str]:
     if not fleet.workers:
         raise LaharError("no worker is left; start one with `lahar worker`")
-    if all(node.op.value != "custom" for node in graph.nodes):
+    if all(node.op is not OpType.CUSTOM for node in graph.nodes):
         return {}
     if not any(worker.runs_custom for worker in fleet.workers):
         raise LaharError(

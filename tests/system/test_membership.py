@@ -113,6 +113,7 @@ def patched_worker(services, folder, name, body):
     """`body` runs before each of its steps."""
     (folder / "sitecustomize.py").write_text(
         "import trio\n"
+        "from pathlib import Path\n"
         "from lahar.protocol.errors import DeviceError\n"
         "from lahar.worker.executor import Executor\n"
         "launch = Executor.launch\n"
@@ -246,3 +247,26 @@ def test_a_follower_that_lags_misses_steps_and_is_told_how_many():
         assert sum(isinstance(event, StepTimed) for event in events) + feed.dropped == steps
         assert feed.dropped >= 50
         assert list(feed) == []
+
+
+def test_independent_branches_run_at_the_same_time(services, tmp_path):
+    """Each branch waits until the other has begun."""
+    meet = (
+        f"names = job.wanted & {{'left', 'right'}}; mark = lambda n: Path({str(tmp_path)!r}, n)\n"
+        "        for name in names: mark(name).touch()\n"
+        "        while names and not all(mark(n).exists() for n in ('left', 'right')):\n"
+        "            await trio.sleep(0.01)"
+    )
+    services.scheduler("min_workers = 2")
+    for name in "ab":
+        patched_worker(services, tmp_path, name, meet)
+    graph, matrices = lahar.Graph(), np.random.default_rng(0).normal(size=(3, 32, 32))
+    stem = graph.apply("matmul", graph.input("x", ("tokens", 32)), graph.weight("s", matrices[0]))
+    ends = (
+        graph.apply("matmul", stem, graph.weight(f"{name}.w", matrix), name=name)
+        for name, matrix in zip(("left", "right"), matrices[1:], strict=True)
+    )
+    graph.output(graph.apply("add", *ends, name="y"))
+    with lahar.connect(services.address, timeout_s=PATIENCE_S) as client:
+        result = client.submit(graph, {"x": X})["y"]
+    np.testing.assert_allclose(result, X @ matrices[0].T @ matrices[1:].sum(0).T, atol=1e-3)
