@@ -9,7 +9,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 SETUP := sh scripts/setup.sh
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/python -m pytest --dist loadfile
 LAVAPIPE := $(CURDIR)/.tools/lavapipe
 
 export MODEL PROMPT
@@ -21,9 +21,10 @@ export MODEL PROMPT
 run: vulkan
 	@$(BIN)/lahar run "$$MODEL" "$$PROMPT" --temperature 0 -n 32 $(ARGS)
 
+# Tests of services spend much of their time waiting, so even two cores have room for three.
 test: $(VENV)/has-dev vulkan
 	@$(SETUP) test-packages
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -n 3 $(ARGS)
 
 # The kernel and accuracy tests on a lavapipe that has cooperative matrices. Its validation layer needs a newer
 # C++ library than the system's, which NumPy would load first.
@@ -32,7 +33,7 @@ test-tiles: $(VENV)/has-dev vulkan tools
 	LD_PRELOAD="$(LAVAPIPE)/lib/libstdc++.so.6" \
 	VK_DRIVER_FILES="$$driver" VK_ICD_FILENAMES="$$driver" \
 	VK_LAYER_PATH="$(LAVAPIPE)/share/vulkan/explicit_layer.d" $(PYTEST) $(ARGS) \
-		tests/system/test_quantised.py tests/worker
+		-n auto --maxprocesses 4 --no-loadscope-reorder tests/system/test_quantised.py tests/worker
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check

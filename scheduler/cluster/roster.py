@@ -14,13 +14,15 @@ from lahar.scheduler.post import Post
 _RETRY_LINKS_S = 10
 _SETTLING_S = 20
 _MISSED_BEATS = 5
+# Ticks are coarse, and a worker must be gone by the end of its timeout.
+_NOTICING_S = 0.4
 
 
 class Roster:
     def __init__(
         self, timeout_s: float, post: Post, log: Logger, on_loss: Callable[[str, str], None]
     ) -> None:
-        self.members = Membership(timeout_s)
+        self.members = Membership(max(1, timeout_s - _NOTICING_S))
         self.links = Links()
         self.expected: set[str] = set()
         """The names of local workers that are still starting. Graphs wait for them."""
