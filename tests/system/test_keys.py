@@ -71,7 +71,9 @@ def test_listening_beyond_loopback_needs_a_key(arguments):
 
 
 @pytest.mark.parametrize(
-    ("key", "why"), [(None, "it needs a key"), (Key.generate().text, "its key is not this one")]
+    ("key", "why"),
+    [(None, "it needs a key"), (Key.generate().text, "its key is not this one")],
+    ids=["none", "wrong"],
 )
 def test_a_stranger_is_told_why(keyed, key, why, monkeypatch):
     with pytest.raises(LaharError, match=why), lahar.connect(keyed.address, key=key):
