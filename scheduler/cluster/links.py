@@ -11,6 +11,7 @@ class Links:
 
     def __init__(self) -> None:
         self.known: dict[Ends, LinkSpeed | str] = {}
+        self._doubted: set[Ends] = set()
         self._waiting: dict[Ends, None] = {}
         self._running: set[Ends] = set()
 
@@ -18,6 +19,11 @@ class Links:
     def is_settled(self) -> bool:
         """Whether each link has a result. One that is only being tried again has."""
         return all(ends in self.known for ends in (*self._running, *self._waiting))
+
+    @property
+    def has_doubts(self) -> bool:
+        """Whether a link that broke has yet to be measured again."""
+        return bool(self._doubted)
 
     def add(self, name: str, others: Iterable[str], *, to_scheduler: bool) -> None:
         for other in others:
@@ -28,10 +34,14 @@ class Links:
     def remove(self, name: str) -> None:
         self.known = {ends: link for ends, link in self.known.items() if name not in ends}
         self._waiting = {ends: None for ends in self._waiting if name not in ends}
+        self._doubted = {ends for ends in self._doubted if name not in ends}
         self._running = {ends for ends in self._running if name not in ends}
 
     def doubt(self, ends: Ends) -> None:
-        if self.known.pop(ends, None) and ends not in self._running:
+        if not self.known.pop(ends, None):
+            return
+        self._doubted.add(ends)
+        if ends not in self._running:
             self._waiting = {ends: None, **self._waiting}
 
     def retry_missing(self) -> None:
@@ -44,6 +54,7 @@ class Links:
         if ends not in self._running:
             return False
         self._running.remove(ends)
+        self._doubted.discard(ends)
         before, self.known[ends] = self.known.get(ends), result
         return before != result
 

@@ -47,6 +47,11 @@ class Roster:
         with trio.move_on_after(_SETTLING_S):
             await self.until(lambda: self.links.is_settled)
 
+    async def reassured(self) -> None:
+        """The same, for only those that broke."""
+        with trio.move_on_after(_SETTLING_S):
+            await self.until(lambda: not self.links.has_doubts)
+
     def fleet(self, used_bytes: Mapping[str, int], without: Collection[str] = ()) -> Fleet:
         workers = [member.registration for member in self.members if member.name not in without]
         return Fleet(workers, dict(self.links.known), used_bytes)

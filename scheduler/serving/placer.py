@@ -194,10 +194,11 @@ class Placer:
                     await changed.wait()
 
     async def _any_site(self, program: Program) -> Site | None:
-        """Streams are waiting, so it does without unmeasured links if it can.
+        """Streams are waiting, so it does without a newcomer's unmeasured links if it can.
 
         As a last resort it takes a worker that is being drained.
         """
+        await self.roster.reassured()
         with suppress(LaharError):
             return await self._new_site(program)
         await self.roster.settled()

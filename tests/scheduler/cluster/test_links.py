@@ -53,6 +53,7 @@ class Measuring(RuleBasedStateMachine):
             self.links.known.keys() == set(permutations(self.members, 2))
         )
         assert self.links.is_settled or self.running
+        assert not (self.links.is_settled and self.links.has_doubts)
 
 
 TestMeasuring = Measuring.TestCase
