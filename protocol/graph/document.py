@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from lahar.protocol.errors import GraphError, explain
 from lahar.protocol.graph.buffers import Buffer
-from lahar.protocol.graph.nodes import HardwareInfo, Node, OpCost
+from lahar.protocol.graph.nodes import CustomKernel, HardwareInfo, Node, OpCost
 from lahar.protocol.paths import expanded
 from lahar.protocol.values import Count, Frozen, Name
 
@@ -121,6 +121,7 @@ def _misspelling(error: ValidationError) -> str | None:
         "buffers": Buffer,
         "nodes": Node,
         "cost": OpCost,
+        "kernel": CustomKernel,
     }
     for problem in error.errors(include_url=False, include_input=False)[:20]:
         if problem["type"] == "extra_forbidden":

@@ -147,6 +147,13 @@ def test_an_edited_file_is_checked_too(tmp_path, edit, complaint):
         graph.validate()
 
 
+def test_a_misspelt_key_of_a_kernel_gets_a_suggestion(tmp_path):
+    affine_graph().save(path := tmp_path / "graph.json")
+    path.write_text(path.read_text().replace("entry_point", "entrypoint"))
+    with pytest.raises(GraphError, match="entrypoint is unknown; did you mean 'entry_point'"):
+        Graph.load(path)
+
+
 def test_apply_points_to_custom():
     graph = Graph()
     with pytest.raises(GraphError, match=r"Graph\.custom"):
