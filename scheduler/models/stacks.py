@@ -9,18 +9,25 @@ from lahar.protocol.errors import ModelError
 from lahar.scheduler.models.checkpoint import Stack, Tensor, Weight
 
 _ONE_EXPERT = re.compile(r"(?P<stem>blk\.\d+\.ffn_(gate|up|down))\.(?P<expert>\d{1,9})\.weight")
-_FUSED = re.compile(r"(?P<block>blk\.\d+)\.ffn_gate_up_exps\.weight")
+_FUSED = re.compile(r"blk\.\d+\.ffn_gate_up_exps\.weight")
+_MAX_FUSED_EXPERTS = 2**17
+"""Of all layers together."""
 
 
 def stack_experts(tensors: Mapping[str, Tensor]) -> dict[str, Weight]:
+    fused = {name: t for name, t in tensors.items() if _FUSED.fullmatch(name) and _is_fused(t)}
+    if (count := sum(tensor.shape[0] for tensor in fused.values())) > _MAX_FUSED_EXPERTS:
+        raise next(iter(fused.values())).file.damaged(
+            f"it claims {count:,} experts, and the limit is {_MAX_FUSED_EXPERTS:,}"
+        )
     found: dict[str, Weight] = {}
     groups: defaultdict[str, dict[int, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         if one := _ONE_EXPERT.fullmatch(name):
             groups[f"{one['stem']}_exps.weight"][int(one["expert"])] = tensor
-        elif (fused := _FUSED.fullmatch(name)) and _is_fused(tensor):
+        elif name in fused:
             for half, part in enumerate(["gate", "up"]):
-                groups[f"{fused['block']}.ffn_{part}_exps.weight"] = dict(_halves(tensor, half))
+                groups[name.replace("gate_up", part)] = dict(_halves(tensor, half))
         else:
             found[name] = tensor
     return found | {name: _stack(name, experts) for name, experts in groups.items()}

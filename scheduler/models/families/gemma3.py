@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from lahar.protocol.errors import ModelError
 from lahar.protocol.graph import Buffer
 from lahar.scheduler.models.config import Config, Window, json_window
 from lahar.scheduler.models.families.family import Family
@@ -44,6 +45,12 @@ def from_json(config: Config, settings: Settings) -> Config:
 
 def from_gguf(config: Config, metadata: Settings) -> Config:
     """The file's gains have their offset already."""
+    if "gemma3.rope.freq_base" not in metadata:
+        # Ollama stores the base under another key, and leaves the scaling out.
+        raise ModelError(
+            f"{metadata.origin} does not set gemma3.rope.freq_base; "
+            "use a GGUF file from llama.cpp's converter"
+        )
     slides = _gguf_pattern(metadata, "gemma3.attention.sliding_window_pattern")
     rope = Rope.plain(metadata.number("gemma3.rope.freq_base_swa", _LOCAL_THETA), config.head_dim)
     # The file does not record query_pre_attn_scalar, which is the head's size but in one model.

@@ -151,6 +151,21 @@ def test_a_missing_expert_is_named(tmp_path):
         Model(tmp_path)
 
 
+def test_absurd_counts_of_fused_experts_are_refused(tmp_path):
+    path = family_folder(tmp_path, "qwen3_moe") / "model.safetensors"
+    empty = np.zeros((4096, 0, 0), np.float32)
+    write_safetensors(path, {f"layers.{n}.mlp.experts.gate_up_proj": empty for n in range(100)})
+    with pytest.raises(ModelError, match="claims 409,600 experts"):
+        Model(tmp_path)
+
+
+def test_a_gemma_file_without_its_rope_base_is_refused(tmp_path):
+    path = family_gguf(family_folder(tmp_path, "gemma3"), tmp_path / "m.gguf")
+    path.write_bytes(path.read_bytes().replace(b"rope.freq_base", b"rope.elsewhere"))
+    with pytest.raises(ModelError, match=r"does not set gemma3\.rope\.freq_base"):
+        Model(path)
+
+
 @given(st.lists(st.binary(max_size=5)), st.integers(0, 30), st.integers(0, 30))
 def test_a_scattered_weight_reads_as_if_joined(parts, offset, size):
     piece = piece_of(Scattered(list(map(memoryview, parts))), offset, size)
