@@ -1,8 +1,13 @@
 """Heap layouts of the kinds that drivers report."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 
+from lahar.worker.vulkan.api import vk
 from lahar.worker.vulkan.heaps import Flag, Heap, Layout, MemoryType
+from lahar.worker.vulkan.memory import Home, Pool
 
 GIB = 2**30
 HOST = Flag.VISIBLE | Flag.COHERENT
@@ -55,3 +60,31 @@ def test_an_integrated_gpu_has_all_its_heaps():
 def test_without_a_budget_some_of_the_heap_is_left_alone():
     size, free = Layout([Heap(8 * GIB, None)], [MemoryType(Flag.LOCAL, 0)]).capacity(False)
     assert free == pytest.approx(0.85 * size)
+
+
+def test_an_allocation_that_one_type_refuses_comes_from_the_next(gpu, monkeypatch):
+    allocator, allocate, asked = gpu.device.memory, vk.vkAllocateMemory, []
+
+    def refuse_the_first(device, request, callbacks):
+        asked.append(request.allocationSize)
+        if len(asked) == 1:
+            raise vk.VkErrorOutOfDeviceMemory
+        return allocate(device, request, callbacks)
+
+    ranked = Layout.for_device
+    monkeypatch.setattr(Layout, "for_device", lambda *arguments: 2 * ranked(*arguments))
+    monkeypatch.setattr(vk, "vkAllocateMemory", refuse_the_first)
+    with Pool(allocator, Home.DEVICE) as pool:
+        assert pool.region(2**20).size == 2**20
+    assert len(asked) == 2
+
+
+def test_blocks_stay_far_below_an_advertised_limit(gpu):
+    """Drivers that offer 4 GiB in one allocation have refused 2."""
+    sizes = []
+    allocator = SimpleNamespace(
+        info=replace(gpu.device.info, max_allocation_bytes=4 * GIB),
+        allocate=lambda size, _: sizes.append(size),
+    )
+    assert len(Pool(allocator, Home.DEVICE).regions(40 * [GIB // 8])) == 40
+    assert sizes == 5 * [GIB]
