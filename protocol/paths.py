@@ -4,11 +4,14 @@ import contextlib
 import os
 import secrets
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import platformdirs
 from pydantic import AfterValidator
+
+_LOCK_SECONDS = 120
 
 
 def expanded(path: str | Path) -> Path:
@@ -48,3 +51,15 @@ def write_cached(name: str, data: bytes) -> None:
     except OSError:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Takes turns with other processes on a folder of the cache, unless that is impossible."""
+    from filelock import FileLock  # Slow to import, and only services need it.
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(f"{folder}.lock", timeout=_LOCK_SECONDS))
+        yield

@@ -12,8 +12,9 @@ import trio
 
 from lahar.protocol.graph import Buffer, Graph, TensorType
 from lahar.protocol.measures import Speeds
-from lahar.protocol.paths import read_cached, write_cached
+from lahar.protocol.paths import cache_dir, locked, read_cached, write_cached
 from lahar.protocol.steps import Limits, Run
+from lahar.protocol.values import Frozen
 from lahar.worker.executor import Executor
 from lahar.worker.host.machine import free_host_bytes, last_cache_bytes
 from lahar.worker.jobs import Job
@@ -29,6 +30,7 @@ _HOST_BYTES_PER_SQUARED_WIDTH = 52
 _CACHES_OUTGROWN = 8
 # At the read probe's rate, a step of the larger graph takes no longer.
 _LONGEST_STEP_NS = 5e6
+_KEPT_IF_BUSY_S = 900
 _FEWEST_STEPS = 3
 # An idle GPU is slow to raise its clocks.
 _GPU_SECONDS = 1.5
@@ -46,31 +48,49 @@ class _Timing:
     further_token_ns: float
 
 
+class _Kept(Frozen):
+    speeds: Speeds
+    until: float | None
+
+    def is_fresh(self) -> bool:
+        return self.until is None or time.time() < self.until
+
+
 async def calibrate(gpu: "Gpu | None", max_memory: int | None) -> Speeds | None:
     """Measured once for each device, driver and size. None if there is no room to measure."""
+    import psutil  # Slow to import, and only services measure.
+
     room = min(gpu.report().free_bytes if gpu else free_host_bytes(), max_memory or 2**63)
     if not (widths := _widths(gpu, room)):
         return None
     cache_name = f"speeds/{_device_key(gpu)}-{widths[0]}.json"
-    with suppress(ValueError):
-        return Speeds.model_validate_json(read_cached(cache_name))
+    # Workers that start together would slow one another, so one measures for all.
+    with locked(cache_dir() / "speeds"):
+        with suppress(ValueError):
+            if (kept := _Kept.model_validate_json(read_cached(cache_name))).is_fresh():
+                return kept.speeds
+        is_busy = psutil.getloadavg()[0] > (os.cpu_count() or 1)
+        speeds = await _measure(gpu, widths, room)
+        kept = _Kept(speeds=speeds, until=time.time() + _KEPT_IF_BUSY_S if is_busy else None)
+        write_cached(cache_name, kept.model_dump_json().encode())
+    return speeds
+
+
+async def _measure(gpu: "Gpu | None", widths: tuple[int, int], room: int) -> Speeds:
     if gpu and gpu.device.info.kind == "software":
         # Compiling is slow there, and arithmetic is all that takes time.
         only = await _time(gpu, _WIDTHS[-1], layers=1)
         gbps, tflops = only.weight_bytes / only.decode_ns, only.flops / only.decode_ns / 1000
-        speeds = Speeds(
+        return Speeds(
             node_ns=0,
             quantised_gbps=gbps,
             plain_gbps=4 * gbps,
             tflops=tflops,
             handover_ns=only.handover_ns,
         )
-    else:
-        layers = _LAYERS if gpu else _host_layers(widths[0], room)
-        large = await _time(gpu, widths[0], layers)
-        speeds = _fitted(large, await _time(gpu, widths[1], layers, with_prefill=True), gpu)
-    write_cached(cache_name, speeds.model_dump_json().encode())
-    return speeds
+    layers = _LAYERS if gpu else _host_layers(widths[0], room)
+    large = await _time(gpu, widths[0], layers)
+    return _fitted(large, await _time(gpu, widths[1], layers, with_prefill=True), gpu)
 
 
 def _fitted(large: _Timing, small: _Timing, gpu: "Gpu | None") -> Speeds:

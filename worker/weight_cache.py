@@ -3,7 +3,6 @@
 Workers on one machine share the folder. A load reserves its room first, as sparse drafts.
 """
 
-import fcntl
 import os
 import re
 import secrets
@@ -15,6 +14,7 @@ from typing import Self
 
 import numpy as np
 
+from lahar.protocol.paths import locked
 from lahar.protocol.values import Array
 
 _OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{8})?")
@@ -44,8 +44,7 @@ class WeightCache:
         """Makes room for these weights, or as many as fit, by evicting the least recently used."""
         with suppress(OSError):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with (self._folder.parent / f"{self._folder.name}.lock").open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            with locked(self._folder):
                 self._reserve(sizes)
 
     def read(self, digest: str, offset: int, size: int) -> Array | None:
