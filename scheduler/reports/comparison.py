@@ -1,11 +1,13 @@
 """What got slower or faster between two runs, beyond their noise."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple, get_args
 
 from lahar.protocol.values import Frozen
-from lahar.scheduler.reports.measured import Measured, PhaseTime
+from lahar.scheduler.reports.measured import Measured, PartTime, PhaseTime, part_label
+from lahar.scheduler.reports.tracing import Kind
 
 FEWEST_SAMPLES = 5
 
@@ -57,7 +59,10 @@ def compare(before: Measured, after: Measured) -> Comparison:
 
 def _compare_phase(name: str, *runs: Measured) -> PhaseChanges:
     before, after = (run.phases[name] for run in runs)
-    old, new = (dict(_figures(run.phases[name], run.clock_doubt_ns or 0)) for run in runs)
+    old, new = (
+        dict(_figures(run.phases[name], run.clock_doubt_ns or 0, names))
+        for run, names in zip(runs, _shared_names(before, after), strict=True)
+    )
     gaps = min(x.gaps.counted if x.gaps and x.gaps.is_warm else 0 for x in (before, after))
     samples = {"gap": gaps, "part": gaps, "kernel": min(before.sampled_steps, after.sampled_steps)}
     step_ns = max(x.gaps.mean_ns if x.gaps else 0 for x in (before, after))
@@ -70,17 +75,41 @@ def _compare_phase(name: str, *runs: Measured) -> PhaseChanges:
     )
 
 
-def _figures(phase: PhaseTime, clock_doubt_ns: int) -> Iterator[tuple[tuple[_Table, str], _Figure]]:
+def _shared_names(before: PhaseTime, after: PhaseTime) -> tuple[dict[str, str], dict[str, str]]:
+    """Each run's workers by their names in the later run, or none if they cannot be paired.
+
+    A worker's default name changes when it restarts.
+    """
+    old, new = ([each.worker for each in phase.workers] for phase in (before, after))
+    if len(old) != len(new):
+        return {}, {}
+    same = {name: name for name in new}
+    renamed = zip((x for x in old if x not in new), (x for x in new if x not in old), strict=True)
+    return same | dict(renamed), same
+
+
+def _figures(
+    phase: PhaseTime, clock_doubt_ns: int, names: Mapping[str, str]
+) -> Iterator[tuple[tuple[_Table, str], _Figure]]:
     if gaps := phase.gaps:
         yield ("gap", "whole gap"), _Figure(gaps.mean_ns, gaps.error_ns)
         yield ("part", "unexplained"), _Figure(gaps.unexplained_ns_per_gap)
-        # What a clock's error adds to one wire it takes from the next, so their sum is free of it.
-        wires = [part for part in gaps.parts if part.kind == "wire"]
-        total_ns, error_ns = sum(x.ns_per_gap for x in wires), sum(x.error_ns for x in wires)
-        yield ("part", "all wires"), _Figure(total_ns, error_ns)
+        by_kind: dict[Kind, list[PartTime]] = defaultdict(list)
         for part in gaps.parts:
-            doubt_ns = clock_doubt_ns if part.kind == "wire" else 0
-            yield ("part", part.label), _Figure(part.ns_per_gap, part.error_ns, doubt_ns)
+            by_kind[part.kind].append(part)
+            if names:
+                label = part_label(
+                    part.kind, names.get(part.worker or ""), names.get(part.to or "")
+                )
+                doubt_ns = clock_doubt_ns if part.kind == "wire" else 0
+                yield ("part", label), _Figure(part.ns_per_gap, part.error_ns, doubt_ns)
+        # What a clock's error adds to one wire it takes from the next, so their sum is free of it.
+        for kind, parts in by_kind.items():
+            total = _Figure(sum(x.ns_per_gap for x in parts), sum(x.error_ns for x in parts))
+            if kind == "wire":
+                yield ("part", "all wires"), total
+            elif not names:
+                yield ("part", part_label(kind, None, None)), total
     for kernel in phase.kernels:
         yield ("kernel", kernel.kernel), _Figure(kernel.p50_ns_per_step, kernel.error_ns)
 

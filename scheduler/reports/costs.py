@@ -1,6 +1,8 @@
 """What a graph's nodes move and compute in steps of a given size, and what limits them."""
 
-from typing import Protocol
+from collections.abc import Callable
+from functools import cache
+from typing import Protocol, TypeAlias
 
 from lahar.protocol.graph import (
     BottleneckKind,
@@ -8,12 +10,17 @@ from lahar.protocol.graph import (
     ExecDomain,
     Extents,
     Graph,
+    OpCost,
     OpType,
 )
+from lahar.scheduler.reports.measurements import Measurements
 
 _READS_EVERY_KEY = frozenset({OpType.FLASH_ATTN, OpType.TQ_ATTENTION, OpType.TQ_DECOMPRESS_VALUES})
 _SATURATED_PCT, _SUBSTANTIAL_PCT = 50, 25
 _LAUNCHES_IN_A_SHORT_DISPATCH = 2
+
+NodeCosts: TypeAlias = Callable[[str, int], OpCost]
+"""A node's cost in the mean step of a phase."""
 
 
 class StepSizes(Protocol):
@@ -28,6 +35,15 @@ def mean_extents(totals: StepSizes, steps: int) -> Extents:
         "sampled": round(totals.sequences / steps),
         "slots": round(totals.depth / steps),
     }
+
+
+def node_costs(graph: Graph, measurements: Measurements) -> NodeCosts:
+    @cache
+    def cost(phase: str, node: int) -> OpCost:
+        load = measurements.phases[phase].gaps.load
+        return graph.cost(node, mean_extents(load, max(1, load.steps)))
+
+    return cost
 
 
 def is_cost_known(graph: Graph, node_id: int, extents: Extents, *, is_batched: bool) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 from lahar.protocol.graph import BottleneckKind, ExecDomain, Graph
 from lahar.protocol.timing import StagePlacement
 from lahar.scheduler.reports.clocks import SCHEDULER
-from lahar.scheduler.reports.costs import mean_extents
+from lahar.scheduler.reports.costs import NodeCosts
 from lahar.scheduler.reports.measured import DispatchTime, Finding, Gaps, PhaseTime
 from lahar.scheduler.reports.measurements import Measurements, PhaseTotals
 from lahar.scheduler.reports.tracing import Part
@@ -70,7 +70,7 @@ class _Claim(NamedTuple):
 
 
 def findings(
-    graph: Graph, measurements: Measurements, phases: Mapping[str, PhaseTime]
+    graph: Graph, measurements: Measurements, phases: Mapping[str, PhaseTime], costs: NodeCosts
 ) -> tuple[Finding, ...]:
     """Most time at stake first. Phases whose every step paid for setup come last."""
     found = [
@@ -86,7 +86,7 @@ def findings(
         )
         for name, phase in phases.items()
         if (gaps := phase.gaps) and gaps.mean_ns > 0
-        for claim in _Phase(graph, measurements, name, phase, gaps).claims()
+        for claim in _Phase(graph, measurements, name, phase, gaps, costs).claims()
         if claim.ns_per_gap >= _LEAST_SHARE * gaps.mean_ns
     ]
     cold = {name for name, phase in phases.items() if phase.gaps and not phase.gaps.is_warm}
@@ -101,6 +101,7 @@ class _Phase:
     name: str
     phase: PhaseTime
     gaps: Gaps
+    costs: NodeCosts
 
     @property
     def _totals(self) -> PhaseTotals:
@@ -195,16 +196,23 @@ class _Phase:
     def _balance(self, host_ns: Mapping[str | None, float]) -> Iterator[_Claim]:
         """A worker's excess time is split into being slower, and having more to do."""
         load = self._totals.gaps.load
-        work = self._work() if load.steps else Counter()
-        if len(work) < 2 or not all(work.values()):
+        if not load.steps or len({stage.worker for stage in self._stages}) < 2:
+            return
+        moved, computed = self._work()
+        work, other = (computed, moved) if self.name == "prefill" else (moved, computed)
+        if not all(work.values()):
             return
         busy = {x: max(1, load.busy_ns[x] / load.steps - host_ns.get(x, 0)) for x in work}
-        pace = {x: busy[x] / work[x] for x in work}
+        fixed_ns = min(load.launching_ns[x] for x in work) / load.steps
+        working = {x: max(1, busy[x] - fixed_ns) for x in work}
+        pace = {x: working[x] / work[x] for x in work}
         best = min(pace, key=pace.__getitem__)
         for worker in work:
-            ratio = pace[worker] / pace[best]
+            # Stages differ in their mix of bytes and operations, so it must be slower by both.
+            more_work = max(work[worker] / work[best], other[worker] / max(1, other[best]))
+            ratio = working[worker] / working[best] / more_work
             if ratio >= _SLOWER and work[worker] >= _LEAST_COMPARABLE * work[best]:
-                on_path_ns = min(busy[worker], self._on_path(worker, "gpu", "host", "worker"))
+                on_path_ns = min(working[worker], self._on_path(worker, "gpu", "host", "worker"))
                 yield _Claim(
                     "slow_worker",
                     worker,
@@ -229,19 +237,19 @@ class _Phase:
                 "gains nothing.",
             )
 
-    def _work(self) -> Counter[str]:
-        """Each worker's operations in prefill, and otherwise its bytes."""
-        load = self._totals.gaps.load
-        extents, work = mean_extents(load, load.steps), Counter[str]()
+    def _work(self) -> tuple[Counter[str], Counter[str]]:
+        """Each worker's bytes, and its operations. Without a graph, its weights stand for both."""
+        moved, computed = Counter[str](), Counter[str]()
         for stage in self._stages:
             nodes = (self.graph.nodes[id] for batch in stage.batches for id in batch)
             on_device = (
                 x for x in nodes if stage.device == "cpu" or x.domain is not ExecDomain.CPU_HOST
             )
-            costs = (self.graph.cost(node.id, extents) for node in on_device)
-            total = sum(x.flops if self.name == "prefill" else x.total_bytes for x in costs)
-            work[stage.worker] += total or stage.weight_bytes
-        return work
+            costs = [self.costs(self.name, node.id) for node in on_device]
+            total_bytes, flops = sum(x.total_bytes for x in costs), sum(x.flops for x in costs)
+            moved[stage.worker] += total_bytes or stage.weight_bytes
+            computed[stage.worker] += flops if total_bytes else stage.weight_bytes
+        return moved, computed
 
     def _kernels(self) -> Iterator[_Claim]:
         """No kernel reaches a ceiling, so each is held against the best on its kind of device."""

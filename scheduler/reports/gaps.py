@@ -51,6 +51,8 @@ class Load:
     def __init__(self) -> None:
         self.steps = self.tokens = self.sequences = self.depth = 0
         self.busy_ns: Counter[str] = Counter()
+        self.launching_ns: Counter[str] = Counter()
+        """The part of `busy_ns` that does not grow with a worker's share of the graph."""
         self.gpu_runs: Counter[int] = Counter()
 
     def add(self, traced: Traced) -> None:
@@ -62,6 +64,8 @@ class Load:
         for span in traced.spans:
             if span.part.kind in ("gpu", "host", "worker"):
                 self.busy_ns[span.part.place.worker] += span.end_ns - span.start_ns
+            if span.part.kind == "worker":
+                self.launching_ns[span.part.place.worker] += span.end_ns - span.start_ns
         for stage in step.stages:
             self.gpu_runs[stage.stage] += len(stage.gpu_runs)
 

@@ -10,6 +10,7 @@ import trio
 
 from lahar.protocol.graph import Graph
 from lahar.protocol.timing import Placed, Recorded, StepTimed, TimingEvent
+from lahar.scheduler.reports.costs import node_costs
 from lahar.scheduler.reports.measurements import Measurements
 from lahar.scheduler.reports.page_data import timing_data
 from lahar.scheduler.reports.report import measure
@@ -20,6 +21,7 @@ HISTORY_SECONDS = 60
 
 _STEPS_DRAWN = 6
 _MAX_PROGRAMS = 8
+_NODES_A_TURN = 32
 _FRESH_SECONDS = 1
 
 
@@ -83,12 +85,20 @@ class Live:
 
 
 async def _timing(recent: _Recent, graph: Graph) -> dict[str, Any]:
-    """It shares the scheduler's thread, and so gives way after every step."""
+    """It shares the scheduler's thread, and so gives way after every few steps or nodes."""
     measurements = Measurements()
     events: list[TimingEvent] = [recent.placed, *recent.devices.values(), *recent.steps]
     for event in events:
         measurements.add(event)
         await trio.lowlevel.checkpoint()
-    measured = measure(fitted(graph, measurements), measurements)
+    graph = fitted(graph, measurements)
+    costs = node_costs(graph, measurements)
+    # Only the findings that weigh one worker against another ask for these.
+    for phase in measurements.phases if len(recent.placed.stages) > 1 else ():
+        for node in range(graph.node_count()):
+            costs(phase, node)
+            if node % _NODES_A_TURN == 0:
+                await trio.lowlevel.checkpoint()
+    measured = measure(graph, measurements, costs)
     await trio.lowlevel.checkpoint()
     return timing_data(measurements, measured, _STEPS_DRAWN)

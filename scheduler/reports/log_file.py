@@ -29,6 +29,7 @@ class LogFile:
         self._is_mid_line = bool(self._size) and _last_byte(path) != b"\n"
         self._preambles: dict[int, list[bytes]] = {}
         self._introduced: set[int] = set()
+        self._repeated_bytes = 0
 
     def close(self) -> None:
         self._file.close()
@@ -38,13 +39,13 @@ class LogFile:
         written = 0
         try:
             while written < len(lines):
-                if self._max_bytes and self._size >= self._max_bytes:
+                if self._is_full(self._size):
                     self._rotate()
                 chunk, taken = bytearray(), 0
                 for line in lines[written:]:
                     chunk += self._introduced_text(line)
                     taken += 1
-                    if self._max_bytes and self._size + len(chunk) >= self._max_bytes:
+                    if self._is_full(self._size + len(chunk)):
                         break
                 self._write_whole(chunk)
                 written += taken
@@ -53,12 +54,20 @@ class LogFile:
             for line in lines[written:]:
                 self._remember(line)
             self._introduced.clear()
+            self._repeated_bytes = 0
             raise
+
+    def _is_full(self, size: int) -> bool:
+        """A file that its repeated lines alone could fill would be rotated at every step."""
+        return self._max_bytes is not None and size >= max(
+            self._max_bytes, 2 * self._repeated_bytes
+        )
 
     def _introduced_text(self, line: Line) -> bytes:
         is_known = line.program in self._introduced or line.event == "placed"
         preamble = b"" if is_known else b"".join(self._preambles.get(line.program, ()))
         self._introduced.add(line.program)
+        self._repeated_bytes += len(preamble)
         self._remember(line)
         return preamble + line.text
 
@@ -91,7 +100,7 @@ class LogFile:
                 names[number].replace(names[number + 1])
         full, self._file = self._file, io.FileIO(self._path, "a")
         full.close()
-        self._size, self._is_mid_line = 0, False
+        self._size, self._repeated_bytes, self._is_mid_line = 0, 0, False
         self._introduced.clear()
 
 

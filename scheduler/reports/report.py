@@ -9,6 +9,7 @@ from lahar.protocol.errors import GraphError
 from lahar.protocol.graph import ExecDomain, Graph, GraphAnalysis
 from lahar.protocol.graph.analysis import analyze
 from lahar.protocol.timing import DispatchInfo, StagePlacement
+from lahar.scheduler.reports.costs import NodeCosts, node_costs
 from lahar.scheduler.reports.dispatches import DispatchTables
 from lahar.scheduler.reports.findings import findings
 from lahar.scheduler.reports.measured import (
@@ -43,7 +44,7 @@ def analyze_as_run(graph: Graph, measurements: Measurements) -> GraphAnalysis:
     return analyze(as_run, {node: stage.hardware for stage in stages for node in _nodes(stage)})
 
 
-def measure(graph: Graph, measurements: Measurements) -> Measured:
+def measure(graph: Graph, measurements: Measurements, costs: NodeCosts | None = None) -> Measured:
     _check_nodes_exist(graph, measurements)
     ran, clocks = measurements.phases, measurements.clocks
     stages = _stages(measurements)
@@ -52,7 +53,7 @@ def measure(graph: Graph, measurements: Measurements) -> Measured:
         load_ns=measurements.load_ns,
         stages=tuple(_placed_stage(stage) for stage in stages),
         phases=phases,
-        findings=findings(graph, measurements, phases),
+        findings=findings(graph, measurements, phases, costs or node_costs(graph, measurements)),
         clocks=tuple(
             ClockOffset(
                 clock="gpu" if clock.kind == "gpu" else "worker",

@@ -21,6 +21,8 @@ from lahar.scheduler.reports.trace import trace_of
 LOG, GRAPH = "timing.jsonl", "timing.graph.json"
 REPORT, DOT, PAGE, TRACE = "report.json", "graph.dot", "report.html", "trace.json"
 
+_STAND_IN = "node {}"
+
 
 @dataclass(frozen=True)
 class Run:
@@ -59,9 +61,12 @@ def read_run(path: Path, graph_file: Path | None = None, program: int | None = N
     log = path / LOG if path.is_dir() else path
     if not log.is_file():
         raise LaharError(f"there is no timing log at {log}; `--out DIR` writes one")
-    if path.is_dir() and not graph_file:
-        graph_file = next((path / x for x in (GRAPH, REPORT) if (path / x).is_file()), None)
+    if log.name == LOG and not graph_file:
+        graph_file = next(filter(Path.is_file, map(log.with_name, (GRAPH, REPORT))), None)
     graph = read_graph(graph_file) if graph_file else None
+    if graph and graph_file == log.with_name(REPORT) and _has_only_stand_ins(graph):
+        # An earlier report of a log without a graph must not outlive the log's next model.
+        graph = graph_file = None
     measurements = _read_program(log, program)
     return Run(fitted(graph, measurements), measurements, graph_file)
 
@@ -80,8 +85,12 @@ def fitted(graph: Graph | None, measurements: Measurements) -> Graph:
     if highest >= graph.node_count():
         graph = graph.copy()
         for node in range(graph.node_count(), highest + 1):
-            graph.add_node(OpType.COPY, f"node {node}")
+            graph.add_node(OpType.COPY, _STAND_IN.format(node))
     return graph
+
+
+def _has_only_stand_ins(graph: Graph) -> bool:
+    return all(node.name == _STAND_IN.format(node.id) for node in graph.nodes)
 
 
 def _read_program(log: Path, wanted: int | None) -> Measurements:

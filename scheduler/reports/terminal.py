@@ -1,7 +1,7 @@
 """Reports for a terminal. Every string becomes a `Text`, so that rich reads no markup in names."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -82,7 +82,7 @@ def _breakdown(phase: PhaseTime, kernels_shown: int) -> RenderableType:
 
 def _grid() -> Table:
     return Table.grid(
-        Column(width=32, no_wrap=True),
+        Column(width=32, overflow="fold"),
         Column(width=8, justify="right", no_wrap=True),
         Column(width=4, justify="right", no_wrap=True),
         Column(no_wrap=True),
@@ -112,7 +112,7 @@ def _findings(findings: Sequence[Finding]) -> Iterator[RenderableType]:
     yield Padding.indent(table, 2)
 
 
-def comparison_summary(comparison: Comparison) -> RenderableType:
+def comparison_summary(comparison: Comparison, notes: Iterable[str]) -> RenderableType:
     """The whole gap of each phase, and whatever changed beyond noise."""
     parts: list[RenderableType] = []
     for name, phase in comparison.phases.items():
@@ -130,11 +130,13 @@ def comparison_summary(comparison: Comparison) -> RenderableType:
             cells = (label, *times, f"±{duration(change.noise_ns)}")
             table.add_row(*map(_text, cells), _verdict(change))
         parts.append(table)
+        if (unshown := len(shown) - _CHANGES_SHOWN) > 0:
+            parts.append(Text(f"--json has {counted(unshown, 'more change')}.", "dim"))
         sizes = figure(phase.tokens_per_step_before), figure(phase.tokens_per_step_after)
         if sizes[0] != sizes[1]:
             parts.append(Text("Tokens a step went from {} to {}.".format(*sizes), "dim"))
         parts.append(Text())
-    return Group(*parts[:-1])
+    return Group(*parts[:-1], *map(_text, notes))
 
 
 def _verdict(change: Change) -> Text:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from lahar.protocol.graph import ExecDomain
 from lahar.scheduler.reports.measured import Gaps, Measured, PhaseTime
-from lahar.scheduler.reports.units import counted, duration, figure, percent
+from lahar.scheduler.reports.units import counted, duration, figure, listed, percent
 
 NO_FINDINGS = "No link, worker or kernel stands out."
 
@@ -60,10 +60,26 @@ def caveats(measured: Measured) -> Iterator[str]:
     if measured.reloads:
         yield (
             f"The graph was placed again {counted(measured.reloads, 'time')}, as after a lost "
-            f"worker. That took {duration(measured.reload_ns)}, which is in no gap."
+            f"worker or a restart. That took {duration(measured.reload_ns)}, which is in no gap."
         )
     if measured.missing_steps:
         yield f"The log lacks {counted(measured.missing_steps, 'step')}."
+
+
+def differences(graphs: tuple[str, str], before: Measured, after: Measured) -> Iterator[str]:
+    """How two runs are unlike, which a comparison of their times does not show."""
+
+    def placement(run: Measured) -> str:
+        workers = counted(len({stage.worker for stage in run.stages}), "worker")
+        return f"{workers} on {listed(sorted({stage.device for stage in run.stages}))}"
+
+    are_known = before.stages and after.stages
+    if are_known and graphs[0] != graphs[1]:
+        yield "The graph went from {} to {}.".format(*graphs)
+    if are_known and placement(before) != placement(after):
+        yield f"The placement went from {placement(before)} to {placement(after)}."
+    if lone := sorted(before.phases.keys() ^ after.phases.keys()):
+        yield f"Only one of the runs has {listed(lone)} steps."
 
 
 def clock_accuracy(measured: Measured) -> str | None:

@@ -14,6 +14,7 @@ from lahar.scheduler.reports.comparison import compare
 from lahar.scheduler.reports.report import measure
 from lahar.scheduler.reports.runs import PAGE
 from lahar.scheduler.reports.terminal import comparison_summary
+from lahar.scheduler.reports.words import differences
 
 
 def report(
@@ -40,13 +41,15 @@ def report(
     run = read_run(path, graph, program)
     if against:
         earlier = read_run(against, None if against.is_dir() else graph)
-        comparison = compare(*(measure(x.graph, x.measurements) for x in (earlier, run)))
+        before, after = (measure(x.graph, x.measurements) for x in (earlier, run))
+        comparison = compare(before, after)
         if not comparison.phases:
             raise LaharError(f"{path} and {against} have no phase in common to compare")
         if as_json:
             print(json_text(comparison.model_dump(mode="json")), end="")
         else:
-            Console().print(comparison_summary(comparison))
+            notes = differences((earlier.graph.name, run.graph.name), before, after)
+            Console().print(comparison_summary(comparison, notes))
     elif as_json:
         print(json_text(build_report(run.graph, run.measurements)), end="")
     else:

@@ -137,6 +137,21 @@ def test_a_faster_device_may_hold_more_layers():
     assert "lopsided_split" not in [finding.kind for finding in found]
 
 
+def test_a_small_stage_is_not_called_slow_for_the_fixed_cost_of_a_step():
+    workers = [Worker("a", layers=2, layer_ns=20 * US), Worker("b", layers=14, layer_ns=20 * US)]
+    kinds = [finding.kind for finding in Simulation(workers).measured().findings]
+    assert "lopsided_split" in kinds
+    assert "slow_worker" not in kinds
+
+
+def test_a_stage_with_more_arithmetic_for_each_byte_is_not_called_slow():
+    simulation = Simulation([Worker("a"), Worker("b", layer_ns=5000 * US)])
+    for node in range(8):
+        flops = 10**7 if node < 4 else 10**8
+        simulation.graph.set_cost_estimate(node, 10**6, 0, 0, flops)
+    assert "slow_worker" not in [finding.kind for finding in simulation.measured().findings]
+
+
 @settings(max_examples=10)
 @given(st.lists(st.integers(-100 * SECOND, 10**17), min_size=3, max_size=3))
 def test_the_offsets_of_clocks_are_found_and_change_nothing(offsets):

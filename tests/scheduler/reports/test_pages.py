@@ -48,7 +48,7 @@ def test_a_report_of_eighty_layers(report):
             "hotspots",
             "graph",
         ]
-        assert page.locator(".findings h3").first.inner_text().startswith("b is 2.99 times as slow")
+        assert page.locator(".findings h3").first.inner_text().startswith("b is 3 times as slow")
         times = dict(zip(column(page, "breakdown", 1), column(page, "breakdown", 2), strict=True))
         assert (times["GPU kernels a"], times["GPU kernels b"]) == ("20 ms", "60 ms")
         assert page.locator("#roofline circle").count() == 40

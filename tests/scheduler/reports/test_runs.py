@@ -90,6 +90,17 @@ def test_a_schedulers_log_is_read_with_or_without_its_graph():
     assert (measured("log")["phases"]["decode"]["steps"], measured("log")["reloads"]) == (9, 0)
 
 
+def test_a_runs_log_finds_the_graph_beside_it():
+    assert measured(saved() / "timing.jsonl") == measured("run")
+
+
+def test_the_folder_of_a_schedulers_log_gets_a_fresh_report_each_time():
+    for name in ("first", "second"):
+        append("service/timing.jsonl", Simulation([Worker("a")], steps=5, name=name).events)
+        output(lahar("report", "service"))
+        assert json.loads(Path("service/report.json").read_text())["name"] == name
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
@@ -155,6 +166,24 @@ def test_a_comparison_names_what_changed_and_no_noise():
         ("whole", "slower"),
         ("GPU", "slower"),
     ]
+
+
+def test_workers_that_restarted_under_new_names_are_compared_in_order():
+    saved("base")
+    workers = [Worker("host-71"), Worker("host-72", layer_ns=800 * US)]
+    Simulation(workers, noise=0.1, seed=1).save(Path("restarted"))
+    assert changes("restarted", "base") == dict.fromkeys(
+        ["whole gap", "GPU kernels host-72", "matmul"], "slower"
+    )
+
+
+def test_unlike_runs_are_compared_by_kind_of_part_and_say_so():
+    Simulation([Worker("a", layers=8)], noise=0.1, name="[b]whole\n").save(Path("whole"))
+    found = changes(saved("split"), "whole")
+    assert found == dict.fromkeys(["whole gap", "all wires", "host work"], "slower")
+    text = " ".join(output(lahar("report", "split", "--against=whole")).split())
+    assert "The graph went from [b]whole\\n to model." in text
+    assert "from 1 worker on card of a to 2 workers on card of a and card of b." in text
 
 
 def test_the_trace_has_tidy_threads_and_arrows_between_workers():

@@ -45,6 +45,15 @@ def test_the_summary_says_where_the_time_went():
     assert "Findings 1. The link from a to b takes" in text
 
 
+def test_long_names_of_workers_are_shown_whole():
+    workers = [Worker(f"render-node.example.org-{pid}", link_ns=2000 * US) for pid in (4001, 4002)]
+    simulation = Simulation(workers, steps=44)
+    shown = lines(summary(simulation.graph, simulation.measurements()))
+    start, end = (next(n for n, x in enumerate(shown) if y in x) for y in ("warm", "unexplained"))
+    table = " ".join(shown[start:end])
+    assert (table.count("org-4001"), table.count("org-4002")) == (3, 3)
+
+
 def test_a_run_without_steps_or_time_has_a_summary(run):
     assert lines(summary(run.graph, Measurements()))[-1] == "No step ran."
     run.step(5, 5, run.span(), phase="graph", tokens=0)

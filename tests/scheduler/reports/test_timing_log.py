@@ -115,6 +115,18 @@ def test_each_rotated_file_can_be_read_alone(make_run, tmp_path, backups):
     assert kept == mixed[-len(kept) :]
 
 
+def test_files_hold_steps_even_if_the_repeated_lines_exceed_their_size(make_run, tmp_path):
+    run = make_run()
+    for recording in range(40):
+        run.record(recording, run.dispatch("matmul", 0))
+    for _ in range(100):
+        run.sample(0, 5)
+    write(tmp_path / "log", run.events, max_bytes=4000, backups=1)
+    kinds = [event.event for event in read_timing_log(tmp_path / "log.1")]
+    assert kinds.count("recorded") == 40
+    assert 10 < kinds.count("step") < 40
+
+
 def test_a_full_disk_costs_counted_events_until_there_is_room(make_run, tmp_path):
     events, path = steps(make_run, 30), tmp_path / "log"
     script = f"""
