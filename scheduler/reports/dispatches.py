@@ -231,11 +231,16 @@ class DispatchTables:
 def _timed(
     graph: Graph, recording: Recording, totals: RecordingTotals, stage_samples: float
 ) -> Iterator[_Timed]:
-    """A node that several dispatches cover has its bytes divided by their times."""
+    """A node that several dispatches cover has its bytes divided by their times.
+
+    Its operations all go to the kernel that takes longest: the others only convert or gather.
+    """
     times = list(zip(recording.dispatches, totals.dispatch_ns, strict=True))
-    node_ns: Counter[int] = Counter()
+    kernel_ns: dict[int, Counter[str]] = defaultdict(Counter)
     for info, total_ns in times:
-        node_ns.update(dict.fromkeys(info.nodes, total_ns))
+        for node in set(info.nodes):
+            kernel_ns[node][info.kernel] += total_ns
+    main = {node: kernels.most_common(1)[0] for node, kernels in kernel_ns.items()}
     extents, is_batched = mean_extents(totals, totals.samples), totals.sequences > totals.samples
     placement = recording.placement
     hardware = placement.hardware if placement else HardwareInfo()
@@ -243,10 +248,7 @@ def _timed(
     seen: Counter[DispatchInfo] = Counter()
     for (info, total_ns), spread in zip(times, totals.spreads, strict=True):
         seen[info] += 1
-        shares = [
-            (node, graph.cost(node, extents), total_ns / max(1, node_ns[node]))
-            for node in info.nodes
-        ]
+        costs = {node: graph.cost(node, extents) for node in info.nodes}
         is_on_device = is_cpu or info.domain is not ExecDomain.CPU_HOST
         yield _Timed(
             stage=recording.stage,
@@ -257,8 +259,15 @@ def _timed(
             total_ns=total_ns,
             spread=spread,
             stage_samples=stage_samples,
-            node_bytes={node: cost.total_bytes * share for node, cost, share in shares},
-            flops=sum(cost.flops * share for _, cost, share in shares),
+            node_bytes={
+                node: cost.total_bytes * (total_ns / max(1, kernel_ns[node].total()))
+                for node, cost in costs.items()
+            },
+            flops=sum(
+                cost.flops * (total_ns / max(1, main[node][1]))
+                for node, cost in costs.items()
+                if main[node][0] == info.kernel
+            ),
             has_known_cost=all(
                 is_cost_known(graph, node, extents, is_batched=is_batched) for node in info.nodes
             ),

@@ -190,3 +190,10 @@ def test_reports_are_written_to_a_new_folder(run, tmp_path):
     assert (out / "graph.dot").read_text().startswith("digraph")
     with pytest.raises(LaharError, match="cannot write reports"):
         write_reports(out / "graph.dot", run.graph, run.measurements())
+
+
+def test_a_kernel_that_only_prepares_a_node_gets_none_of_its_operations(run):
+    run.record(0, run.dispatch("round", 0), run.dispatch("matmul", 0), run.dispatch("matmul", 0))
+    run.sample(0, 20, 16, 16)
+    rows = build_report(run.graph, run.measurements())["measured"]["phases"]["decode"]["dispatches"]
+    assert [row["achieved_gflops"] for row in rows] == [None, 2 * 8 * 8 / 32, 2 * 8 * 8 / 32]
