@@ -110,16 +110,19 @@ def _fitted(large: _Timing, small: _Timing, gpu: "Gpu | None") -> Speeds:
 def _widths(gpu: "Gpu | None", room: int) -> tuple[int, int] | None:
     """The larger graph should be well past the caches."""
     if not gpu:
-        most = min(room / 8, _CACHES_OUTGROWN * last_cache_bytes())
+        most = _host_bytes(room)
         fitting = (w for w in _WIDTHS if _HOST_BYTES_PER_SQUARED_WIDTH * w * w <= most)
         return next(((width, max(256, width // 4)) for width in fitting), None)
     most = min(room / 2, max(gpu.bandwidth_gbps * _LONGEST_STEP_NS, 2**24))
     return next(((w, w // 2) for w in _WIDTHS if _BYTES_PER_SQUARED_WIDTH * w * w <= most), None)
 
 
+def _host_bytes(room: int) -> float:
+    return min(room / 8, _CACHES_OUTGROWN * last_cache_bytes())
+
+
 def _host_layers(width: int, room: int) -> int:
-    wanted = min(room / 8, _CACHES_OUTGROWN * last_cache_bytes())
-    return max(1, round(wanted / (_HOST_BYTES_PER_SQUARED_WIDTH * width * width)))
+    return max(1, round(_host_bytes(room) / (_HOST_BYTES_PER_SQUARED_WIDTH * width * width)))
 
 
 def _device_key(gpu: "Gpu | None") -> str:

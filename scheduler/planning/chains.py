@@ -9,12 +9,12 @@ import numpy as np
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import BufferKind, Graph, Node
 from lahar.protocol.messages import Register
-from lahar.protocol.steps import PAGE_TOKENS, Limits
+from lahar.protocol.steps import Limits
 from lahar.protocol.values import Array
 from lahar.scheduler.planning.batches import Unit
 from lahar.scheduler.planning.costs import ns_per_work, speeds_of, turn_ns, work_of
 from lahar.scheduler.planning.fleet import Fleet
-from lahar.scheduler.planning.memory import span_bytes
+from lahar.scheduler.planning.memory import span_bytes, widest_page_bytes
 from lahar.scheduler.planning.placement import Placement, assemble
 from lahar.scheduler.planning.search import Problem, Search
 from lahar.scheduler.reports.units import figure, size
@@ -35,7 +35,7 @@ def place_chain(
     kinds = {worker.device.is_host for worker in workers}
     memory = {is_host: span_bytes(graph, limits, is_host, nodes) for is_host in kinds}
     pinned = _pinned_cuts(nodes, workers, pins)
-    state_bytes = _largest_state_bytes(graph, limits)
+    state_bytes = limits.kv_pages * widest_page_bytes(graph)
     fits = [
         _allowed(number, pinned, len(units))
         & (memory[worker.device.is_host] <= room)
@@ -83,7 +83,7 @@ def place_chain(
 def predict(graph: Graph, placement: Placement, fleet: Fleet, streams: int | None = None) -> float:
     """Decoded tokens a second, of one stream or summed over `streams`."""
     stages = placement.stages
-    nodes = [[node for batch in stage.batches for node in batch] for stage in stages]
+    nodes = [stage.nodes for stage in stages]
     problem = _problem(graph, nodes, replace(fleet, workers=[s.worker for s in stages]), streams)
     own_unit = [np.diag(np.arange(len(stages)) == stage.index, 1) for stage in stages]
     chain = Search(replace(problem, fits=own_unit)).cut(tuple(range(len(stages))))
@@ -126,11 +126,6 @@ def _crossing_bytes(graph: Graph, units: Sequence[Sequence[Node]]) -> Array:
                 cuts = slice(at + 1, last_read.get(made.name, at) + 1)
                 crossing[cuts] += made.nbytes({"tokens": 1, "sampled": 1})
     return crossing
-
-
-def _largest_state_bytes(graph: Graph, limits: Limits) -> int:
-    states = (buffer for buffer in graph.buffers.values() if buffer.axis == "slots")
-    return max((s.nbytes({"slots": limits.kv_pages * PAGE_TOKENS}) for s in states), default=0)
 
 
 def _pinned_cuts(

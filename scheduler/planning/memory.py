@@ -73,6 +73,12 @@ def limits_for(graph: Graph, demand: Demand, max_buffer_bytes: int) -> Limits:
     )
 
 
+def widest_page_bytes(graph: Graph) -> int:
+    """A page of the largest KV buffer, all of whose pages must fit one binding. 0 without any."""
+    states = (buffer for buffer in graph.buffers.values() if buffer.axis == "slots")
+    return max((state.nbytes({"slots": PAGE_TOKENS}) for state in states), default=0)
+
+
 class Footprint:
     """The memory of a stage on one kind of device, as nodes are added to it."""
 

@@ -9,7 +9,7 @@ from lahar.protocol.graph import Graph
 from lahar.protocol.messages import Register
 from lahar.protocol.steps import PAGE_TOKENS, pages_for
 from lahar.scheduler.planning.fleet import Fleet
-from lahar.scheduler.planning.memory import Demand, Footprint, limits_for
+from lahar.scheduler.planning.memory import Demand, Footprint, limits_for, widest_page_bytes
 from lahar.scheduler.planning.placement import Placement, fits, spread
 from lahar.scheduler.planning.stages import StagePlan
 
@@ -103,6 +103,5 @@ def _finished(placement: Placement, demand: Demand) -> Placement:
 
 
 def _bindable_pages(graph: Graph, workers: Sequence[Register]) -> int:
-    states = (buffer for buffer in graph.buffers.values() if buffer.axis == "slots")
-    page_bytes = max((state.nbytes({"slots": PAGE_TOKENS}) for state in states), default=1)
+    page_bytes = widest_page_bytes(graph) or 1
     return min(worker.device.max_buffer_bytes for worker in workers) // page_bytes
