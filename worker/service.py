@@ -18,7 +18,7 @@ from lahar.protocol.measures import Speeds
 from lahar.protocol.sockets import DEFAULT_PATIENCE_S, PeerGone, Socket
 from lahar.worker.config import WorkerConfig
 from lahar.worker.download import Download, Policy
-from lahar.worker.host.machine import host_report, machine_id
+from lahar.worker.host.machine import cluster_uuid, host_report
 from lahar.worker.link_probe import probe
 from lahar.worker.peers import LinkBroken, Peers, Send
 from lahar.worker.stage import Stage
@@ -42,8 +42,7 @@ async def serve(identity: Identity, gpu: "Gpu | None", speeds: Speeds | None) ->
     """Returns once it is drained."""
     config, log, private = identity.config, identity.log, identity.private_address
     report = gpu.report() if gpu else host_report()
-    # Mesa derives a UUID from the slot, so cards in two machines can have the same.
-    report = report.model_copy(update={"uuid": f"{report.uuid} on {machine_id()}"})
+    report = report.model_copy(update={"uuid": cluster_uuid(report.uuid)})
     policy = Policy(bool(private), config.allow_custom_kernels and bool(gpu), config.max_cache)
     listen = list(filter(None, (private, config.listen))) if private else [config.inbox]
     with Peers(listen, log, identity.key, config.advertise) as peers, sole_error():

@@ -16,6 +16,7 @@ from lahar.protocol.values import Array
 from lahar.worker.download import Download
 from lahar.worker.executor import Executor
 from lahar.worker.host.ceiling import host_gflops
+from lahar.worker.host.machine import cluster_uuid
 from lahar.worker.jobs import Finish, Job
 
 if TYPE_CHECKING:
@@ -238,7 +239,7 @@ class Stage:
                     recording=recording,
                     dispatches=tuple(map(self._with_ceiling, job.dispatches)),
                     launch_ns=self._gpu.ceilings.launch_ns if self._gpu else 0,
-                    device_uuid=self._gpu.device.info.uuid if self._gpu else None,
+                    device_uuid=cluster_uuid(self._gpu.device.info.uuid) if self._gpu else None,
                 )
         span = StageSpan(
             stage=self._spec.stage,

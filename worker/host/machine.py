@@ -4,6 +4,7 @@ import contextlib
 import os
 import platform
 import time
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,13 @@ def last_cache_bytes() -> int:
     return _ASSUMED_CACHE_BYTES
 
 
-def machine_id() -> str:
+def cluster_uuid(device_uuid: str) -> str:
+    """Mesa derives a UUID from the slot, so cards in two machines can have the same."""
+    return f"{device_uuid} on {_machine_id()}"
+
+
+@cache
+def _machine_id() -> str:
     """The same in every container of a machine, unlike its name."""
     with contextlib.suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
