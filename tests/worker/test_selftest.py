@@ -20,7 +20,7 @@ def test_it_spends_no_time_on_tuning(gpu, tmp_path, monkeypatch):
     gpu.tuner = Tuner(gpu.device.info)
     gpu.tuner.measures = True
     trio.run(self_test, gpu)
-    assert not (cache_dir() / "tuning").exists()
+    assert not (cache_dir() / "winners").exists()
 
 
 def test_a_fault_in_any_one_kernel_is_caught(gpu, monkeypatch):

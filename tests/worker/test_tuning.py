@@ -1,11 +1,18 @@
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 from types import SimpleNamespace
+from unittest.mock import patch
+from uuid import uuid4
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from lahar.protocol.paths import cache_dir
 from lahar.worker.gpu.backend import open_gpu
+from lahar.worker.kernels import tuning
 from lahar.worker.kernels.tuning import Tuner
 from support.gpu import F16, RandomGraph, compare, narrowed, run_of
 
@@ -27,9 +34,16 @@ def info(gpu):
     return replace(gpu.device.info, kind="discrete", timestamp_bits=64)
 
 
-def tune(info, costs_ns=COSTS_NS):
-    """What a new tuner picks, and whether it measured anything."""
-    measured = []
+def tune(info, costs_ns=COSTS_NS, slowness=lambda seconds: 1):
+    """What a new tuner picks, and whether it measured anything. A run takes a pretended 10 ms."""
+    runs = []
+
+    def seconds():
+        return len(runs) / 100
+
+    def run(plan):
+        runs.append(plan)
+        return [costs_ns[d.problem][d.variant] * slowness(seconds()) for d in plan.dispatches]
 
     def lower(choose):
         picks = [SimpleNamespace(problem=p, variant=choose(p, [*c])) for p, c in costs_ns.items()]
@@ -37,17 +51,33 @@ def tune(info, costs_ns=COSTS_NS):
 
     @contextmanager
     def timers(plans):
-        measured.append(plans)
-        times = [[costs_ns[d.problem][d.variant] for d in plan.dispatches] for plan in plans]
-        yield [each.copy for each in times]
+        yield [partial(run, plan) for plan in plans]
 
-    return [d.variant for d in Tuner(info).plan(lower, timers).dispatches], bool(measured)
+    with patch.object(tuning, "time", SimpleNamespace(monotonic=seconds)):
+        plan = Tuner(info).plan(lower, timers)
+    return [d.variant for d in plan.dispatches], bool(runs)
 
 
 def test_winners_are_measured_once_for_each_device(info):
     assert tune(info) == (BEST, True)
     assert tune(info) == (BEST, False)
     assert tune(replace(info, driver="newer")) == (BEST, True)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.floats(0.01, 0.35), max_size=3), st.permutations(range(100, 105)))
+def test_clocks_that_rise_while_it_measures_favour_no_variant(info, waits, costs):
+    jumps = list(accumulate(waits))
+
+    def slowness(seconds):
+        return 1.5 ** sum(seconds < jump for jump in jumps)
+
+    device = replace(info, driver=str(uuid4()))
+    assert tune(device, {"a": {str(cost): cost for cost in costs}}, slowness) == (["100"], True)
+
+
+def test_a_device_that_never_settles_is_not_measured_for_ever(info):
+    assert tune(info, slowness=lambda seconds: 0.01**seconds) == (BEST, True)
 
 
 def test_a_winner_that_is_no_longer_offered_is_replaced(info):
@@ -66,14 +96,14 @@ def test_a_device_that_cannot_be_timed_takes_the_first_variants(info, change):
 )
 def test_a_damaged_cache_is_measured_again(info, damage):
     tune(info)
-    (stored,) = cache_dir().glob("tuning/*")
+    (stored,) = cache_dir().glob("winners/*")
     stored.write_bytes(damage)
     assert tune(info) == (BEST, True)
     assert tune(info) == (BEST, False)
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(info):
-    (cache_dir() / "tuning").write_text("not a folder")
+    (cache_dir() / "winners").write_text("not a folder")
     assert tune(info) == (BEST, True)
 
 

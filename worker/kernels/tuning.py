@@ -2,11 +2,11 @@
 
 import contextlib
 import json
-import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from statistics import median_low
+from typing import Any, TypeAlias
 
 from lahar.protocol.paths import read_cached, write_cached
 from lahar.worker.kernels.dispatch import Chooser, Variant
@@ -14,11 +14,16 @@ from lahar.worker.kernels.plan import Plan
 from lahar.worker.vulkan.info import DeviceInfo
 from lahar.worker.vulkan.pipelines import cache_key
 
-_FEWEST_PASSES, _MOST_PASSES = 2, 8
-_MEASURING_SECONDS = 1.0
+_FEWEST_PASSES = 2
+# A GPU that idled while kernels compiled raises its clocks in jumps, up to a third of a second
+# apart. Whichever variants run after a jump seem the fastest.
+_JUMP = 1.1
+_STEADY_SECONDS, _MOST_SECONDS = 0.4, 1.5
 
 Timer = Callable[[], Sequence[int]]
 """Runs a plan once, and returns the nanoseconds of each dispatch."""
+_Pass: TypeAlias = list[Sequence[int]]
+"""What each of several timers returned."""
 
 
 class _Trial:
@@ -49,7 +54,7 @@ class Tuner:
         self.measures = device.kind != "software" and device.timestamp_bits > 0
         self.timings_ns: dict[str, dict[str, float]] = {}
         """For each problem measured by this process, each variant's time in the whole step."""
-        self._cache_name = f"tuning/{cache_key(device)}.json"
+        self._cache_name = f"winners/{cache_key(device)}.json"
         self._winners = self._read()
 
     def plan(
@@ -65,27 +70,54 @@ class Tuner:
         trials = [first, *(_Trial(self._winners, n) for n in range(1, first.trials_needed))]
         plans = [plan, *map(lower, trials[1:])]
         with timers(plans) as ready:
-            deadline = time.monotonic() + _MEASURING_SECONDS
-            for done in range(_MOST_PASSES):
-                if done >= _FEWEST_PASSES and time.monotonic() > deadline:
-                    break
-                for trial, plan, timer in zip(trials, plans, ready, strict=True):
-                    self._note(trial, plan, timer())
+            passes = _steady_passes(ready)
+        self.timings_ns |= _medians(trials, plans, passes)
         for problem in first.tried:
             timings = self.timings_ns[problem]
             self._winners[problem] = min(timings, key=timings.__getitem__)
         write_cached(self._cache_name, json.dumps(self._read() | self._winners, indent=1).encode())
         return lower(_Trial(self._winners, 0))
 
-    def _note(self, trial: _Trial, plan: Plan, dispatch_ns: Sequence[int]) -> None:
-        spent: Counter[str | None] = Counter()
-        for dispatch, elapsed_ns in zip(plan.dispatches, dispatch_ns, strict=True):
-            spent[dispatch.problem] += elapsed_ns
-        for problem, variant in trial.tried.items():
-            timings = self.timings_ns.setdefault(problem, {})
-            timings[variant] = min(timings.get(variant, math.inf), spent[problem])
-
     def _read(self) -> dict[str, str]:
         with contextlib.suppress(ValueError, TypeError):
             return dict(json.loads(read_cached(self._cache_name)))
         return {}
+
+
+def _steady_passes(timers: Sequence[Timer]) -> list[_Pass]:
+    """Runs the timers in turn until the device's pace holds. Returns the passes at that pace."""
+    started = jumped = time.monotonic()
+    passes: list[_Pass] = []
+    while True:
+        latest = [timer() for timer in timers]
+        now = time.monotonic()
+        is_late = now - started > _MOST_SECONDS
+        if passes and not is_late and _has_jumped(passes, latest):
+            passes, jumped = [], now
+        passes.append(latest)
+        if len(passes) >= _FEWEST_PASSES and (is_late or now - jumped > _STEADY_SECONDS):
+            return passes
+
+
+def _has_jumped(passes: Sequence[_Pass], latest: _Pass) -> bool:
+    return any(
+        _JUMP * sum(now) < sum(before) for before, now in zip(passes[0], latest, strict=True)
+    )
+
+
+def _medians(
+    trials: Sequence[_Trial], plans: Sequence[Plan], passes: Sequence[_Pass]
+) -> dict[str, dict[str, float]]:
+    """By problem and variant."""
+    samples: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for trial, plan, *runs in zip(trials, plans, *passes, strict=True):
+        for dispatch_ns in runs:
+            spent: Counter[str | None] = Counter()
+            for dispatch, elapsed_ns in zip(plan.dispatches, dispatch_ns, strict=True):
+                spent[dispatch.problem] += elapsed_ns
+            for problem, variant in trial.tried.items():
+                samples[problem][variant].append(spent[problem])
+    return {
+        problem: {variant: median_low(times) for variant, times in variants.items()}
+        for problem, variants in samples.items()
+    }
