@@ -1,6 +1,7 @@
 """Messages as ZeroMQ frames: a msgpack header, then a frame for each large array."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeAlias
 
 import msgpack
@@ -19,6 +20,8 @@ _INLINE_BYTES = 32 * 2**10
 _ARRAY = 1
 _DTYPES = ("<f4", "<i4", "|u1")
 _BY_NAME = {kind.__name__: kind for kind in MESSAGE_TYPES}
+# Two of msgpack's default buffers at once make the heap grow and shrink, at 45 µs a message.
+_pack = partial(msgpack.packb, buf_size=2**10)  # type: ignore[call-arg]  # The stubs lack it.
 
 
 class MalformedMessage(LaharError):
@@ -41,10 +44,10 @@ def encode(message: Message) -> list[Frame]:
         if data.nbytes > _INLINE_BYTES:
             body = len(attached)
             attached.append(data)
-        return msgpack.ExtType(_ARRAY, msgpack.packb((array.dtype.str, array.shape, body)))
+        return msgpack.ExtType(_ARRAY, _pack((array.dtype.str, array.shape, body)))
 
     envelope = (VERSION, type(message).__name__, message.model_dump())
-    frames = [msgpack.packb(envelope, default=pack_array, unicode_errors="replace"), *attached]
+    frames = [_pack(envelope, default=pack_array, unicode_errors="replace"), *attached]
     if (largest := max(map(len, frames))) > MAX_FRAME_BYTES:
         raise LaharError(f"cannot send {largest:,} bytes in one array; the limit is 256 MiB")
     return frames
