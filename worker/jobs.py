@@ -2,9 +2,9 @@
 
 import hashlib
 import struct
-from collections.abc import Awaitable, Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -96,7 +96,9 @@ class Section:
         return [n for n in self.nodes if n.op is not OpType.TOP_LOGPROBS or n.outputs[0] in used]
 
 
-Finish: TypeAlias = Callable[[], Awaitable[None]]
+class Finish(Protocol):
+    async def __call__(self, pass_on: Callable[[], None] | None = None) -> None:
+        """Waits for the job. `pass_on` is called once it has its values, ahead of its timings."""
 
 
 class Segment(Protocol):

@@ -4,6 +4,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import trio
@@ -52,7 +53,7 @@ class _Arrivals:
     fed_by: int | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Launched:
     job: Job
     finish: Finish
@@ -60,6 +61,9 @@ class _Launched:
     arrivals: _Arrivals
     started_ns: int
     submitted_ns: int
+    finished_ns: int = 0
+    sent_bytes: int = 0
+    sent_tokens: int = 0
 
 
 class Stage:
@@ -194,14 +198,16 @@ class Stage:
 
     async def _retire_steps(self, launched: trio.MemoryReceiveChannel[_Launched]) -> None:
         async for step in launched:
-            await step.finish()
-            finished_ns = time.monotonic_ns()
-            sent_bytes, sent_tokens = self._pass_on(step.job), self._feed(step.job)
-            self._report(step, finished_ns, sent_bytes, sent_tokens)
+            await step.finish(partial(self._pass_on, step))
+            self._report(step)
             self.steps_done += 1
             self._news.unpark_all()
 
-    def _pass_on(self, job: Job) -> int:
+    def _pass_on(self, step: _Launched) -> None:
+        step.finished_ns = time.monotonic_ns()
+        step.sent_bytes, step.sent_tokens = self._route(step.job), self._feed(step.job)
+
+    def _route(self, job: Job) -> int:
         ids: dict[str, Any] = {"epoch": self._spec.epoch, "step": job.step}
         sent_bytes = 0
         for route in self._spec.routes:
@@ -226,7 +232,7 @@ class Stage:
         gflops = gpu.ceilings.gflops_for(dispatch.kernel) if gpu else host_gflops()
         return dispatch.model_copy(update={"peak_gflops": gflops})
 
-    def _report(self, step: _Launched, finished_ns: int, sent_bytes: int, sent_tokens: int) -> None:
+    def _report(self, step: _Launched) -> None:
         job, recording, recorded = step.job, None, None
         if job.timed:
             key = tuple(job.shapes)
@@ -247,18 +253,18 @@ class Stage:
             received_ns=step.arrivals.received_ns,
             started_ns=step.started_ns,
             submitted_ns=step.submitted_ns,
-            finished_ns=finished_ns,
+            finished_ns=step.finished_ns,
             gpu_ns=job.gpu_ns,
             host_ns=job.host_ns,
             setup_ns=job.setup_ns,
-            sent_bytes=sent_bytes,
+            sent_bytes=step.sent_bytes,
             recording=recording,
             dispatch_ns=tuple(job.dispatch_ns),
             gpu_runs=tuple(job.gpu_runs),
             arrived_ns=step.arrivals.arrived_ns,
             source=step.arrivals.source,
             fed_by=step.arrivals.fed_by,
-            sent_tokens=sent_tokens,
+            sent_tokens=step.sent_tokens,
             reported_ns=time.monotonic_ns(),
         )
         outputs = {name: job.values[name] for name in step.outputs}

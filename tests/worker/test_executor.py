@@ -127,6 +127,22 @@ def test_forgotten_plans_and_recordings_are_made_again(gpu, monkeypatch):
     compare(gpu, graph, [(count, {"x": graph.normal(count, 5)}) for count in (1, 2) * 6], 0)
 
 
+@pytest.mark.parametrize("on_gpu", [True, False])
+def test_values_are_passed_on_before_the_clocks_are_read(gpu, on_gpu):
+    graph, passed = doubling(), []
+
+    async def run(loaded, job):
+        finish = await loaded.executor.launch(job)
+        await finish(lambda: passed.append((job.values["y"].copy(), len(job.gpu_runs))))
+
+    with load(gpu if on_gpu else None, graph) as loaded:
+        job = loaded.job([run_of(2)], {"x": graph.normal(2, 5)})
+        trio.run(run, loaded, job)
+    ((y, runs_read),) = passed
+    assert_close(y, 2 * job.values["x"], 0)
+    assert (runs_read, len(job.gpu_runs)) == (0, on_gpu)
+
+
 def test_a_growing_arena_replaces_the_old_one_under_steps_in_flight(gpu):
     graph = doubling(2**14)
 

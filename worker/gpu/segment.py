@@ -1,7 +1,7 @@
 """Runs a section on the GPU: records it once for each shape of step, then replays it."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -116,7 +116,13 @@ class GpuSegment:
         return partial(self._finish, job, key, slot, replay, submitted_ns)
 
     async def _finish(
-        self, job: Job, key: _Key, slot: _Slot, replay: _Replay, submitted_ns: int
+        self,
+        job: Job,
+        key: _Key,
+        slot: _Slot,
+        replay: _Replay,
+        submitted_ns: int,
+        pass_on: Callable[[], None] | None = None,
     ) -> None:
         while not replay.recording.wait(self._wait_slice_ns):
             await trio.lowlevel.checkpoint()
@@ -128,6 +134,8 @@ class GpuSegment:
             job.values[name] = (
                 data.view(NUMPY_TYPES[buffer.type]).reshape(buffer.sized(extents)).copy()
             )
+        if pass_on:
+            pass_on()
         if intervals_ns := replay.recording.intervals_ns():
             began_ns, gpu_ns = replay.recording.began_ns(), sum(intervals_ns)
             job.gpu_ns = (job.gpu_ns or 0) + gpu_ns

@@ -1,7 +1,7 @@
 """Holds weights and state in host memory, and runs sections of NumPy ops."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import trio
@@ -56,6 +56,12 @@ class HostStore:
             self.arrays[weight.name].reshape(-1)[start : start + len(values)] = values
 
 
+async def _finish(pass_on: Callable[[], None] | None = None) -> None:
+    await trio.lowlevel.checkpoint()
+    if pass_on:
+        pass_on()
+
+
 class HostSegment:
     def __init__(self, section: Section, store: HostStore) -> None:
         self._section = section
@@ -68,7 +74,7 @@ class HostSegment:
             self._run(job, known)
         else:
             await trio.to_thread.run_sync(self._run, job, known)
-        return trio.lowlevel.checkpoint
+        return _finish
 
     def _run(self, job: Job, known: dict[str, Array]) -> None:
         nodes = self._section.nodes_for(job.wanted)
