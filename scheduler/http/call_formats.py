@@ -20,6 +20,8 @@ class CallFormat:
     end: str = ""
     may_be_bare: bool = False
     """Whether a call can begin the answer without the opener."""
+    unopened: str | None = None
+    """What begins a call anywhere in the text, in place of `opener` and `start`."""
     has_short_ids: bool = False
     """Whether the template insists on ids of nine letters and digits."""
     before: str = ""
@@ -44,6 +46,15 @@ HERMES = CallFormat(
     end="\n</tool_call>",
     after="</tool_call>",
 )
+XML = CallFormat(
+    "<tool_call>",
+    start="\n<function=",
+    call="NAME>\nARGUMENTS</function>",
+    separator="\n</tool_call>\n<tool_call>\n<function=",
+    end="\n</tool_call>",
+    unopened="<function=",
+)
+"""Qwen3-Coder's. Its arguments are not JSON, but one element for each parameter."""
 LLAMA = CallFormat(
     "<|python_tag|>", call='{"name": "NAME", "parameters": ARGUMENTS}', may_be_bare=True, after=";"
 )
@@ -69,9 +80,8 @@ def format_of(template: str) -> CallFormat | None:
     """The format that a chat template teaches its model."""
     if "[TOOL_CALLS]" in template:
         return MISTRAL_NAMED if "[ARGS]" in template else MISTRAL
-    if "<tool_call>" in template:
-        has_xml_arguments = "<function=" in template or "<arg_key>" in template
-        return None if has_xml_arguments else HERMES
+    if "<tool_call>" in template and "<arg_key>" not in template:
+        return XML if "<function=" in template else HERMES
     if "<|start_header_id|>" in template and "ipython" in template:
         return LLAMA
     return None

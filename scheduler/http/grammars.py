@@ -3,16 +3,19 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import compress
 from types import SimpleNamespace
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from lahar.protocol.values import Array
-from lahar.scheduler.http.call_formats import MARKERS, CallFormat
+from lahar.scheduler.http import xml_call_parser
+from lahar.scheduler.http.call_formats import MARKERS, XML, CallFormat
 from lahar.scheduler.http.errors import ApiError
 from lahar.scheduler.http.reasoning import TAGS, Reasoning
 from lahar.scheduler.http.schemas import Function, Schema
+from lahar.scheduler.http.xml_parameters import check_enforceable, own_schema, parameters_of
 from lahar.scheduler.models import Tokenizer
 
 # Given free whitespace, a model can write it until the tokens run out.
@@ -97,16 +100,28 @@ class Grammars:
             rules = [f"answer: TEXT? ({calls})?", text]
         else:
             rules = ["answer: TEXT | opened calls", f"opened[lazy]: TEXT {opener}", text]
+        if format.unopened and not is_required and otherwise is None:
+            rules[0] += " | unopened listed"
+            rules.append(f"unopened[lazy]: TEXT {self._literal(format.unopened)}")
         more = f"({self._literal(format.separator)} call)*" if format.separator else ""
         start, end = self._literal(format.start), self._literal(format.end)
-        rules.append(f"calls: {start} call {'' if only_one else more} {end}")
+        rules += [f"calls: {start} listed", f"listed: call {'' if only_one else more} {end}"]
         is_held = [is_required or function.strict for function in functions]
+        if format is XML:
+            check_enforceable(compress(functions, is_held))
+            tags = "|".join(map(_pattern, xml_call_parser.TAGS))
+            rules.append(rf'VALUE: (/{_ANY}/ & ~/{_ANY}({tags}){_ANY}/) "\n</parameter>\n"')
         options = map(self._call, [format] * len(functions), functions, is_held)
         return self._compile([*rules, f"call: {' | '.join(options)}"], reasoning, "tools")
 
     def _call(self, format: CallFormat, function: Function, is_held: bool) -> str:
         before, after = format.call.split("ARGUMENTS")
-        arguments = _json({**(function.parameters if is_held else {}), "type": "object"})
+        if format is not XML:
+            arguments = _json({**(function.parameters if is_held else {}), "type": "object"})
+        elif is_held:
+            arguments = _xml_arguments(function)
+        else:
+            arguments = r'("<parameter=" /[^<>\n]+/ ">\n" VALUE)*'
         before = before.replace("NAME", function.name)
         return f"{self._literal(before)} {arguments} {self._literal(after)}"
 
@@ -163,3 +178,15 @@ def _pattern(text: str) -> str:
 
 def _json(schema: Schema) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
+
+
+def _xml_arguments(function: Function) -> str:
+    """An element for each property, in the schema's order."""
+    elements, required = [], set(map(str, function.parameters.get("required", ())))
+    for name, parameter in parameters_of(function.parameters, is_held=True).items():
+        value = "VALUE"
+        if parameter.is_json:
+            value = rf'{_json(own_schema(name, function.parameters))} "\n</parameter>\n"'
+        opener = json.dumps(f"<parameter={name}>\n")
+        elements.append(f"({opener} {value}){'' if name in required else '?'}")
+    return " ".join(elements)

@@ -12,7 +12,7 @@ from typing import Any
 from lahar.protocol.errors import ModelError
 from lahar.protocol.steps import Sampling
 from lahar.scheduler.http.bodies import read_json, read_request
-from lahar.scheduler.http.call_formats import MARKERS, CallFormat, format_of
+from lahar.scheduler.http.call_formats import MARKERS, XML, CallFormat, format_of
 from lahar.scheduler.http.call_parser import CallParser
 from lahar.scheduler.http.errors import ApiError, unsupported
 from lahar.scheduler.http.grammars import Grammar, Grammars
@@ -27,6 +27,8 @@ from lahar.scheduler.http.schemas import (
     Message,
     Tool,
 )
+from lahar.scheduler.http.xml_call_parser import XmlCallParser
+from lahar.scheduler.http.xml_parameters import parameters_of
 from lahar.scheduler.models import Model, TextStream
 
 # Far apart, so that neighbouring seeds share no choices.
@@ -41,7 +43,7 @@ class Task:
     sampling: Sampling
     grammar: Grammar | None
     decoder: TextStream
-    parser: CallParser | None = None
+    parser: CallParser | XmlCallParser | None = None
     reasoning: ReasoningParser | None = None
     echo: str = ""
 
@@ -91,7 +93,7 @@ class Planner:
         functions = _callable(request)
         if functions and not self._format:
             raise ApiError(
-                "this model's chat template has no Hermes, Llama 3 or Mistral tool calls",
+                "this model's chat template has no Hermes, Qwen, Llama 3 or Mistral tool calls",
                 param="tools",
             )
         text = self._render(request, request.tools if functions else [])
@@ -134,9 +136,19 @@ class Planner:
                 is_required=is_required,
                 otherwise=schema,
             )
-        names = {function.name for function in functions}
+        parser: Callable[..., CallParser | XmlCallParser]
+        if format is XML:
+            parameters = {
+                function.name: parameters_of(
+                    function.parameters, is_held=is_required or function.strict
+                )
+                for function in functions
+            }
+            parser = partial(XmlCallParser, parameters)
+        else:
+            parser = partial(CallParser, format, {function.name for function in functions})
         return [
-            replace(task, parser=CallParser(format, names, only_one=only_one))
+            replace(task, parser=parser(only_one=only_one))
             for task in self._tasks(request, prompt, grammar, decoder)
         ]
 

@@ -24,12 +24,17 @@ _TURNS = (
 )
 _NINE = "{% if c.id | length != 9 %}{{ raise_exception('ids have nine characters') }}{% endif %}"
 _NAME, _ARGUMENTS = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}"
+_XML = (
+    "<tool_call><function=" + _NAME + ">{% for key, value in c.function.arguments | items %}"
+    "<parameter={{ key }}>{{ value }}</parameter>{% endfor %}</function></tool_call>"
+)
 _FAMILIES = {
     "hermes": ("<tool_call>{{ c.function | tojson }}</tool_call>", []),
     "hermes-special": (
         "<tool_call>{{ c.function | tojson }}</tool_call>",
         ["<tool_call>", "</tool_call>"],
     ),
+    "xml": (_XML, ["<tool_call>", "</tool_call>"]),
     "llama": ("<|start_header_id|>ipython{{ c.function | tojson }}", ["<|python_tag|>"]),
     "mistral": (_NINE + "[TOOL_CALLS][{{ c.function | tojson }}]", ["[TOOL_CALLS]"]),
     "mistral-named": (f"{_NINE}[TOOL_CALLS]{_NAME}[ARGS]{_ARGUMENTS}", ["[TOOL_CALLS]", "[ARGS]"]),

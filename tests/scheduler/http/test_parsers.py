@@ -111,5 +111,5 @@ def test_arguments_are_passed_on_as_they_come():
 
 
 def test_templates_with_other_formats_have_none():
-    assert format_of("<tool_call>\n<function={{ name }}>") is None
+    assert format_of("<tool_call>{{ name }}<arg_key>") is None
     assert format_of("<|start_header_id|>{{ role }}") is None

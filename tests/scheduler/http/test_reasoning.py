@@ -19,6 +19,7 @@ SEVEN = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const":
 OPEN, OFF = ({"chat_template_kwargs": {"enable_thinking": flag}} for flag in (True, False))
 CALLS = {
     "hermes": '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>',
+    "xml": "<tool_call>\n<function=time>\n</function>\n</tool_call>",
     "llama": '{"name": "time", "parameters": {}}',
     "mistral": '[TOOL_CALLS][{"name": "time", "arguments": {}}]',
     "mistral-named": "[TOOL_CALLS]time[ARGS]{}",
@@ -77,7 +78,7 @@ def test_a_grammar_frees_the_reasoning_and_holds_the_answer(tmp_path, family, ta
         ("7", "8", {"response_format": SEVEN}),
         (call, "Noon.", {"tools": TOOLS, "tool_choice": "required"}),
         (call, call.replace("time", "date"), {"tools": TOOLS}),
-        ("Noon.", call.replace("{}", "[]"), {"tools": TOOLS}),
+        ("Noon.", call.replace("{}", "[]").replace("</function>", "[]"), {"tools": TOOLS}),
     ]:
         assert allows(f"<think>{thought}{answer}", **fields)
         assert allows(thought + answer, **fields, **OPEN)

@@ -1,0 +1,142 @@
+"""Separates calls in Qwen3-Coder's XML from the text of an answer, and turns them into JSON.
+
+It reads one character at a time, so the result cannot depend on where tokens end.
+"""
+
+import json
+import re
+from collections.abc import Callable, Generator, Mapping
+from typing import TypeAlias, TypeVar
+
+from lahar.scheduler.http.call_parser import CallPiece
+from lahar.scheduler.http.stops import overlap
+from lahar.scheduler.http.xml_parameters import Parameter
+
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_FUNCTION, _END_FUNCTION = "<function=", "</function>"
+_PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+TAGS = (_PARAMETER, _END_PARAMETER, _END_FUNCTION)
+"""Beside a line break, each of these can end a value: models sometimes forget to close one."""
+
+_VALUE_ENDS = (*(f"\n{tag}" for tag in TAGS), f"{_END_PARAMETER}\n")
+_AFTER_CALL = re.compile(rf"\s*(?:{_CLOSE})?\s*")
+
+_Result = TypeVar("_Result")
+_Reader: TypeAlias = Generator[None, str, _Result]
+"""It is sent each character, and closed at the end of the answer."""
+
+
+class XmlCallParser:
+    def __init__(self, functions: Mapping[str, Mapping[str, Parameter]], *, only_one: bool) -> None:
+        self.calls = 0
+        self.is_done = False
+        """Whether the only call that is wanted has ended."""
+        self._functions = functions
+        self._only_one = only_one
+        self._held = ""
+        """What may be the start of a tag."""
+        self._lead = ""
+        """Space and tags, which are text unless a call is beside them."""
+        self._follows_call = False
+        self._text = ""
+        self._pieces: list[CallPiece] = []
+        self._reader = self._answer()
+        next(self._reader)
+
+    def push(self, text: str, *, is_last: bool = False) -> tuple[str, list[CallPiece]]:
+        """The text and the pieces of calls that are now certain."""
+        for char in text:
+            if self.is_done:
+                break
+            self._reader.send(char)
+        if is_last:
+            self._reader.close()
+            self._release()
+        found = self._text, self._pieces
+        self._text, self._pieces = "", []
+        return found
+
+    def _answer(self) -> _Reader[None]:
+        while True:
+            # Models often leave out the opening <tool_call>.
+            tag = yield from self._until((_OPEN, _CLOSE, _FUNCTION), self._say)
+            self._lead += tag
+            if tag != _FUNCTION:
+                continue
+            start = len(self._lead)
+            end = yield from self._until((">", "\n"), self._doubt)
+            if end == ">" and (name := self._lead[start:]) in self._functions:
+                self._lead = ""
+                yield from self._call(name)
+            else:
+                self._release()
+                self._say(end)
+
+    def _call(self, name: str) -> _Reader[None]:
+        self._pieces.append(CallPiece(self.calls, name, "{"))
+        self.calls += 1
+        self._follows_call, comma = True, ""
+        ends = (_PARAMETER, _END_FUNCTION, _CLOSE)
+        while (yield from self._until(ends, self._say)) == _PARAMETER:
+            letters: list[str] = []
+            yield from self._until((">",), letters.append)
+            key = "".join(letters)
+            self._add(f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
+            yield from self._value(self._functions[name].get(key, Parameter()))
+            comma = ", "
+        self._add("}")
+        self._lead, self._follows_call, self.is_done = "", True, self._only_one
+
+    def _value(self, parameter: Parameter) -> _Reader[None]:
+        first = yield
+        self._held, ends = ("", _VALUE_ENDS) if first == "\n" else (first, (_END_PARAMETER,))
+        if parameter.is_text:
+            self._add('"')
+            end = yield from self._until(ends, self._add_to_string)
+            self._add('"')
+        else:
+            written: list[str] = []
+            try:
+                end = yield from self._until(ends, written.append)
+            finally:
+                self._add(parameter.as_json("".join(written)))
+        if _END_PARAMETER not in end:
+            self._held = end
+
+    def _until(self, ends: tuple[str, ...], take: Callable[[str], None]) -> _Reader[str]:
+        """Gives `take` the text before the first of `ends`, and returns that end."""
+        while not (end := next(filter(self._held.endswith, ends), None)):
+            certain = len(self._held) - max(overlap(self._held, end) for end in ends)
+            take(self._held[:certain])
+            self._held = self._held[certain:]
+            try:
+                self._held += yield
+            except GeneratorExit:
+                take(self._held)
+                raise
+        take(self._held.removesuffix(end))
+        self._held = ""
+        return end
+
+    def _doubt(self, text: str) -> None:
+        self._lead += text
+
+    def _say(self, text: str) -> None:
+        self._lead += text
+        if text.strip():
+            self._release()
+
+    def _release(self) -> None:
+        if self._follows_call:
+            self._lead = _AFTER_CALL.sub("", self._lead, count=1)
+        self._text += self._lead
+        self._lead, self._follows_call = "", False
+
+    def _add_to_string(self, text: str) -> None:
+        self._add(json.dumps(text, ensure_ascii=False)[1:-1])
+
+    def _add(self, arguments: str) -> None:
+        if self._pieces:
+            self._pieces[-1].arguments += arguments
+        elif arguments:
+            self._pieces.append(CallPiece(self.calls - 1, None, arguments))
