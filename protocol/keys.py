@@ -13,7 +13,7 @@ import zmq
 from zmq.utils import z85
 
 from lahar.protocol.errors import LaharError
-from lahar.protocol.paths import expanded
+from lahar.protocol.paths import encoding_of, expanded
 
 KEY_VARIABLE, KEY_FILE_VARIABLE = "LAHAR_KEY", "LAHAR_KEY_FILE"
 HOW_TO_GIVE = f"give the cluster's key with --key-file, key_file or {KEY_VARIABLE}"
@@ -72,6 +72,4 @@ def find_key(file: Path | None = None) -> Key | None:
             data = source.read(_MAX_FILE_BYTES)
     except OSError as error:
         raise LaharError(f"cannot read the key file {named}: {error.strerror}") from None
-    # Windows PowerShell's `>` writes UTF-16.
-    encoding = "utf-16" if b"\0" in data else "utf-8-sig"
-    return Key.parse(data.decode(encoding, "replace"), str(named))
+    return Key.parse(data.decode(encoding_of(data), "replace"), str(named))

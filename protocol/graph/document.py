@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from lahar.protocol.errors import GraphError, explain
 from lahar.protocol.graph.buffers import Buffer
 from lahar.protocol.graph.nodes import CustomKernel, HardwareInfo, Node, OpCost
-from lahar.protocol.paths import expanded
+from lahar.protocol.paths import encoding_of, expanded
 from lahar.protocol.values import Count, Frozen, Name
 
 FORMAT = "lahar-graph"
@@ -81,8 +81,7 @@ def read_bounded(path: Path) -> bytes:
         raise GraphError(f"cannot read {path}: {error.strerror}") from None
     if size > MAX_FILE_BYTES:
         raise GraphError(f"{path} is larger than the 1 GiB limit on graph files")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        # Windows PowerShell's redirection writes this.
+    if encoding_of(content) == "utf-16":
         return content.decode("utf-16", "replace").encode()
     return bytes(content).removeprefix(codecs.BOM_UTF8)
 

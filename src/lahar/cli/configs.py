@@ -1,6 +1,5 @@
 """Reads the TOML files that configure services."""
 
-import codecs
 import os
 import tomllib
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
 from lahar.protocol.errors import LaharError, explain
-from lahar.protocol.paths import expanded
+from lahar.protocol.paths import encoding_of, expanded
 from lahar.protocol.values import Frozen
 from lahar.scheduler.cluster.membership import MAX_WORKERS
 from lahar.scheduler.config import SchedulerConfig
@@ -95,10 +94,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
         data = file.read(MAX_CONFIG_BYTES + 1)
     if len(data) > MAX_CONFIG_BYTES:
         raise LaharError(f"{path} is larger than the 1 MiB limit on configs")
-    # Windows PowerShell's `>` writes UTF-16.
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
+        return tomllib.loads(data.decode(encoding_of(data)))
     except UnicodeDecodeError:
         raise LaharError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except ValueError as error:
