@@ -30,6 +30,7 @@ class Builder:
         self.weights: dict[str, memoryview | Scattered] = {}
         self.places: dict[str, tuple[Path, int]] = {}
         self._path = checkpoint.path
+        self._tensors = checkpoint.tensors
         self._unused = dict(checkpoint.tensors)
         self._digest = digest
 
@@ -40,6 +41,11 @@ class Builder:
         """The rows of a matrix, or of each in a stack, where no setting is sure to give them."""
         shape = self._find(name).shape
         return shape[-2] if len(shape) > 1 else 1
+
+    def values_of(self, vector: str) -> Array:
+        tensor = self._tensors[vector]
+        assert isinstance(tensor, Tensor)
+        return tensor.to_f32()
 
     def matrix(self, name: str, *shape: int) -> Buffer:
         """A weight in the type that the checkpoint stores it in."""

@@ -84,3 +84,13 @@ class Checkpoint:
     """Keyed by GGUF's names, such as "blk.0.attn_q.weight"."""
     tied_output: bool
     load_tokenizer: Callable[[], Tokenizer]
+
+    def check_gains(self) -> None:
+        """An unfinished download can have its full size, with zeros. Gains lie all over a file."""
+        for name, tensor in self.tensors.items():
+            if name.endswith("norm.weight") and isinstance(tensor, Tensor):
+                gains = tensor.to_f32() + self.config.gain_offset
+                if not np.isfinite(gains).all():
+                    raise tensor.file.damaged(f"{tensor.name} holds NaN or infinity")
+                if not gains.any():
+                    raise tensor.file.damaged(f"{tensor.name} is all zeros; download it again")

@@ -3,6 +3,7 @@
 import json
 import mmap
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from lahar.protocol.errors import ModelError
 
 _LFS_POINTER = b"version https://git-lfs"
+_PIECE_SUFFIX = re.compile(r"\.part\d+of\d+")
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,9 +23,11 @@ class MappedFile:
     mtime_ns: int
 
     def cut_short(self, part: str) -> ModelError:
+        is_piece = _PIECE_SUFFIX.fullmatch(self.path.suffix)
+        fix = "join it and the other pieces with `cat`" if is_piece else "download it again"
         return ModelError(
             f"{self.path} is truncated or damaged: it ends in its {part}, "
-            f"after {len(self.data):,} bytes; download it again"
+            f"after {len(self.data):,} bytes; {fix}"
         )
 
     def damaged(self, problem: str) -> ModelError:

@@ -23,6 +23,7 @@ _TEMPLATE = "chat_template.jinja"
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _GENERATION = "generation_config.json"
 _SENTENCEPIECE = "tokenizer.model"
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def tokenizer_files(offered: Container[str]) -> list[str]:
@@ -38,6 +39,7 @@ def folder_tokenizer(folder: Path) -> Tokenizer:
         backend = read_sentencepiece(folder / _SENTENCEPIECE, config)
     else:
         backend = _read_backend(folder / _TOKENIZER)
+        _add_listed_tokens(backend, config)
     special = _special_tokens(Settings.from_json(folder / _SPECIAL_TOKENS, optional=True))
     special |= _special_tokens(config)
     stops = [backend.token_to_id(special.get("eos_token", "")), *_declared_ends(folder)]
@@ -68,6 +70,23 @@ def _read_backend(path: Path) -> "tokenizers.Tokenizer":
     backend.no_truncation()
     backend.no_padding()
     return backend
+
+
+def _add_listed_tokens(backend: "tokenizers.Tokenizer", config: Settings) -> None:
+    """transformers adds those that only tokenizer_config.json has, in the order of their ids."""
+    import tokenizers
+
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    listed = config.get("added_tokens_decoder", dict, {})
+    missing = []
+    for id in sorted(listed, key=lambda id: (len(id), id)):
+        match listed[id]:
+            case {"content": str(text), **given} if text not in known:
+                flags = {name: bool(given[name]) for name in _TOKEN_FLAGS if name in given}
+                missing.append(
+                    tokenizers.AddedToken(text.encode(errors="replace").decode(), **flags)
+                )
+    backend.add_tokens(missing)
 
 
 def _decoding(backend: "tokenizers.Tokenizer", path: Path) -> tuple[Callable[[str], bytes], bool]:

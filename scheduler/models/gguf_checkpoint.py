@@ -78,7 +78,8 @@ def _rope(metadata: Settings, arch: str, head_dim: int, divisors: Tensor | None)
     scaling = f"{arch}.rope.scaling"
     metadata.expect(f"{arch}.rope.dimension_count", head_dim)
     metadata.expect(f"{scaling}.type", "none", "linear", "yarn")
-    for neutral in ("attn_factor", "yarn_attn_factor", "yarn_ext_factor"):
+    # Some files have a yarn_attn_factor too, which llama.cpp ignores.
+    for neutral in ("attn_factor", "yarn_ext_factor"):
         metadata.expect(f"{scaling}.{neutral}", 1)
     metadata.expect(f"{scaling}.yarn_log_multiplier", 0)
     theta = metadata.number(f"{arch}.rope.freq_base", 10_000)

@@ -17,6 +17,8 @@ _ROLES = {
     "pad": "padding",
 }
 """Special tokens as chat templates name them, and as GGUF does."""
+_TURNS_AFTER_BOS = ("<start_of_turn>", "<|start_header_id|>", "[INST]")
+"""The turns of Gemma, Llama and Mistral, whose own templates all begin with the BOS token."""
 
 
 def gguf_tokenizer(metadata: Settings) -> Tokenizer:
@@ -27,7 +29,6 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer:
     pieces = Pieces(metadata.origin, tokens, _kinds(metadata, tokens))
     if is_bpe:
         metadata.expect("tokenizer.ggml.pre", *SCHEMES)
-        metadata.expect("tokenizer.ggml.add_space_prefix", False)
         scheme = SCHEMES[metadata.get("tokenizer.ggml.pre", str)]
         adds_bos, adds_space = scheme.adds_bos, False
         merges = metadata.get("tokenizer.ggml.merges", StringArray).decode()
@@ -42,8 +43,10 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer:
         if metadata.get(f"tokenizer.ggml.add_{role}_token", bool, default) and role in ids
     }
     mark_texts(backend, marks)
-    template = metadata.get("tokenizer.chat_template", str, "")
-    for_tools = metadata.get("tokenizer.chat_template.tool_use", str, "")
+    template, for_tools = (
+        _with_bos(metadata.get(key, str, ""), tokens[ids["bos"]] if "bos" in marks else None)
+        for key in ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
+    )
     special = {f"{role}_token": tokens[id] for role, id in ids.items()}
     return Tokenizer(
         backend,
@@ -52,6 +55,15 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer:
         declared_stops=_declared_stops(metadata, ids),
         template=ChatTemplate(template, special, for_tools) if template else None,
     )
+
+
+def _with_bos(template: str, bos: str | None) -> str:
+    """Unsloth's export takes the BOS out of a template, and leaves llama.cpp to add it."""
+    lacks_it = bos is not None and bos not in template and "bos_token" not in template
+    if lacks_it and any(turn in template for turn in _TURNS_AFTER_BOS):
+        # The comment keeps a first block's indentation out of the prompt, as a line's start does.
+        return "{{ bos_token }}{# #}\n" + template
+    return template
 
 
 def _special_ids(metadata: Settings, tokens: list[str], defaults: dict[str, int]) -> dict[str, int]:
@@ -74,9 +86,9 @@ def _per_token(metadata: Settings, key: str, tokens: list[str], default: float) 
 
 
 def _kinds(metadata: Settings, tokens: list[str]) -> list[float]:
-    """Some converters leave end tokens as plain ones. Only Gemma means it: </s> is HTML there."""
+    """Some converters leave end tokens as plain ones. But these two may be mere markup."""
     kinds = _per_token(metadata, "tokenizer.ggml.token_type", tokens, Kind.NORMAL)
-    ends = END_TOKENS - {"</s>"}
+    ends = END_TOKENS - {"</s>", "<eos>"}
     return [Kind.CONTROL if t in ends else kind for t, kind in zip(tokens, kinds, strict=True)]
 
 

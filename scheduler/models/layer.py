@@ -1,10 +1,16 @@
 """The parts that blocks are made of. Workers fuse by pattern, so their order decides the speed."""
 
+import numpy as np
+
 from lahar.protocol.errors import ModelError
 from lahar.protocol.graph import Buffer
 from lahar.protocol.graph.nodes import Param
 from lahar.protocol.graph.turboquant import random_rotation
 from lahar.scheduler.models.builder import Builder
+
+# Compression errs in proportion to a key's length, and a bias makes every key long. In Qwen2.5-7B,
+# its root mean square is about 1 in most layers, but 27 and 41 in the first and the last.
+_MAX_COMPRESSED_KEY_BIAS = 4
 
 
 class Layer:
@@ -58,7 +64,10 @@ class Layer:
             params["window"] = window.tokens
         if config.attention_scale or rope.magnitude != 1:
             params["scale"] = (config.attention_scale or config.head_dim**-0.5) * rope.magnitude**2
-        return self.project("o", self._attend(q, k, v, params), "attn_output", config.hidden)
+        bits = self._model.kv_bits
+        if bits and biases and self._key_bias_size() > _MAX_COMPRESSED_KEY_BIAS:
+            bits = None
+        return self.project("o", self._attend(q, k, v, bits, params), "attn_output", config.hidden)
 
     def feed_forward(self, x: Buffer, activation: str = "swiglu") -> Buffer:
         gate = self.project("gate", x, "ffn_gate", self._config.ffn)
@@ -82,8 +91,15 @@ class Layer:
         gated = self.node("experts", "moe_gate", x, routes, gate, up)
         return self.node("down", "moe_gather", gated, routes, down)
 
-    def _attend(self, q: Buffer, k: Buffer, v: Buffer, params: dict[str, Param]) -> Buffer:
-        graph, head_dim, bits = self._model.graph, self._config.head_dim, self._model.kv_bits
+    def _key_bias_size(self) -> float:
+        """Its root mean square, in the head where that is largest."""
+        bias = self._model.values_of(f"{self._prefix}attn_k.bias").astype(np.float64)
+        return float(np.sqrt((bias.reshape(self._config.kv_heads, -1) ** 2).mean(axis=1).max()))
+
+    def _attend(
+        self, q: Buffer, k: Buffer, v: Buffer, bits: int | None, params: dict[str, Param]
+    ) -> Buffer:
+        graph, head_dim = self._model.graph, self._config.head_dim
         names = f"{self._prefix}keys", f"{self._prefix}values"
         if bits is None:
             keys, values = (graph.state(name, k.width) for name in names)

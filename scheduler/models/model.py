@@ -74,6 +74,7 @@ class Model:
         if missing := [tensor for tensor in tensors if tensor not in known]:
             # A dry run refuses an unsupported checkpoint before gigabytes of it are read.
             _ = self._outline
+            self._checkpoint.check_gains()
             known |= digests.compute(missing)
             digests.remember(known)
         return self._build(known.__getitem__)

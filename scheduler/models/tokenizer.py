@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 END_TOKENS = {
     "</s>",
     "<end_of_turn>",
+    "<eos>",
     "<|end|>",
     "<|end_of_text|>",
     "<|endoftext|>",

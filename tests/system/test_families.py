@@ -9,6 +9,7 @@ import pytest
 import lahar
 from support import llama_cpp, reference
 from support.families import FAMILIES, WINDOW, family_folder, family_gguf
+from support.models import folder_to_gguf, read_safetensors, tiny_checkpoint, write_safetensors
 from support.reference import LOGIT_TOLERANCE
 
 LENGTH, PREFILLED = 67, 63
@@ -98,6 +99,38 @@ def test_a_mixture_runs_as_llama_quantize_rewrites_it(on_numpy, files_of, tmp_pa
         logits_of(on_numpy, lahar.Model(path), tokens, 1) for path in (source, tmp_path / "q.gguf")
     )
     assert 0 < (rounded - exact).std() < 0.03 * exact.std()
+
+
+def test_a_layer_with_a_large_key_bias_is_left_uncompressed(on_vulkan, tmp_path):
+    def error_with(bias):
+        folder = family_folder(tmp_path / str(bias), "qwen2", head_dim=64, rope_parameters=plain)
+        weights = {name: w.copy() for name, w in read_safetensors(folder / "model.safetensors")}
+        # As in Qwen2.5, it is in the pairs that turn the slowest.
+        weights["model.layers.0.self_attn.k_proj.bias"][[30, 31, 62, 63]] += bias
+        write_safetensors(folder / "model.safetensors", weights)
+        model = lahar.Model(folder, kv_cache="tq4")
+        found = logits_of(on_vulkan, model, tokens, PREFILLED)
+        types = [model.graph.buffers[f"blk.{layer}.keys"].type for layer in range(2)]
+        return types, (found - reference.logits(folder, tokens)[PREFILLED - 1 :]).std()
+
+    plain, tokens = {"rope_type": "default", "rope_theta": 1e6}, reference.random_prompt(LENGTH)
+    (usual_types, usual_error), (types, error) = error_with(0), error_with(100)
+    assert (usual_types, types) == (["i32", "i32"], ["f16", "i32"])
+    assert error < usual_error
+
+
+def test_a_gguf_with_a_yarn_attention_factor_runs_as_in_llama_cpp(on_numpy, tmp_path):
+    scaling = {
+        "type": "yarn",
+        "factor": 4.0,
+        "original_context_length": 128,
+        "yarn_attn_factor": 0.5,
+    }
+    metadata = {f"llama.rope.scaling.{key}": value for key, value in scaling.items()}
+    path = folder_to_gguf(tiny_checkpoint(tmp_path), tmp_path / "m.gguf", metadata=metadata)
+    tokens, expected = llama_cpp.last_logits(path, TEXT)
+    (found,) = logits_of(on_numpy, lahar.Model(path), tokens, len(tokens))
+    np.testing.assert_allclose(found, expected, atol=LOGIT_TOLERANCE)
 
 
 def test_a_compressed_cache_keeps_the_window_and_the_scale(on_numpy, tmp_path):

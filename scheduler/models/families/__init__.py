@@ -17,6 +17,7 @@ from lahar.scheduler.models.families.family import Family
 FAMILIES: Mapping[str, Family] = {
     "llama": llama.FAMILY,
     "mistral": mistral.FAMILY,
+    "ministral": mistral.FAMILY,
     "mixtral": mixtral.FAMILY,
     "qwen2": qwen2.FAMILY,
     "qwen2_moe": qwen2_moe.FAMILY,

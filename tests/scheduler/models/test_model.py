@@ -144,12 +144,26 @@ def test_an_unsupported_config_is_refused_before_hashing(tmp_path, hashed, confi
         ({"metadata": {"split.count": 2}}, "split GGUF"),
         ({"tensors": {"blk.0.attn_q.bias": np.ones(64, "f")}}, "attn_q.bias"),
         ({"tensors": {"rope_freqs.weight": np.zeros(8, "f")}}, "rope_freqs"),
+        ({"tensors": {"output_norm.weight": np.full(64, np.nan, "f")}}, "output_norm.* NaN"),
     ],
 )
 def test_an_unsupported_gguf_is_refused(tmp_path, extra, complaint):
     path = folder_to_gguf(tiny_checkpoint(tmp_path), tmp_path / "m.gguf", **extra)
     with pytest.raises(ModelError, match=complaint):
         Model(path).graph.validate()
+
+
+def test_an_unfinished_gguf_is_refused_with_the_way_to_mend_it(tmp_path):
+    whole = folder_to_gguf(tiny_checkpoint(tmp_path), tmp_path / "m.gguf").read_bytes()
+    half = whole[: len(whole) // 2]
+    for name, content, fix in [
+        ("padded.gguf", half.ljust(len(whole), b"\0"), "all zeros; download it again"),
+        ("m.gguf.part1of2", half, "join it and the other pieces"),
+    ]:
+        (tmp_path / name).write_bytes(content)
+        for _ in range(2):
+            with pytest.raises(ModelError, match=fix):
+                Model(tmp_path / name).graph.validate()
 
 
 def test_stored_rope_frequencies_are_ignored(tmp_path):

@@ -12,6 +12,7 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from lahar.protocol.errors import ModelError
 from lahar.scheduler.models import Model
+from support import llama_cpp
 from support.models import (
     SMOLLM2,
     TINY_SPECIAL_TOKENS,
@@ -206,6 +207,50 @@ def test_chat_ids_are_those_of_transformers(tmp_path, add_bos, template):
     assert Model(folder).tokenizer.encode_chat(CHAT) == expected
     assert as_gguf(folder, add_bos=add_bos, metadata=metadata).encode_chat(CHAT) == expected
     assert expected.count(reference.bos_token_id) <= 1
+
+
+@pytest.mark.parametrize("add_bos", [True, False])
+@pytest.mark.parametrize("turn", ["<start_of_turn>", "<|start_header_id|>", "[INST]"])
+def test_a_gguf_gets_back_the_bos_that_its_export_took_from_the_template(tmp_path, turn, add_bos):
+    folder = tiny_checkpoint(tmp_path)
+    stripped = "  {% for m in messages %}" + turn + "{{ m.content }}{% endfor %}"
+    original = "{{ bos_token }}" + stripped.lstrip()
+    reference = transformers.AutoTokenizer.from_pretrained(folder)
+    for template in (original, stripped):
+        meant = original if add_bos else template
+        expected = reference.apply_chat_template(CHAT, chat_template=meant, return_dict=False)
+        tokenizer = as_gguf(folder, add_bos=add_bos, metadata={"tokenizer.chat_template": template})
+        assert tokenizer.encode_chat(CHAT) == expected
+
+
+def test_tokens_that_only_the_config_lists_are_added_as_in_transformers(tmp_path):
+    listed = {
+        "273": {"content": "<mark>", "special": True},
+        "272": {"content": "<think>", "special": False, "rstrip": True},
+    }
+    edit_json(tiny_checkpoint(tmp_path) / "tokenizer_config.json", added_tokens_decoder=listed)
+    reference, ours = (
+        transformers.AutoTokenizer.from_pretrained(tmp_path),
+        Model(tmp_path).tokenizer,
+    )
+    ids = reference.encode("<think> a<mark>")
+    assert {272, 273} < set(ids)
+    assert ours.encode("<think> a<mark>") == ids
+    assert ours.decode(ids) == reference.decode(ids, skip_special_tokens=True)
+
+
+def test_a_bpe_gguf_takes_no_space_prefix_as_in_llama_cpp(tmp_path):
+    ours = as_gguf(tiny_checkpoint(tmp_path), metadata={"tokenizer.ggml.add_space_prefix": True})
+    assert ours.encode("the a", add_special=False) == llama_cpp.tokenize(
+        tmp_path / "m.gguf", "the a"
+    )
+
+
+def test_gemmas_eos_ends_a_text_though_its_file_declares_the_end_of_a_turn(tmp_path):
+    tokens = ["<eos>", "<bos>", "<end_of_turn>", *SENTENCEPIECE[3:]]
+    kinds = [3, 3, 3] + [6] * 256 + [1] * len(WORDS)
+    tokenizer = sentencepiece_gguf(tiny_checkpoint(tmp_path), tokens=tokens, token_type=kinds)
+    assert tokenizer.stop_tokens == {0, 2}
 
 
 @pytest.mark.parametrize(
