@@ -29,13 +29,15 @@ def sole_error() -> Iterator[None]:
     """Raises one exception in place of a nursery's exception group.
 
     Several tasks can meet the same trouble at once, so a `LaharError` beside another is dropped.
+    Cancellations, of however many tasks, count as one.
     """
     try:
         yield
     except BaseExceptionGroup as group:
         errors = list(_leaves(group))
         unforeseen = [error for error in errors if not isinstance(error, LaharError)]
-        if len(unforeseen) > 1:
+        distinct = {id(e) if isinstance(e, Exception) else type(e) for e in unforeseen}
+        if len(distinct) > 1:
             raise
         error = (unforeseen or errors)[0]
         context = error.__context__

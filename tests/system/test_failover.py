@@ -11,7 +11,14 @@ import pytest
 import lahar
 from lahar import Model, Placed, Sampling, StepTimed
 from support import reference
-from support.commands import PATIENCE_S, Services, eventually, free_address, no_process_left
+from support.commands import (
+    PATIENCE_S,
+    Services,
+    eventually,
+    free_address,
+    importing_from,
+    no_process_left,
+)
 from support.links import Proxy, port_of
 
 NAMES = "abc"
@@ -19,14 +26,22 @@ TIMEOUT_S = 3
 CASES = list(product(["kill", "stop", "cut"], ["load", "prefill", "decode", "reload"]))
 IN_CI = {0, 2, 7, 9}
 TOKENS = 48
+# A real GPU takes a while to free a stage, and the scheduler's next order comes meanwhile.
+SLOW_TO_FREE = """
+import time
+from lahar.worker.executor import Executor
+
+free = Executor.__exit__
+Executor.__exit__ = lambda *arguments: (time.sleep(0.3), free(*arguments))[1]
+"""
 
 
 class Node:
     """A worker whose every link from and to the others passes a proxy."""
 
-    def __init__(self, services, name, device):
+    def __init__(self, services, name, device, env):
         inbox = free_address()
-        self.name, self._services = name, services
+        self.name, self._services, self._env = name, services, env
         self._proxies = [
             services.enter_context(Proxy(port_of(target), delay_ms=2))
             for target in (services.address, inbox)
@@ -54,7 +69,7 @@ class Node:
 
     def _start(self):
         self.process = self._services.worker(
-            self.name, self._settings, connect=self._proxies[0].address
+            self.name, self._settings, self._env, connect=self._proxies[0].address
         )
 
 
@@ -67,14 +82,22 @@ def _no_process_is_left():
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("auto", marks=pytest.mark.slow)])
 def cluster(request, tmp_path_factory, tiny_folder):
-    with Services(tmp_path_factory.mktemp("failover")) as services:
+    folder = tmp_path_factory.mktemp("failover")
+    (folder / "sitecustomize.py").write_text(SLOW_TO_FREE)
+    with Services(folder) as services:
         services.scheduler(f'placement = "spread"\nworker_timeout_s = {TIMEOUT_S}')
-        nodes = {name: Node(services, name, request.param) for name in NAMES}
+        nodes = {
+            name: Node(services, name, request.param, importing_from(folder)) for name in NAMES
+        }
         with lahar.connect(services.address, timeout_s=PATIENCE_S) as client:
             yield client, nodes, Model(tiny_folder)
 
 
-def is_whole(client):
+def is_whole(client, nodes):
+    for node in nodes.values():
+        log = node.process.log()
+        assert node.process.poll() is None, log
+        assert "Traceback" not in log
     status = client.status()
     return len(status.workers) == 3 and sum(not link.problem for link in status.links) == 9
 
@@ -118,7 +141,7 @@ def test_every_stream_ends_as_if_nothing_had_happened(cluster, tiny_folder, seed
     client, nodes, model = cluster
     (fault, phase), rng = CASES[seed % len(CASES)], random.Random(seed)
     victim, first = (nodes[name] for name in rng.sample(NAMES, 2))
-    eventually(lambda: is_whole(client))
+    eventually(lambda: is_whole(client, nodes))
     program, streams = start(client, model, seed)
     with program:
         expected = [list(stream) for stream in streams]
@@ -163,3 +186,4 @@ def test_every_stream_ends_as_if_nothing_had_happened(cluster, tiny_folder, seed
         check_same(tiny_folder, prompt, tokens, wanted)
     greedy = reference.greedy(tiny_folder, requests(seed)[0][0], 6)
     assert answers[0][: len(greedy)] == greedy
+    eventually(lambda: is_whole(client, nodes))
