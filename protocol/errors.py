@@ -29,22 +29,23 @@ def sole_error() -> Iterator[None]:
     """Raises one exception in place of a nursery's exception group.
 
     Several tasks can meet the same trouble at once, so a `LaharError` beside another is dropped.
-    Cancellations, of however many tasks, count as one.
     """
     try:
         yield
     except BaseExceptionGroup as group:
-        errors = list(_leaves(group))
-        unforeseen = [error for error in errors if not isinstance(error, LaharError)]
-        distinct = {id(e) if isinstance(e, Exception) else type(e) for e in unforeseen}
-        if len(distinct) > 1:
+        if sum(not isinstance(error, LaharError) for error in _leaves(group)) > 1:
             raise
-        error = (unforeseen or errors)[0]
+        error = foremost(group)
         context = error.__context__
         try:
             raise error
         finally:
             error.__context__ = context
+
+
+def foremost(group: BaseException) -> BaseException:
+    """The first unforeseen error in it, or else the first of all."""
+    return min(_leaves(group), key=lambda error: isinstance(error, LaharError))
 
 
 def _leaves(error: BaseException) -> Iterator[BaseException]:

@@ -11,7 +11,7 @@ import zmq
 from lahar.protocol import messages as m
 from lahar.protocol.codec import MalformedMessage, VersionMismatch
 from lahar.protocol.dialling import dial
-from lahar.protocol.errors import DeviceError, LaharError, sole_error
+from lahar.protocol.errors import DeviceError, LaharError, foremost, sole_error
 from lahar.protocol.keys import Key
 from lahar.protocol.logs import Logger
 from lahar.protocol.measures import Speeds
@@ -146,29 +146,30 @@ class _Membership:
         self, spec: m.BeginStage, links: "_StageLinks", stage: Stage, scope: trio.CancelScope
     ) -> None:
         """A stage that fails takes down its program, and the worker only if the device is gone."""
-        ids = {"epoch": spec.epoch, "stage": spec.stage}
         try:
-            with scope, sole_error():
+            with scope:
                 # The scheduler already counts a dropped stage's memory as free.
                 while any(other.cancel_called for _, other in self._stages.values()):
                     await self._stage_ended.park()
                 others = stage.addresses - {m.SAME_WORKER}
                 async with self.peers.linked(others, self._patience_s) as links.send:
                     await stage.run()
-        except DeviceError:
+        # Errors can come in one group with the cancellation of this whole membership.
+        except* DeviceError:
             raise
-        except LinkBroken as broken:
-            self.scheduler.send(m.LinkBroken(**ids, address=broken.address))
-        except Exception as error:
-            if not isinstance(error, LaharError | MemoryError):
-                self._log.exception("a stage failed")
-            reason = (
-                str(error) if isinstance(error, LaharError) else f"{type(error).__name__}: {error}"
-            )
-            self.scheduler.send(m.StageFailed(**ids, reason=reason))
+        except* Exception as errors:
+            self.scheduler.send(self._failure(spec, foremost(errors)))
         finally:
             del self._stages[spec.epoch, spec.stage]
             self._stage_ended.unpark_all()
+
+    def _failure(self, spec: m.BeginStage, error: BaseException) -> m.StageMessage:
+        if isinstance(error, LinkBroken):
+            return m.LinkBroken(epoch=spec.epoch, stage=spec.stage, address=error.address)
+        if not isinstance(error, LaharError | MemoryError):
+            self._log.error("a stage failed", exc_info=error)
+        reason = str(error) if isinstance(error, LaharError) else f"{type(error).__name__}: {error}"
+        return m.StageFailed(epoch=spec.epoch, stage=spec.stage, reason=reason)
 
 
 class _StageLinks:

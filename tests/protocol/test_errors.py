@@ -1,5 +1,4 @@
 import pytest
-import trio
 
 from lahar import LaharError
 from lahar.protocol.errors import sole_error
@@ -21,22 +20,6 @@ def test_the_error_that_matters_leaves_its_group(members, raised):
         raise BaseExceptionGroup("", members)
     assert caught.value is raised
     assert raised.__context__ is None
-
-
-def test_an_error_among_several_cancelled_tasks_does_not_outlive_the_cancellation():
-    async def fail(scope):
-        scope.cancel()
-        raise LaharError("a link broke")
-
-    async def run():
-        with trio.CancelScope() as scope, sole_error():
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(trio.sleep_forever)
-                nursery.start_soon(trio.sleep_forever)
-                nursery.start_soon(fail, scope)
-        return scope.cancelled_caught
-
-    assert trio.run(run)
 
 
 def test_two_bugs_are_both_kept():
