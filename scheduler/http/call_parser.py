@@ -53,6 +53,9 @@ class _Object:
 
 
 class CallParser:
+    unwritten = ""
+    """What a model has left out, if it ends its turn here. JSON is passed on as it was written."""
+
     def __init__(self, format: CallFormat, names: Collection[str], *, only_one: bool) -> None:
         self.calls = 0
         self.is_done = False

@@ -124,6 +124,7 @@ class Choice:
             text += stops.flush()
         calls: Sequence[CallPiece] = ()
         if parser:
+            text += parser.unwritten if is_stop_token else ""
             text, calls = parser.push(text, is_last=finish_reason is not None)
             if parser.is_done or (parser.calls and finish_reason == "stop"):
                 finish_reason = "tool_calls"

@@ -15,13 +15,14 @@ from lahar.scheduler.http.call_formats import MARKERS, XML, CallFormat
 from lahar.scheduler.http.errors import ApiError
 from lahar.scheduler.http.reasoning import TAGS, Reasoning
 from lahar.scheduler.http.schemas import Function, Schema
-from lahar.scheduler.http.xml_parameters import check_enforceable, own_schema, parameters_of
+from lahar.scheduler.http.xml_parameters import Parameter, Signature, check_enforceable
 from lahar.scheduler.models import Tokenizer
 
 # Given free whitespace, a model can write it until the tokens run out.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MARKER = re.compile(f"({'|'.join(map(re.escape, (*MARKERS, *TAGS)))})")
 _ANY = "(?s:.*)"
+_ANY_XML_KEY, _XML_VALUE_END = r'"<parameter=" /[^<>\n]+/ ">\n"', r'"\n</parameter>\n"'
 
 
 class Grammar:
@@ -109,8 +110,8 @@ class Grammars:
         is_held = [is_required or function.strict for function in functions]
         if format is XML:
             check_enforceable(compress(functions, is_held))
-            tags = "|".join(map(_pattern, xml_call_parser.TAGS))
-            rules.append(rf'VALUE: (/{_ANY}/ & ~/{_ANY}({tags}){_ANY}/) "\n</parameter>\n"')
+            tags = "|".join([r"\n<\/parameter>", *map(_pattern, xml_call_parser.TAGS)])
+            rules.append(rf"VALUE: (/{_ANY}/ & ~/{_ANY}({tags}){_ANY}/) {_XML_VALUE_END}")
         options = map(self._call, [format] * len(functions), functions, is_held)
         return self._compile([*rules, f"call: {' | '.join(options)}"], reasoning, "tools")
 
@@ -119,9 +120,9 @@ class Grammars:
         if format is not XML:
             arguments = _json({**(function.parameters if is_held else {}), "type": "object"})
         elif is_held:
-            arguments = _xml_arguments(function)
+            arguments = _xml_arguments(Signature(function.parameters, is_held=True))
         else:
-            arguments = r'("<parameter=" /[^<>\n]+/ ">\n" VALUE)*'
+            arguments = f"({_ANY_XML_KEY} VALUE)*"
         before = before.replace("NAME", function.name)
         return f"{self._literal(before)} {arguments} {self._literal(after)}"
 
@@ -180,13 +181,20 @@ def _json(schema: Schema) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
 
 
-def _xml_arguments(function: Function) -> str:
-    """An element for each property, in the schema's order."""
-    elements, required = [], set(map(str, function.parameters.get("required", ())))
-    for name, parameter in parameters_of(function.parameters, is_held=True).items():
-        value = "VALUE"
+def _xml_arguments(signature: Signature) -> str:
+    """An element for each property, in the schema's order. Without any, it takes other keys."""
+
+    def value(parameter: Parameter) -> str:
         if parameter.is_json:
-            value = rf'{_json(own_schema(name, function.parameters))} "\n</parameter>\n"'
+            return f"{_json(signature.alone(parameter))} {_XML_VALUE_END}"
+        if parameter.words:
+            return f"({' | '.join(map(json.dumps, parameter.words))}) {_XML_VALUE_END}"
+        return "VALUE"
+
+    if not signature.named and signature.other.schema is not False:
+        return f"({_ANY_XML_KEY} {value(signature.other)})*"
+    elements, required = [], set(map(str, signature.root.get("required", ())))
+    for name, parameter in signature.named.items():
         opener = json.dumps(f"<parameter={name}>\n")
-        elements.append(f"({opener} {value}){'' if name in required else '?'}")
+        elements.append(f"({opener} {value(parameter)}){'' if name in required else '?'}")
     return " ".join(elements)

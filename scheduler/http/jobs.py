@@ -28,7 +28,7 @@ from lahar.scheduler.http.schemas import (
     Tool,
 )
 from lahar.scheduler.http.xml_call_parser import XmlCallParser
-from lahar.scheduler.http.xml_parameters import parameters_of
+from lahar.scheduler.http.xml_parameters import Signature
 from lahar.scheduler.models import Model, TextStream
 
 # Far apart, so that neighbouring seeds share no choices.
@@ -138,13 +138,11 @@ class Planner:
             )
         parser: Callable[..., CallParser | XmlCallParser]
         if format is XML:
-            parameters = {
-                function.name: parameters_of(
-                    function.parameters, is_held=is_required or function.strict
-                )
+            signatures = {
+                function.name: Signature(function.parameters, is_required or function.strict)
                 for function in functions
             }
-            parser = partial(XmlCallParser, parameters)
+            parser = partial(XmlCallParser, signatures, may_be_json=schema is not None)
         else:
             parser = partial(CallParser, format, {function.name for function in functions})
         return [

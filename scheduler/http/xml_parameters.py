@@ -5,18 +5,22 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 from lahar.scheduler.http.bodies import read_json
 from lahar.scheduler.http.errors import ApiError
 from lahar.scheduler.http.schemas import Function, Schema
 
 _MAX_REPEATED_BYTES = 16 * 2**20
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+_MAX_DEPTH = 16
+_MAX_WORDS = 256
+_ANNOTATION = re.compile(
+    r"title|description|default|examples|deprecated|\$(comment|schema|id)|x-.*"
+)
 _DEFINITIONS = {"$defs", "definitions"}
 _TOP_LEVEL = {"type", "properties", "required", "additionalProperties"} | _DEFINITIONS
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(?:\$defs|definitions)/)')
-_MAX_BRANCHES = 64
+_WORD = re.compile(r"(?!null$|None$)\w[\w .:/+-]*(?<! )")
 _TYPES = {
     str: "string",
     type(None): "null",
@@ -26,25 +30,28 @@ _TYPES = {
     list: "array",
     dict: "object",
 }
-_ANY = frozenset(_TYPES.values())
 # Templates show models earlier values as Python prints them.
 _FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
 
 
+class _Range(NamedTuple):
+    """The values that a schema allows."""
+
+    types: frozenset[str] = frozenset(_TYPES.values())
+    is_ruled: bool = True
+    """Whether it says more than the other fields do."""
+    words: frozenset[str] | None = None
+    """Its only strings, if it lists them."""
+
+
 @dataclass(frozen=True)
 class Parameter:
-    types: frozenset[str] = _ANY
-    is_json: bool = False
+    schema: object
+    types: frozenset[str]
+    is_json: bool
     """Whether a grammar has the model write it as JSON, so that even a string has quotes."""
-
-    @classmethod
-    def of(cls, schema: object, root: Schema, *, is_held: bool) -> Self:
-        branches = _branches(schema, root)
-        types = frozenset().union(*map(_types, branches))
-        takes_any_text = types - {"null"} == {"string"} and all(
-            branch.keys() <= _ANNOTATIONS | {"type"} for branch in branches
-        )
-        return cls(types, is_json=is_held and not takes_any_text)
+    words: list[str]
+    """Otherwise, the bare texts that a grammar allows. Empty allows any."""
 
     @property
     def is_text(self) -> bool:
@@ -59,30 +66,61 @@ class Parameter:
         return json.dumps(written, ensure_ascii=False)
 
 
-def parameters_of(root: Schema, *, is_held: bool) -> dict[str, Parameter]:
-    properties = root.get("properties")
-    return {
-        name: Parameter.of(schema, root, is_held=is_held)
-        for name, schema in (properties.items() if isinstance(properties, dict) else ())
-    }
+class Signature:
+    """A function's parameters. If it `is_held`, a grammar holds them to the schema."""
 
+    def __init__(self, schema: Schema, is_held: bool) -> None:
+        self.root = _unwrapped(schema)
+        self._is_held = is_held
+        self._ranges: dict[int, _Range] = {}
+        properties = self.root.get("properties")
+        listed = properties.items() if isinstance(properties, dict) else ()
+        self.named = {name: self._parameter(schema) for name, schema in listed}
+        self.other = self._parameter(self.root.get("additionalProperties", True))
 
-def own_schema(name: str, root: Schema) -> Schema:
-    """One property's schema, with the definitions that it may refer to."""
-    definitions = {key: root[key] for key in root.keys() & _DEFINITIONS}
-    return definitions | {"allOf": [root["properties"][name]]}
+    def __getitem__(self, name: str) -> Parameter:
+        return self.named.get(name, self.other)
+
+    def alone(self, parameter: Parameter) -> Schema:
+        """One parameter's schema, with the definitions that it may refer to."""
+        return _definitions(self.root) | {"allOf": [parameter.schema]}
+
+    def _parameter(self, schema: object) -> Parameter:
+        types, is_ruled, words = self._range(schema, _MAX_DEPTH)
+        is_json = self._is_held and (is_ruled or types - {"null"} != {"string"})
+        choices = [*sorted(words), *({"null"} & types)] if words and self._is_held else []
+        return Parameter(schema, types, is_json, choices)
+
+    def _range(self, schema: object, depth: int) -> _Range:
+        """Each definition is read once, however many properties refer to it."""
+        if not (depth and isinstance(schema, dict)):
+            return _Range()
+        if id(schema) not in self._ranges:
+            self._ranges[id(schema)] = _Range()
+            self._ranges[id(schema)] = self._read(_rules(schema), depth - 1)
+        return self._ranges[id(schema)]
+
+    def _read(self, rules: Schema, depth: int) -> _Range:
+        match list(rules.items()):
+            case [("$ref", str(pointer))]:
+                return self._range(_follow(pointer, self.root), depth)
+            case [("allOf", [only])]:
+                return self._range(only, depth)
+            case [("anyOf" | "oneOf" as kind, [*options])]:
+                either = _either([self._range(option, depth) for option in options])
+                return either._replace(is_ruled=either.is_ruled or kind == "oneOf")
+        return _plain_range(rules)
 
 
 def check_enforceable(functions: Iterable[Function]) -> None:
     """A grammar holds each parameter on its own, so it cannot follow rules that span them."""
     repeated_bytes = 0
     for function in functions:
-        root = function.parameters
+        root = _unwrapped(function.parameters)
         if obstacle := _obstacle(root):
             reason = f"{function.name} cannot be enforced in this model's XML calls: {obstacle}"
             raise ApiError(reason, param="tools")
-        definitions = json.dumps([root.get(key) for key in _DEFINITIONS])
-        repeated_bytes += len(definitions) * len(root.get("properties", ()))
+        repeated_bytes += len(json.dumps(_definitions(root))) * len(root.get("properties", ()))
     if repeated_bytes > _MAX_REPEATED_BYTES:
         reason = "the tools' $defs, counted once for each property, are over the limit of 16 MiB"
         raise ApiError(reason, param="tools")
@@ -90,7 +128,7 @@ def check_enforceable(functions: Iterable[Function]) -> None:
 
 def _obstacle(root: Schema) -> str | None:
     properties, required = root.get("properties", {}), root.get("required", [])
-    if unknown := sorted(root.keys() - _TOP_LEVEL - _ANNOTATIONS):
+    if unknown := sorted(_rules(root).keys() - _TOP_LEVEL):
         return f"its parameters have {unknown[0][:60]!r} at their top level"
     if not isinstance(properties, dict) or any(">" in name for name in properties):
         return "`properties` must be an object whose names have no >"
@@ -101,24 +139,20 @@ def _obstacle(root: Schema) -> str | None:
     return None
 
 
-def _branches(schema: object, root: Schema) -> list[Schema]:
-    """What a value may be, through `anyOf` and references. An empty schema allows anything."""
-    branches: list[Schema] = []
-    pending = [schema]
-    for _ in range(_MAX_BRANCHES):
-        if not pending:
-            return branches
-        branch = pending.pop()
-        if not isinstance(branch, dict):
-            break
-        match {key: branch[key] for key in branch.keys() - _ANNOTATIONS}:
-            case {"anyOf": list(options), **rest} if not rest:
-                pending += options
-            case {"$ref": str(pointer), **rest} if not rest:
-                pending.append(_follow(pointer, root))
-            case _:
-                branches.append(branch)
-    return [{}]
+def _rules(schema: Schema) -> Schema:
+    return {key: value for key, value in schema.items() if not _ANNOTATION.fullmatch(key)}
+
+
+def _definitions(root: Schema) -> Schema:
+    return {key: root[key] for key in root.keys() & _DEFINITIONS}
+
+
+def _unwrapped(root: Schema) -> Schema:
+    """pydantic writes a recursive model as a reference to its own definition."""
+    if _rules(root).keys() - _DEFINITIONS == {"$ref"}:
+        target = _follow(str(root["$ref"]), root)
+        return target | _definitions(root) if isinstance(target, dict) else root
+    return root
 
 
 def _follow(pointer: str, root: Schema) -> object:
@@ -129,13 +163,27 @@ def _follow(pointer: str, root: Schema) -> object:
     return found
 
 
-def _types(schema: Schema) -> frozenset[str]:
-    match schema:
-        case {"const": value}:
-            return frozenset({_TYPES[type(value)]})
-        case {"enum": list(values)}:
-            return frozenset(_TYPES[type(value)] for value in values)
-        case {"type": given}:
-            names = map(str, given if isinstance(given, list) else [given])
-            return frozenset("number" if name == "integer" else name for name in names)
-    return _ANY
+def _either(options: list[_Range]) -> _Range:
+    types = frozenset().union(*(option.types for option in options))
+    is_ruled = any(option.is_ruled for option in options)
+    lists = [option.words for option in options if "string" in option.types]
+    if None in lists:
+        return _Range(types, is_ruled)
+    words = frozenset().union(*filter(None, lists))
+    return _Range(types, is_ruled, words) if len(words) <= _MAX_WORDS else _Range(types)
+
+
+def _plain_range(rules: Schema) -> _Range:
+    types = _Range().types
+    if given := rules.get("type"):
+        names = map(str, given if isinstance(given, list) else [given])
+        types &= {"number" if name == "integer" else name for name in names}
+    values = [rules["const"]] if "const" in rules else rules.get("enum")
+    if not isinstance(values, list):
+        return _Range(types, is_ruled=not rules.keys() <= {"type"})
+    types &= {_TYPES[type(value)] for value in values}
+    words = frozenset(value for value in values if isinstance(value, str))
+    is_simple = len(rules.keys() - {"type"}) == 1 and len(words) <= _MAX_WORDS
+    if is_simple and all(map(_WORD.fullmatch, words)):
+        return _Range(types, is_ruled=False, words=words)
+    return _Range(types)

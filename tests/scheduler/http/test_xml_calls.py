@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,7 +16,7 @@ from lahar.scheduler.http.choices import Delta, total
 from lahar.scheduler.http.errors import ApiError
 from lahar.scheduler.http.jobs import Planner
 from lahar.scheduler.http.xml_call_parser import XmlCallParser
-from lahar.scheduler.http.xml_parameters import parameters_of
+from lahar.scheduler.http.xml_parameters import Signature
 from lahar.scheduler.models import Model
 from support.servers import HELLO, calling_checkpoint
 
@@ -26,12 +27,13 @@ SCHEMA = {
         "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
         "count": {"type": "integer", "minimum": 1, "maximum": 9},
         "is_on": {"type": "boolean"},
+        "way": {"anyOf": [{"type": "string", "enum": ["north", "7"]}, {"type": "null"}]},
         "größe": {"$ref": "#/$defs/size"},
         "sizes": {"type": "array", "items": {"$ref": "#/$defs/size"}, "maxItems": 2},
     },
     "required": ["text", "count"],
     "additionalProperties": False,
-    "$defs": {"size": {"enum": ["1", "true", "</parameter>"]}},
+    "$defs": {"size": {"enum": ["1", "true", "</parameter></function>"]}},
 }
 CUTS = st.lists(st.integers(0, 400))
 NOISE = [*'<>"\\ \n1{火', "<tool_call>", "</tool_call>", "<function=", "</param", "true", "g"]
@@ -68,7 +70,7 @@ def read(parser, text, cuts=()):
 
 
 def parser_of(schema=SCHEMA, only_one=False):
-    return XmlCallParser({"f": parameters_of(schema, is_held=False)}, only_one=only_one)
+    return XmlCallParser({"f": Signature(schema, is_held=False)}, only_one=only_one)
 
 
 @given(st.sampled_from(["", "So: a < b"]), st.lists(ARGUMENTS, min_size=1, max_size=3), CUTS)
@@ -103,7 +105,16 @@ def test_what_calls_no_tool_stays_text(text, cuts):
         ),
         ("<function=f><parameter=count>NaN</parameter></function>", "", '{"count": "NaN"}'),
         ("<function=f><parameter=other>[1]</parameter></function>", "", '{"other": [1]}'),
-        ("<function=f>stray</function>", "stray", "{}"),
+        (
+            "<function=f><parameter=text>\n<a>1</parameter>\n</parameter>\n</a>\n</parameter></function>",
+            "",
+            '{"text": "<a>1</parameter>\\n</parameter>\\n</a>"}',
+        ),
+        (
+            "<function=f><parameter=count>\n1</parameter><parameter=text>2</parameter></function>",
+            "",
+            '{"count": 1, "text": "2"}',
+        ),
         ("<function=f><parameter=text>\ncut\n</par", "", '{"text": "cut\\n</par'),
         ("<function=f><parameter=count>\n1", "", '{"count": 1'),
     ],
@@ -111,6 +122,62 @@ def test_what_calls_no_tool_stays_text(text, cuts):
 def test_what_models_write(text, content, arguments):
     assert read(parser_of(), text) == (content, [arguments])
     assert read(parser_of(), text, range(len(text))) == (content, [arguments])
+
+
+@pytest.mark.parametrize("text", ["Write <function=f> to call it.", "Or <function=f>\n</fun"])
+def test_a_function_that_is_only_mentioned_stays_text(text):
+    assert read(parser_of(), text) == (text, [])
+
+
+def test_a_call_ends_where_the_next_begins():
+    first = written({"count": 1}).removesuffix("</function>\n</tool_call>")
+    assert read(parser_of(), first + written({"count": 2})) == (
+        "",
+        ['{"count": 1}', '{"count": 2}'],
+    )
+
+
+@pytest.mark.parametrize("ending", ["", "\n</parameter>", "\n</parameter>\n"])
+def test_a_model_that_ends_its_turn_within_a_call_has_closed_it(ending):
+    parser = parser_of()
+    _, (start,) = parser.push(f"<function=f>\n<parameter=text>\na{ending}")
+    text, (rest,) = parser.push(parser.unwritten, is_last=True)
+    assert (text, start.arguments + rest.arguments, parser.unwritten) == ("", '{"text": "a"}', "")
+
+
+class Tree(pydantic.BaseModel):
+    label: str
+    branches: list["Tree"] = []
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        Tree.model_json_schema(),
+        {"additionalProperties": {"type": "string"}},
+        {"properties": {"label": {"oneOf": [{"type": "string"}, {"type": "null"}]}}},
+        {
+            "properties": {"label": {"allOf": [{"$ref": "#/$defs/a"}]}},
+            "$defs": {"a": {"const": "1"}},
+        },
+    ],
+)
+def test_a_string_that_looks_like_a_number_stays_a_string(schema):
+    assert read(parser_of(schema), written({"label": 1})) == ("", ['{"label": "1"}'])
+
+
+def test_a_definition_is_read_once_however_many_refer_to_it():
+    class Counted(dict):
+        reads = 0
+
+        def items(self):
+            self.reads += 1
+            return super().items()
+
+    shared = Counted(type="string")
+    properties = {str(number): {"$ref": "#/$defs/a"} for number in range(50)}
+    signature = Signature({"properties": properties, "$defs": {"a": shared}}, is_held=False)
+    assert (signature["49"].is_text, shared.reads) == (True, 1)
 
 
 def test_a_string_is_passed_on_as_it_comes():
@@ -177,6 +244,29 @@ def test_a_strict_call_is_held_without_its_opener_too(model):
         call = written({"text": 'a "b"\n', "note": "null", "count": count})
         assert takes(model, task_for(model), call) == fits
         assert takes(model, task_for(model), call.replace("<tool_call>", "Look.", 1)) == fits
+
+
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        (Tree.model_json_schema(), {"label": "a", "branches": [{"label": "b"}]}, {"branches": []}),
+        ({"additionalProperties": {"type": "integer"}}, {"a": 1, "b": 2}, {"a": "x"}),
+        ({"properties": {"way": SCHEMA["properties"]["way"]}}, {"way": "7"}, {"way": "south"}),
+        ({"properties": {"a": {"type": "string"}}}, {"a": "<b>1</parameter>\n</b>"}, {"b": "1"}),
+    ],
+)
+def test_a_strict_call_is_written_as_the_template_teaches(model, schema, right, wrong):
+    task = task_for(model, schema)
+    assert takes(model, task, written(right))
+    assert read(task.parser, written(right)) == ("", [json.dumps(right)])
+    assert not takes(model, task_for(model, schema), written(wrong))
+
+
+def test_a_json_answer_holds_no_calls(model):
+    answer = json.dumps({"a": "<function=f><parameter=count>x</parameter></function>"})
+    task = task_for(model, response_format={"type": "json_object"})
+    assert takes(model, task, answer)
+    assert read(task.parser, answer) == (answer, [])
 
 
 def test_a_function_that_is_not_strict_takes_any_parameters(model):
