@@ -92,17 +92,15 @@ def _steady_passes(timers: Sequence[Timer]) -> list[_Pass]:
         latest = [timer() for timer in timers]
         now = time.monotonic()
         is_late = now - started > _MOST_SECONDS
-        if passes and not is_late and _has_jumped(passes, latest):
+        if passes and not is_late and _has_jumped(passes[0], latest):
             passes, jumped = [], now
         passes.append(latest)
         if len(passes) >= _FEWEST_PASSES and (is_late or now - jumped > _STEADY_SECONDS):
             return passes
 
 
-def _has_jumped(passes: Sequence[_Pass], latest: _Pass) -> bool:
-    return any(
-        _JUMP * sum(now) < sum(before) for before, now in zip(passes[0], latest, strict=True)
-    )
+def _has_jumped(first: _Pass, latest: _Pass) -> bool:
+    return any(_JUMP * sum(now) < sum(before) for before, now in zip(first, latest, strict=True))
 
 
 def _medians(

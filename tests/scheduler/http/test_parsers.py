@@ -1,7 +1,6 @@
 """Stop strings and tool calls, however the text is cut into tokens."""
 
 import json
-from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -12,6 +11,7 @@ from lahar.scheduler.http.call_formats import HERMES, LLAMA, MISTRAL, MISTRAL_NA
 from lahar.scheduler.http.call_parser import CallParser
 from lahar.scheduler.http.choices import Delta, total
 from lahar.scheduler.http.stops import StopFilter
+from support.texts import cut
 
 FORMATS = [HERMES, LLAMA, MISTRAL, MISTRAL_NAMED]
 CUTS = st.lists(st.integers(0, 300))
@@ -23,10 +23,6 @@ VALUES = st.recursive(
 )
 ARGUMENTS = st.dictionaries(st.sampled_from(["name", "arguments", "}"]), VALUES).map(json.dumps)
 CALLS = st.lists(st.tuples(st.sampled_from(["f", "g.h"]), ARGUMENTS), min_size=1, max_size=3)
-
-
-def cut(text, cuts):
-    return [text[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
 
 
 def parse(format, text, cuts=(), only_one=False):

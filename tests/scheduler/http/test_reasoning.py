@@ -2,7 +2,6 @@
 
 import json
 import re
-from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -13,6 +12,7 @@ from lahar.scheduler.http.jobs import Planner
 from lahar.scheduler.http.reasoning import Reasoning, ReasoningParser
 from lahar.scheduler.models import Model
 from support.servers import FAMILIES, HELLO, calling_checkpoint, serving, tokenizer_of
+from support.texts import cut
 
 TOOLS = [{"type": "function", "function": {"name": "time", "strict": True}}]
 SEVEN = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": 7}}}
@@ -52,7 +52,7 @@ def reasoning_checkpoint(folder, family, tags):
 )
 def test_the_split_does_not_depend_on_where_tokens_end(text, is_open, cuts):
     parser = ReasoningParser(Reasoning("<think>", "</think>", is_open))
-    pieces = [parser.push(text[start:end]) for start, end in pairwise([0, *sorted(cuts), None])]
+    pieces = [*map(parser.push, cut(text, cuts))]
     found = tuple(map("".join, zip(*pieces, parser.push("", is_last=True), strict=True)))
     whole = "<think>" * is_open + text
     parts = re.fullmatch(r"(?s)\s*<think>\s*(.*?)\s*(?:</think>\s*(.*))?", whole)

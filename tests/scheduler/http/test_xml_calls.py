@@ -3,7 +3,6 @@
 import json
 import random
 from dataclasses import replace
-from itertools import pairwise
 
 import jsonschema
 import numpy as np
@@ -19,6 +18,7 @@ from lahar.scheduler.http.xml_call_parser import XmlCallParser
 from lahar.scheduler.http.xml_parameters import Signature
 from lahar.scheduler.models import Model
 from support.servers import HELLO, calling_checkpoint
+from support.texts import cut
 
 SCHEMA = {
     "type": "object",
@@ -60,8 +60,7 @@ def written(arguments):
 
 
 def read(parser, text, cuts=()):
-    pieces = [text[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
-    found = [*map(parser.push, pieces), parser.push("", is_last=True)]
+    found = [*map(parser.push, cut(text, cuts)), parser.push("", is_last=True)]
     whole = total([Delta(text, calls, (), None) for text, calls in found])
     assert [(call.number, call.name) for call in whole.calls] == [
         (number, "f") for number in range(parser.calls)
