@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lahar.models import Model
 from lahar.protocol.client.arrays import weight_bytes
 from lahar.protocol.graph import Graph
 from lahar.protocol.scattered import WeightBytes
-from lahar.scheduler.models import Model
 
 
 @dataclass

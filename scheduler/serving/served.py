@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from lahar.models import Model
 from lahar.protocol.client.asynchronous import AsyncClient, AsyncProgram, connect_async
 from lahar.protocol.graph import Graph
 from lahar.protocol.graph.signatures import MAX_TOP_LOGPROBS
 from lahar.protocol.timing import TimingEvent
-from lahar.scheduler.models import Model
 
 if TYPE_CHECKING:
     from lahar.scheduler.service import Scheduler

@@ -1,6 +1,7 @@
 """The public interface, which `lahar` offers as its own names."""
 
 from lahar.local import local_cluster
+from lahar.models import Model, TextStream, Tokenizer
 from lahar.protocol.client.asynchronous import (
     AsyncClient,
     AsyncGeneration,
@@ -40,7 +41,6 @@ from lahar.protocol.timing import (
     StepTimed,
     TimingEvent,
 )
-from lahar.scheduler.models import Model, TextStream, Tokenizer
 
 __all__ = [
     "AsyncClient",

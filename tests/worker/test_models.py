@@ -6,8 +6,8 @@ import torch
 import transformers
 import trio
 
+from lahar.models import Model
 from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, Sampling, feed_index
-from lahar.scheduler.models import Model
 from lahar.worker.gpu.backend import open_gpu
 from lahar.worker.kernels import plan
 from lahar.worker.vulkan.device import Device

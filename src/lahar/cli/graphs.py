@@ -12,9 +12,9 @@ from rich.console import Console
 from typer import Argument, Option
 
 from lahar.cli import options
+from lahar.models import Model
 from lahar.protocol.errors import LaharError, explain
 from lahar.protocol.graph import GraphAnalysis, HardwareInfo, dot_text
-from lahar.scheduler.models import Model
 from lahar.scheduler.reports import analysis_summary, read_graph
 from lahar.scheduler.reports.page_data import analysis_page
 

@@ -14,6 +14,7 @@ from lahar.cli import options, services
 from lahar.cli.configs import ClusterConfig, read_config
 from lahar.cli.tables import layer_span, print_table
 from lahar.local import start_cluster
+from lahar.models import Model
 from lahar.protocol.client.asynchronous import connect_async
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import BufferKind, Graph
@@ -21,7 +22,6 @@ from lahar.protocol.graph.text import printable
 from lahar.protocol.messages import Survey
 from lahar.protocol.steps import PAGE_TOKENS
 from lahar.scheduler.config import SchedulerConfig
-from lahar.scheduler.models import Model
 from lahar.scheduler.planning.chains import predict
 from lahar.scheduler.planning.fleet import Fleet
 from lahar.scheduler.planning.hypothetical import with_hypothetical

@@ -13,9 +13,9 @@ from typer import Argument, Option
 
 from lahar.cli import options
 from lahar.cli.session import Timings, Where, graph_of, open_session
+from lahar.models import Model
 from lahar.protocol.errors import LaharError
 from lahar.protocol.steps import Sampling
-from lahar.scheduler.models import Model
 from lahar.scheduler.reports.report import measure
 
 _DEFAULT_MAX_TOKENS = 2048

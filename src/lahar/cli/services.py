@@ -14,11 +14,11 @@ from typer import Option
 from lahar.cli import options
 from lahar.cli.configs import ClusterConfig, read_config
 from lahar.local import start_cluster, worker_configs
+from lahar.models import Model
 from lahar.protocol.addresses import DEFAULT_ADDRESS, is_local
 from lahar.protocol.errors import LaharError
 from lahar.protocol.logs import stderr_logger
 from lahar.scheduler.config import SchedulerConfig
-from lahar.scheduler.models import Model
 from lahar.scheduler.service import Scheduler, open_scheduler
 from lahar.worker.config import WorkerConfig
 from lahar.worker.devices import list_devices
@@ -116,7 +116,7 @@ def run_service(
         model = Model(settings.model, kv_cache=settings.kv_cache)
 
     async def serve(scheduler: Scheduler, model: Model) -> None:
-        from lahar.scheduler.http.server import serve_http
+        from lahar.server.server import serve_http
 
         must_load = has_workers and is_local(settings.listen) and not scheduler.key
         await serve_http(scheduler, model, settings, stderr_logger(), must_load=must_load)

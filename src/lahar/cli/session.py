@@ -18,12 +18,12 @@ from rich.text import Text
 
 from lahar.cli import options
 from lahar.local import start_cluster, worker_configs
+from lahar.models import Model
 from lahar.protocol.client.asynchronous import AsyncClient, AsyncProgram, connect_async
 from lahar.protocol.errors import LaharError, sole_error
 from lahar.protocol.graph import Graph
 from lahar.protocol.graph.text import printable
 from lahar.protocol.timing import StepTimed, TimingEvent
-from lahar.scheduler.models import Model
 from lahar.scheduler.reports import Measurements, TimingLog, summary, write_reports
 from lahar.scheduler.reports.runs import LOG, PAGE, begin_folder
 from lahar.scheduler.reports.units import counted

@@ -13,13 +13,13 @@ from typer import Argument, Option
 
 from lahar.cli import options
 from lahar.cli.session import Timings, Where, open_session
+from lahar.models import Model
 from lahar.protocol.client.arrays import input_arrays, weight_bytes
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Graph
 from lahar.protocol.graph.text import printable
 from lahar.protocol.paths import expanded
 from lahar.protocol.values import Array
-from lahar.scheduler.models import Model
 from lahar.scheduler.serving.inputs import Interface
 
 

@@ -4,8 +4,8 @@ import json
 import sys
 
 from lahar.cli import options
+from lahar.models.model import load_tokenizer
 from lahar.protocol.errors import LaharError
-from lahar.scheduler.models.model import load_tokenizer
 
 _MAX_BYTES = 2**24
 

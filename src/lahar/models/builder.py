@@ -1,0 +1,101 @@
+"""What a family builds its graph from: a checkpoint's tensors, checked and turned into weights."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+from lahar.models.checkpoint import Checkpoint, Tensor, Weight
+from lahar.protocol.errors import ModelError
+from lahar.protocol.graph import Buffer, Graph, TensorType
+from lahar.protocol.scattered import Scattered
+from lahar.protocol.values import Array
+
+_ASSUMED_DEPTH = 2048
+_MAX_TENSORS_SHOWN = 3
+
+
+class Builder:
+    def __init__(
+        self,
+        name: str,
+        checkpoint: Checkpoint,
+        digest: Callable[[Weight], str],
+        kv_bits: int | None,
+    ) -> None:
+        self.graph = Graph(name)
+        self.config = checkpoint.config
+        self.tied_output = checkpoint.tied_output
+        self.kv_bits = kv_bits
+        """Of each element in a compressed KV cache."""
+        self.weights: dict[str, memoryview | Scattered] = {}
+        self.places: dict[str, tuple[Path, int]] = {}
+        self._path = checkpoint.path
+        self._tensors = checkpoint.tensors
+        self._unused = dict(checkpoint.tensors)
+        self._digest = digest
+
+    def has(self, name: str) -> bool:
+        return name in self._unused
+
+    def rows_of(self, name: str) -> int:
+        """The rows of a matrix, or of each in a stack, where no setting is sure to give them."""
+        shape = self._find(name).shape
+        return shape[-2] if len(shape) > 1 else 1
+
+    def values_of(self, vector: str) -> Array:
+        tensor = self._tensors[vector]
+        assert isinstance(tensor, Tensor)
+        return tensor.to_f32()
+
+    def matrix(self, name: str, *shape: int) -> Buffer:
+        """A weight in the type that the checkpoint stores it in."""
+        return self._as_stored(name, self._take(name, shape), shape)
+
+    def vector(self, name: str, length: int, *, plus: float = 0) -> Buffer:
+        """An f32 weight."""
+        tensor = self._take(name, (length,))
+        assert isinstance(tensor, Tensor)
+        if tensor.type is TensorType.F32 and not plus:
+            return self._as_stored(name, tensor, (length,))
+        data = (tensor.to_f32() + plus if plus else tensor.to_f32()).tobytes()
+        digest = hashlib.sha256(data).hexdigest()
+        self.weights[digest] = memoryview(data)
+        return self.graph.stored_weight(name, tensor.shape, TensorType.F32, digest)
+
+    def constant(self, name: str, values: Callable[[], Array]) -> Buffer:
+        """An inline weight, which layers share by name."""
+        return self.graph.buffers.get(name) or self.graph.weight(name, values())
+
+    def finish(self) -> Graph:
+        """The graph. A tensor left over means arithmetic left out, and so wrong text."""
+        if names := [tensor.name[:80] for tensor in self._unused.values()]:
+            hidden = len(names) - _MAX_TENSORS_SHOWN
+            raise ModelError(
+                f"{self._path} has tensors that Lahar's {self.config.family} family does not use: "
+                + ", ".join(names[:_MAX_TENSORS_SHOWN])
+                + (f" and {hidden} more" if hidden > 0 else "")
+            )
+        self.graph.set_assumed_decode_seq_len(min(self.config.context_length, _ASSUMED_DEPTH))
+        return self.graph
+
+    def _find(self, name: str) -> Weight:
+        if name not in self._unused:
+            raise ModelError(f"{self._path} lacks a tensor that its settings call for: {name}")
+        return self._unused[name]
+
+    def _take(self, name: str, shape: tuple[int, ...]) -> Weight:
+        tensor = self._find(name)
+        # GGUF drops a leading dimension of one.
+        if shape not in (tensor.shape, (1, *tensor.shape)):
+            raise ModelError(
+                f"{self._path}: {tensor.name} has the shape {list(tensor.shape)}, "
+                f"but the model's settings call for {list(shape)}"
+            )
+        return self._unused.pop(name)
+
+    def _as_stored(self, name: str, tensor: Weight, shape: tuple[int, ...]) -> Buffer:
+        digest = self._digest(tensor)
+        self.weights[digest] = tensor.data
+        if isinstance(tensor, Tensor):
+            self.places[digest] = tensor.file.path.absolute(), tensor.offset
+        return self.graph.stored_weight(name, shape, tensor.type, digest)

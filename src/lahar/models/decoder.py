@@ -1,0 +1,30 @@
+"""What every family has around its blocks: the embedding before, the head and sampler after."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from lahar.models.builder import Builder
+from lahar.models.layer import Layer
+from lahar.protocol.graph import Buffer, Graph
+
+Block: TypeAlias = Callable[[Layer, Buffer], Buffer]
+"""Adds one layer's nodes, and whatever state it keeps, to the graph."""
+
+
+def build_decoder(model: Builder, block: Block) -> Graph:
+    graph, config = model.graph, model.config
+    tokens = graph.input("tokens", ("tokens",), "i32")
+    table = model.matrix("token_embd.weight", config.vocabulary_size, config.hidden)
+
+    scale = {"scale": config.embedding_scale} if config.embedding_scale else {}
+    x = graph.apply("embed", tokens, table, name="embed", layer=None, domain="gpu_compute", **scale)
+    for index in range(config.layers):
+        x = block(Layer(model, index), x)
+
+    x = graph.apply("select_rows", x, name="sampled_rows")
+    gain = model.vector("output_norm.weight", config.hidden, plus=config.gain_offset)
+    x = graph.apply("rms_norm_mul", x, gain, name="output_norm", eps=config.norm_eps)
+    head = table if model.tied_output else model.matrix("output.weight", table.rows({}), x.width)
+    logits = graph.output(graph.apply("dmmv", x, head, name="logits"))
+    graph.output(graph.apply("sample", logits, name="next_token"))
+    return model.finish()

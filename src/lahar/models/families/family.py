@@ -1,0 +1,26 @@
+"""What sets one family of models apart from the others."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lahar.models.config import Config
+from lahar.models.decoder import Block
+from lahar.models.settings import Settings
+
+
+def _unchanged(config: Config, _: Settings) -> Config:
+    return config
+
+
+@dataclass(frozen=True)
+class Family:
+    block: Block
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """What transformers assumes where config.json is silent."""
+    from_json: Callable[[Config, Settings], Config] = _unchanged
+    """Completes the settings that all families share, from config.json."""
+    from_gguf: Callable[[Config, Settings], Config] = _unchanged
+    tensor_names: Mapping[str, str] = field(default_factory=dict)
+    """GGUF's name for each tensor that is named otherwise than in Llama."""
+    activations: tuple[str, ...] = ("silu", "swish")

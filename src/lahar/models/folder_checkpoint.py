@@ -1,0 +1,108 @@
+"""A Hugging Face folder as a checkpoint: config.json, and safetensors in one file or in shards."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from lahar.models.checkpoint import Checkpoint, Tensor
+from lahar.models.families import FAMILIES
+from lahar.models.folder_config import read_config, text_settings
+from lahar.models.folder_tokenizer import folder_tokenizer
+from lahar.models.safetensors_file import read_safetensors
+from lahar.models.settings import Settings
+from lahar.models.stacks import stack_experts
+from lahar.protocol.errors import ModelError
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+
+# RoPE's frequencies follow from the config, and Lahar takes no images.
+_IGNORED = re.compile(r"rotary_emb\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.")
+_TENSOR_NAME = re.compile(
+    r"(model\.|language_model\.){0,3}(layers\.(?P<layer>\d+)\.)?"
+    r"(?P<part>.+?)(?P<suffix>\.weight|\.bias)?"
+)
+_EXPERT = re.compile(r"\.\d+")
+_GGUF_NAMES = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "self_attn.o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.N.gate_proj": "ffn_gate",
+    "mlp.experts.N.up_proj": "ffn_up",
+    "mlp.experts.N.down_proj": "ffn_down",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
+    "mlp.experts.down_proj": "ffn_down_exps",
+}
+
+
+def open_folder(folder: Path) -> Checkpoint:
+    if not (folder / CONFIG).exists():
+        gguf = min(folder.glob("*.gguf"), default=None)
+        hint = f"; for GGUF, give the file itself, such as {gguf}" if gguf else ""
+        raise ModelError(f"{folder} is not a checkpoint folder: it has no {CONFIG}{hint}")
+    settings = text_settings(Settings.from_json(folder / CONFIG))
+    config = read_config(settings)
+    names = {**_GGUF_NAMES, **FAMILIES[config.family].tensor_names}
+    tensors = {
+        _gguf_name(name, names): tensor
+        for path in _weight_files(folder)
+        for name, tensor in read_safetensors(path).items()
+        if not _IGNORED.search(name)
+    }
+    tied = settings.get("tie_word_embeddings", bool, False) and not _has_own_head(tensors)
+    if tied:
+        tensors.pop("output.weight", None)
+    return Checkpoint(
+        folder, config, stack_experts(tensors), tied, partial(folder_tokenizer, folder)
+    )
+
+
+def shard_names(index_path: Path) -> list[str]:
+    index = Settings.from_json(index_path)
+    names = index.get("weight_map", dict).values()
+    if not all(isinstance(name, str) and re.fullmatch(r"[^/\\\0]+", name) for name in names):
+        raise index.invalid("weight_map", "a map from tensors to files in the same folder")
+    return sorted(set(names))
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if not (folder / SHARD_INDEX).exists():
+        raise ModelError(f"{folder} has no {WEIGHTS} or {SHARD_INDEX}; Lahar needs safetensors")
+    shards = [folder / name for name in shard_names(folder / SHARD_INDEX)]
+    if missing := [shard.name for shard in shards if not shard.exists()]:
+        raise ModelError(f"{folder} lacks the shard {missing[0]}; download it again")
+    return shards
+
+
+def _gguf_name(name: str, names: Mapping[str, str]) -> str:
+    """The tensor's name in GGUF, or its own if it has none there."""
+    parts = _TENSOR_NAME.fullmatch(name)
+    if not parts or (part := _EXPERT.sub(".N", parts["part"])) not in names:
+        return name
+    block = f"blk.{parts['layer']}." if parts["layer"] else ""
+    expert = "".join(_EXPERT.findall(parts["part"]))
+    return f"{block}{names[part]}{expert}{parts['suffix'] or '.weight'}"
+
+
+def _has_own_head(tensors: dict[str, Tensor]) -> bool:
+    """A stored head that differs from the embedding overrides tie_word_embeddings."""
+    head, table = tensors.get("output.weight"), tensors.get("token_embd.weight")
+    return head is not None and (table is None or not np.array_equal(head.data, table.data))

@@ -1,0 +1,116 @@
+"""Text to token ids and back."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from lahar.models.chat import ChatTemplate
+from lahar.models.spelling import sentencepiece
+from lahar.protocol.errors import ModelError
+
+if TYPE_CHECKING:
+    import tokenizers
+
+# Checkpoints often declare only one of their end tokens, so these count wherever they are special.
+END_TOKENS = {
+    "</s>",
+    "<end_of_turn>",
+    "<eos>",
+    "<|end|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
+    "<|im_end|>",
+}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class TextStream:
+    """Decodes one token at a time, holding back a character until all its bytes have come."""
+
+    def __init__(self, bytes_of: Callable[[int], bytes], strip_space: bool) -> None:
+        self._bytes_of = bytes_of
+        self._strip_space = strip_space
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, token: int) -> str:
+        """The text that this token completes, which may be none."""
+        data = self._bytes_of(token)
+        if data and self._strip_space:
+            data, self._strip_space = data.removeprefix(b" "), False
+        return self._utf8.decode(data)
+
+    def flush(self) -> str:
+        """Ends the text. An unfinished character becomes U+FFFD."""
+        return self._utf8.decode(b"", final=True)
+
+
+class Tokenizer:
+    """A model's tokenizer, as `Model.tokenizer` gives it."""
+
+    def __init__(
+        self,
+        backend: "tokenizers.Tokenizer",
+        *,
+        spelling: Callable[[str], bytes],
+        adds_space: bool,
+        declared_stops: Iterable[int],
+        template: ChatTemplate | None,
+    ) -> None:
+        self._backend = backend
+        self._spelling = spelling
+        self._adds_space = adds_space
+        self.template = template
+        added = backend.get_added_tokens_decoder()
+        # Gemma adds runs of spaces as tokens, and spells them as SentencePiece does.
+        self._added_bytes = {
+            id: token.content.encode()
+            for id, token in added.items()
+            if token.special or spelling is not sentencepiece
+        }
+        self.special_ids = {token.content: id for id, token in added.items() if token.special}
+        """The tokens that decoding leaves out, by their text."""
+        self._hidden = frozenset(self.special_ids.values())
+        named = (id for text, id in self.special_ids.items() if text in END_TOKENS)
+        self.stop_tokens: frozenset[int] = frozenset([*declared_stops, *named])
+        """Every id that ends a text or a turn."""
+
+    def encode(self, text: str, *, add_special: bool = True) -> list[int]:
+        """`add_special` adds what the model expects around a text, such as a BOS token."""
+        # Only the batch calls release the GIL.
+        batch = [_SURROGATE.sub("\ufffd", text)]
+        return list(self._backend.encode_batch_fast(batch, add_special_tokens=add_special)[0].ids)
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The prompt for the assistant's next turn, given messages with `role` and `content`."""
+        if self.template is None:
+            raise ModelError(
+                "this model has no chat template; use --raw (in Python, encode) to continue a text"
+            )
+        # The template writes its own BOS.
+        return self.encode(self.template.render(messages), add_special=False)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text, without special tokens."""
+        stream = self.stream()
+        return "".join(map(stream.push, ids)) + stream.flush()
+
+    def stream(self, *, showing: Iterable[str] = ()) -> TextStream:
+        """A decoder whose joined output equals `decode`, plus the special tokens in `showing`."""
+        shown = {self.special_ids.get(text) for text in showing}
+        return TextStream(
+            lambda id: self.spell(id) if id in shown else self.visible(id), self._adds_space
+        )
+
+    def visible(self, token: int) -> bytes:
+        """The bytes that a token adds to a text."""
+        return b"" if token in self._hidden else self.spell(token)
+
+    def spell(self, token: int) -> bytes:
+        """A token's bytes, even if it is special."""
+        if token in self._added_bytes:
+            return self._added_bytes[token]
+        # A model's output may be padded beyond its vocabulary.
+        return self._spelling(self._backend.id_to_token(token) or "")

@@ -1,0 +1,147 @@
+"""Runs one choice of a request: tokens in, text and tool calls out. This is the per-token path."""
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import trio
+
+from lahar.protocol.client.asynchronous import AsyncProgram
+from lahar.protocol.messages import Logprobs
+from lahar.server.call_parser import CallPiece
+from lahar.server.jobs import Job, Task
+from lahar.server.stops import StopFilter
+
+_MAX_DELTAS_AT_ONCE = 64
+# A write costs several times what the rest of a token does, in the loop that feeds the GPU.
+_MIN_WRITE_GAP_S = 0.02
+_PAUSE_CHECK_S = 0.25
+
+Emit: TypeAlias = Callable[["Choice", list["Delta"]], Awaitable[None]]
+"""It must take its place in the output before it first waits."""
+
+
+class Score(NamedTuple):
+    token: int
+    logprobs: Logprobs
+    offset: int
+    """Where the token's text begins in the choice's."""
+
+
+class Delta(NamedTuple):
+    """What a token adds to a choice. The sum of them all is a `Delta` too."""
+
+    text: str
+    calls: Sequence[CallPiece]
+    scores: Sequence[Score]
+    finish_reason: str | None
+    reasoning: str = ""
+
+
+class Choice:
+    def __init__(self, index: int, job: Job, task: Task) -> None:
+        self.index = index
+        self.prompt_tokens = len(task.prompt)
+        self.cached_tokens = 0
+        self.tokens = 0
+        self.first_token_s = self.last_token_s = 0.0
+        self._job = job
+        self._task = task
+        self._stops = StopFilter(job.request.stop)
+        self._offset = 0
+        self._held: list[Delta] = []
+        self._begun, self._ended = trio.Event(), trio.Event()
+
+    async def run(self, program: AsyncProgram, emit: Emit) -> None:
+        """Tokens that come in quick succession, or have already come, are emitted together."""
+        job, task, grammar = self._job, self._task, self._task.grammar
+        wanted = job.request.max_completion_tokens or job.request.max_tokens or program.context
+        due_s = 0.0
+        with program.generate(
+            task.prompt,
+            max_tokens=min(wanted, program.context),
+            sampling=task.sampling,
+            stop_tokens=job.stop_tokens,
+            logprobs=job.logprobs,
+            mask=grammar.allowed if grammar else None,
+        ) as generation:
+            async for token in generation:
+                self._count(generation.cached_tokens)
+                finish_reason = generation.finish_reason
+                if grammar and finish_reason != "stop":
+                    await trio.to_thread.run_sync(grammar.advance, token)
+                    if grammar.is_complete:
+                        finish_reason = "stop"
+                    elif not finish_reason:
+                        generation.allow(grammar.allowed)
+                deltas = self._held
+                deltas.append(self._read(token, generation.logprobs, finish_reason))
+                if deltas[-1].finish_reason:
+                    break
+                is_due = self.last_token_s >= due_s and generation.received <= self.tokens
+                if is_due or self.tokens == 1 or len(deltas) >= _MAX_DELTAS_AT_ONCE:
+                    self._held, due_s = [], self.last_token_s + _MIN_WRITE_GAP_S
+                    await emit(self, deltas)
+        self._begun.set()
+        self._ended.set()
+        await emit(self, self._held)
+
+    async def emit_in_pauses(self, emit: Emit) -> None:
+        """Beside `run`, for when the next token is slow to come. A timeout on each costs more."""
+        await self._begun.wait()
+        while True:
+            seen = self.tokens
+            with trio.move_on_after(_PAUSE_CHECK_S):
+                await self._ended.wait()
+            if self._ended.is_set():
+                return
+            if self._held and self.tokens == seen:
+                deltas, self._held = self._held, []
+                await emit(self, deltas)
+
+    def _count(self, cached_tokens: int) -> None:
+        self.last_token_s = time.monotonic()
+        if not self.tokens:
+            self.first_token_s, self.cached_tokens = self.last_token_s, cached_tokens
+            self._begun.set()
+        self.tokens += 1
+
+    def _read(self, token: int, logprobs: Logprobs | None, finish_reason: str | None) -> Delta:
+        decoder, parser, stops = self._task.decoder, self._task.parser, self._stops
+        is_stop_token = token in self._job.stop_tokens
+        scores = [Score(token, logprobs, self._offset)] if logprobs and not is_stop_token else ()
+        text = "" if is_stop_token else decoder.push(token)
+        if finish_reason:
+            text += decoder.flush()
+        self._offset += len(text)
+        reasoning = ""
+        if splitter := self._task.reasoning:
+            reasoning, text = splitter.push(text, is_last=finish_reason is not None)
+        text = stops.push(text)
+        if stops.has_stopped:
+            finish_reason = "stop"
+        elif finish_reason:
+            text += stops.flush()
+        calls: Sequence[CallPiece] = ()
+        if parser:
+            text += parser.unwritten if is_stop_token else ""
+            text, calls = parser.push(text, is_last=finish_reason is not None)
+            if parser.is_done or (parser.calls and finish_reason == "stop"):
+                finish_reason = "tool_calls"
+        if self.tokens == 1:
+            text = self._task.echo + text
+        return Delta(text, calls, scores, finish_reason, reasoning)
+
+
+def total(deltas: Sequence[Delta]) -> Delta:
+    pieces = [piece for delta in deltas for piece in delta.calls]
+    arguments: dict[int, list[str]] = {}
+    for piece in pieces:
+        arguments.setdefault(piece.number, []).append(piece.arguments)
+    return Delta(
+        "".join(delta.text for delta in deltas),
+        [CallPiece(p.number, p.name, "".join(arguments[p.number])) for p in pieces if p.name],
+        [score for delta in deltas for score in delta.scores],
+        deltas[-1].finish_reason,
+        "".join(delta.reasoning for delta in deltas),
+    )

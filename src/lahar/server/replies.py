@@ -1,0 +1,183 @@
+"""The JSON of an answer, whole or as server-sent events."""
+
+import json
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeAlias
+
+from lahar.models import Model
+from lahar.server.call_parser import CallPiece
+from lahar.server.choices import Choice, Delta, Score, total
+from lahar.server.jobs import Job
+
+Json: TypeAlias = dict[str, Any]
+
+_dump = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Reply(ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    text_choice: ClassVar[str]
+    """A streamed choice that holds only its index and text, as nearly all do."""
+
+    def __init__(self, model: Model, job: Job) -> None:
+        self._spell = model.tokenizer.spell
+        self._job = job
+        self._begun: set[int] = set()
+        id = f"{self.id_prefix}-{secrets.token_hex(12)}"
+        self._head = {"id": id, "created": int(time.time()), "model": model.name}
+        self._chunk_head = {**self._head, "object": self.chunk_object}
+        if job.request.stream_options.include_usage:
+            self._chunk_head["usage"] = None
+        self._event_start = f'data: {_dump(self._chunk_head)[:-1]},"choices":['
+
+    def whole(self, choices: Sequence[Choice], deltas: Sequence[Sequence[Delta]]) -> str:
+        answers = [
+            self._choice(index, answer, self._whole(answer))
+            for index, answer in enumerate(map(total, deltas))
+        ]
+        usage = self._usage(choices)
+        return _dump(
+            {**self._head, "object": self.whole_object, "choices": answers, "usage": usage}
+        )
+
+    def events(self, index: int, deltas: Sequence[Delta]) -> str:
+        """One for each token that adds anything. The first always has one, to mark its time."""
+        events = []
+        for delta in deltas:
+            is_first = index not in self._begun
+            if is_first or delta.finish_reason or delta.calls or delta.scores or delta.reasoning:
+                self._begun.add(index)
+                choices = self._streamed(index, delta, is_first)
+                events += [f"{self._event_start}{_dump(choice)}]}}\n\n" for choice in choices]
+            elif delta.text:
+                choice = self.text_choice % (index, _dump(delta.text))
+                events.append(f"{self._event_start}{choice}]}}\n\n")
+        return "".join(events)
+
+    def last_events(self, choices: Sequence[Choice]) -> str:
+        done = "data: [DONE]\n\n"
+        if not self._job.request.stream_options.include_usage:
+            return done
+        chunk = {**self._chunk_head, "choices": [], "usage": self._usage(choices)}
+        return f"data: {_dump(chunk)}\n\n{done}"
+
+    def _usage(self, choices: Sequence[Choice]) -> Json:
+        """A prompt counts once, however many choices it has."""
+        firsts = choices[:: self._job.request.n]
+        prompt, completion = sum(c.prompt_tokens for c in firsts), sum(c.tokens for c in choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(c.cached_tokens for c in firsts)},
+        }
+
+    def _choice(self, index: int, delta: Delta, content: Json) -> Json:
+        is_scored = self._job.logprobs is not None and (
+            delta.scores or not self._job.request.stream
+        )
+        logprobs = self._logprobs(delta.scores) if is_scored else None
+        return {
+            "index": index,
+            **content,
+            "logprobs": logprobs,
+            "finish_reason": delta.finish_reason,
+        }
+
+    @abstractmethod
+    def _whole(self, answer: Delta) -> Json: ...
+
+    @abstractmethod
+    def _streamed(self, index: int, delta: Delta, is_first: bool) -> list[Json]: ...
+
+    @abstractmethod
+    def _logprobs(self, scores: Sequence[Score]) -> Json: ...
+
+    def _name(self, token: int) -> str:
+        """Parts of characters are written as OpenAI does, which keeps them distinct."""
+        data = self._spell(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class CompletionReply(Reply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+    text_choice = '{"index":%d,"text":%s,"logprobs":null,"finish_reason":null}'
+
+    def _whole(self, answer: Delta) -> Json:
+        return {"text": answer.text}
+
+    def _streamed(self, index: int, delta: Delta, is_first: bool) -> list[Json]:
+        return [self._choice(index, delta, {"text": delta.text})]
+
+    def _logprobs(self, scores: Sequence[Score]) -> Json:
+        return {
+            "tokens": [self._name(score.token) for score in scores],
+            "token_logprobs": [score.logprobs.chosen for score in scores],
+            "top_logprobs": [
+                {self._name(id): p for id, p in (*found.top, (token, found.chosen))}
+                for token, found, _ in scores
+            ],
+            "text_offset": [score.offset for score in scores],
+        }
+
+
+class ChatReply(Reply):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    text_choice = '{"index":%d,"delta":{"content":%s},"logprobs":null,"finish_reason":null}'
+
+    def _whole(self, answer: Delta) -> Json:
+        message: Json = {"role": "assistant", "content": answer.text, "refusal": None}
+        if answer.reasoning:
+            message["reasoning_content"] = answer.reasoning
+        if answer.calls:
+            calls = [_call(piece) for piece in answer.calls]
+            message |= {"content": answer.text or None, "tool_calls": calls}
+        return {"message": message}
+
+    def _streamed(self, index: int, delta: Delta, is_first: bool) -> list[Json]:
+        """Clients expect the role and the finish in chunks of their own."""
+        texts = {"reasoning_content": delta.reasoning, "content": delta.text}
+        change: Json = {key: text for key, text in texts.items() if text}
+        if delta.calls:
+            change["tool_calls"] = [{"index": p.number, **_call(p)} for p in delta.calls]
+        nothing, choices = Delta("", (), (), None), []
+        if is_first:
+            role = {"role": "assistant", "content": ""}
+            choices.append(self._choice(index, nothing, {"delta": role}))
+        if change or delta.scores:
+            choices.append(
+                self._choice(index, delta._replace(finish_reason=None), {"delta": change})
+            )
+        if delta.finish_reason:
+            choices.append(self._choice(index, delta._replace(scores=()), {"delta": {}}))
+        return choices
+
+    def _logprobs(self, scores: Sequence[Score]) -> Json:
+        content = [
+            self._scored(token, found.chosen)
+            | {"top_logprobs": [self._scored(*other) for other in found.top]}
+            for token, found, _ in scores
+        ]
+        return {"content": content, "refusal": None}
+
+    def _scored(self, token: int, logprob: float) -> Json:
+        data = list(self._spell(token))
+        return {"token": self._name(token), "logprob": logprob, "bytes": data}
+
+
+def _call(piece: CallPiece) -> Json:
+    if piece.name is None:
+        return {"function": {"arguments": piece.arguments}}
+    function = {"name": piece.name, "arguments": piece.arguments}
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
