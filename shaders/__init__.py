@@ -6,7 +6,6 @@ from functools import cache, cached_property
 from pathlib import Path
 
 SPV = Path(__file__).parent / "spv"
-MANIFEST = SPV / "manifest.json"
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,4 +33,5 @@ class Shader:
 
 @cache
 def shaders() -> dict[str, Shader]:
-    return {name: Shader(name, **entry) for name, entry in json.loads(MANIFEST.read_text()).items()}
+    interfaces = sorted(SPV.glob("*.json"))
+    return {path.stem: Shader(path.stem, **json.loads(path.read_bytes())) for path in interfaces}

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from lahar.shaders import MANIFEST, SPV
+from lahar.shaders import SPV, shaders
 
 SOURCES = Path(__file__).parent
 INCLUDES = SOURCES / "include"
@@ -43,16 +43,19 @@ def _interface(preprocessed: str) -> dict[str, Any]:
 
 
 def build(glslc: str) -> None:
+    """Only what has changed. Empty `spv/` to rebuild everything, as after a new compiler."""
     # SPIR-V 1.5: from 1.6 on, the subgroup size may vary unless the pipeline pins it.
     compiler = [glslc, "--target-env=vulkan1.2", "-Werror", "-I", str(INCLUDES)]
-    for stale in SPV.glob("*.spv"):
-        stale.unlink()
-    manifest = {}
-    for source in sorted(SOURCES.glob("*.comp")):
-        subprocess.run([*compiler, "-O", source, "-o", SPV / f"{source.stem}.spv"], check=True)
-        preprocessed = subprocess.check_output([*compiler, "-E", source], text=True)
-        manifest[source.stem] = {"digest": source_digest(source), **_interface(preprocessed)}
-    MANIFEST.write_text(json.dumps(manifest, indent=1) + "\n")
+    built = {name: shader.digest for name, shader in shaders().items()}
+    sources = {source.stem: source for source in sorted(SOURCES.glob("*.comp"))}
+    for orphan in [path for path in SPV.iterdir() if path.stem not in sources]:
+        orphan.unlink()
+    for name, source in sources.items():
+        if (digest := source_digest(source)) != built.get(name):
+            subprocess.run([*compiler, "-O", source, "-o", SPV / f"{name}.spv"], check=True)
+            preprocessed = subprocess.check_output([*compiler, "-E", source], text=True)
+            interface = {"digest": digest, **_interface(preprocessed)}
+            (SPV / f"{name}.json").write_text(json.dumps(interface, indent=1) + "\n")
 
 
 def build_standalone(glslc: str) -> None:

@@ -1,9 +1,8 @@
-import json
 import struct
 
 import pytest
 
-from lahar.shaders import MANIFEST, SPV, shaders
+from lahar.shaders import SPV, shaders
 from lahar.shaders.build import INCLUDES, SOURCES, STANDALONE, source_digest
 from lahar.worker.vulkan.info import MAX_BINDINGS
 from lahar.worker.vulkan.pipelines import PUSH_BYTES
@@ -11,7 +10,7 @@ from support.tools import ROOT
 
 
 def test_the_spirv_is_not_stale():
-    built = {name: entry["digest"] for name, entry in json.loads(MANIFEST.read_text()).items()}
+    built = {name: shader.digest for name, shader in shaders().items()}
     current = {source.stem: source_digest(source) for source in SOURCES.glob("*.comp")}
     assert built == current, "run `make shaders`"
     assert {path.stem for path in SPV.glob("*.spv")} == current.keys()
