@@ -52,6 +52,8 @@ class OpType(StrEnum):
     TQ_DECOMPRESS_VALUES = "tq_decompress_values"
     MOE_GATE = "moe_gate"
     MOE_GATHER = "moe_gather"
+    CAUSAL_CONV = "causal_conv"
+    GATED_DELTA = "gated_delta"
     ADD = "add"
     COPY = "copy"
     EMBED = "embed"
