@@ -5,11 +5,20 @@ from collections.abc import Mapping, Sequence
 
 from lahar.protocol.graph.buffers import Buffer, Extents, Shape
 from lahar.protocol.graph.nodes import Node, OpType
-from lahar.protocol.graph.rules import F32, I32, Params, Signature, flops, is_per_token, require
+from lahar.protocol.graph.rules import (
+    F32,
+    I32,
+    Params,
+    Signature,
+    flops,
+    is_per_token,
+    is_vector,
+    require,
+)
 from lahar.protocol.graph.tensor_types import TensorType
 from lahar.protocol.graph.turboquant import BITS, record_words
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 576
 
 _F16 = frozenset({TensorType.F16})
 _MAX_SCALE = 1e30
@@ -73,12 +82,24 @@ def _can_attend(params: Params, queries: Buffer, keys: Buffer, values: Buffer) -
     require(fits, "scale cannot be negative, or too large for f32")
 
 
-def _attention(params: Params, queries: Buffer, keys: Buffer, values: Buffer) -> Shape:
+def _count_heads(queries: Buffer, head_dim: int, sinks: Buffer | None) -> int:
+    heads = queries.width // head_dim
+    if sinks:
+        is_vector(sinks, heads, f"head of {queries}")
+    return heads
+
+
+def _attention(
+    params: Params, queries: Buffer, keys: Buffer, values: Buffer, sinks: Buffer | None = None
+) -> Shape:
     _can_attend(params, queries, keys, values)
     _is_head(head_dim := int(params["head_dim"]))
     require(keys.width % head_dim == 0, f"rows of {keys} must hold whole heads of {head_dim}")
     require(queries.width % keys.width == 0, f"{queries} must have whole groups of query heads")
-    return queries.shape
+    value_dim = int(params["value_dim"]) or head_dim
+    fits = 0 < value_dim <= head_dim and value_dim % 8 == 0
+    require(fits, "value_dim must be a multiple of 8, at most head_dim")
+    return ("tokens", _count_heads(queries, head_dim, sinks) * value_dim)
 
 
 def _rotated(_: Params, x: Buffer, rotation: Buffer) -> Shape:
@@ -102,14 +123,19 @@ def _compress(params: Params, x: Buffer, cache: Buffer, rotation: Buffer) -> Sha
 
 
 def _compressed_attention(
-    params: Params, queries: Buffer, keys: Buffer, values: Buffer, rotation: Buffer
+    params: Params,
+    queries: Buffer,
+    keys: Buffer,
+    values: Buffer,
+    rotation: Buffer,
+    sinks: Buffer | None = None,
 ) -> Shape:
     _can_attend(params, queries, keys, values)
     _rotated(params, queries, rotation)
     head_dim, bits = rotation.width, int(params["bits"])
     kv_heads, rest = divmod(keys.width, compressed_width(head_dim, head_dim, bits))
     require(not rest, f"rows of {keys} must hold whole heads of {head_dim} at {bits} bits")
-    fits = queries.width // head_dim % kv_heads == 0
+    fits = _count_heads(queries, head_dim, sinks) % kv_heads == 0
     require(fits, f"{queries} must have whole groups of query heads")
     return queries.shape
 
@@ -130,18 +156,20 @@ CACHE_SIGNATURES: Mapping[OpType, Signature] = {
     ),
     OpType.KV_CACHE_READ: Signature({"positions": I32, "cache": _F16}, _cache_read, flops(0)),
     OpType.FLASH_ATTN: Signature(
-        {"queries": F32, "keys": _F16, "values": _F16},
+        {"queries": F32, "keys": _F16, "values": _F16, "sinks": F32},
         _attention,
         lambda depth, *_: 4 * depth,
-        {"head_dim": 0, **_ATTENDING},
+        {"head_dim": 0, "value_dim": 0, **_ATTENDING},
+        optional=1,
     ),
     OpType.TQ_COMPRESS_KEYS: _COMPRESS,
     OpType.TQ_COMPRESS_VALUES: _COMPRESS,
     OpType.TQ_ATTENTION: Signature(
-        {"queries": F32, "keys": I32, "values": I32, "rotation": F32},
+        {"queries": F32, "keys": I32, "values": I32, "rotation": F32, "sinks": F32},
         _compressed_attention,
-        lambda depth, *operands: 4 * depth + 2 * operands[-1].width,
+        lambda depth, *operands: 4 * depth + 2 * operands[3].width,
         {"bits": 4, **_ATTENDING},
+        optional=1,
     ),
     OpType.TQ_DECOMPRESS_VALUES: Signature(
         {"sums": F32, "rotation": F32}, _rotated, lambda _, sums, rotation: 2 * rotation.width

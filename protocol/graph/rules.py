@@ -15,6 +15,8 @@ F32 = frozenset({TensorType.F32})
 I32 = frozenset({TensorType.I32})
 MATRIX = frozenset(TensorType) - I32
 
+_MAX_F32 = 3.4e38
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -28,6 +30,8 @@ class Signature:
     """None means the first operand's."""
     updates: int | None = None
     """The operand that the op changes in place, and that is also its result."""
+    optional: int = 0
+    """How many of the last operands may be left out, all together."""
 
 
 def require(holds: bool, complaint: str) -> None:
@@ -37,6 +41,21 @@ def require(holds: bool, complaint: str) -> None:
 
 def is_per_token(x: Buffer) -> None:
     require(len(x.shape) == 2 and x.axis == "tokens", f"{x} must be shaped ('tokens', width)")
+
+
+def is_in_range(params: Params, name: str, lowest: float = -_MAX_F32) -> None:
+    value = params[name]
+    assert not isinstance(value, str)
+    require(abs(value) <= _MAX_F32, f"{name} is too large for f32")
+    require(value >= lowest, f"{name} cannot be {f'below {lowest:g}' if lowest else 'negative'}")
+
+
+def is_one_of(params: Params, name: str, *choices: Param) -> None:
+    require(params[name] in choices, f"{name} is {' or '.join(map(repr, choices))}")
+
+
+def is_vector(buffer: Buffer, length: int, each: str) -> None:
+    require(buffer.shape == (length,), f"{buffer} must have one entry for each {each}")
 
 
 def flops(count: int) -> Callable[..., int]:

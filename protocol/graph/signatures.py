@@ -15,13 +15,15 @@ from lahar.protocol.graph.rules import (
     Params,
     Signature,
     flops,
+    is_in_range,
+    is_one_of,
     is_per_token,
     require,
 )
 from lahar.protocol.graph.tensor_types import TensorType
 
 MAX_TOP_LOGPROBS = 20
-_MAX_F32 = 3.4e38
+_MIN_CAP = 1e-6
 
 
 def _same(_: Params, x: Buffer) -> Shape:
@@ -34,8 +36,8 @@ def _rowwise(_: Params, x: Buffer) -> Shape:
 
 
 def _elementwise(_: Params, a: Buffer, b: Buffer) -> Shape:
-    fits = b.shape in (a.shape, a.shape[-1:])
-    require(fits, f"{b} must have the shape of {a}, or of one of its rows")
+    fits = b.shape in (a.shape, a.shape[-1:], (1,))
+    require(fits, f"{b} must have the shape of {a} or of one of its rows, or be one number")
     return a.shape
 
 
@@ -55,28 +57,56 @@ def _matmul(params: Params, x: Buffer, matrix: Buffer) -> Shape:
     return (*x.shape[:-1], matrix.shape[0])
 
 
+def _head_matmul(_: Params, x: Buffer, stack: Buffer) -> Shape:
+    is_per_token(x)
+    fits = stack.kind is BufferKind.WEIGHT and len(stack.shape) == 3
+    require(fits, f"{stack} must be a weight shaped (heads, rows, columns)")
+    heads, rows, columns = stack.sized({})
+    fits = x.width % heads == 0 and x.width >= heads * columns
+    require(fits, f"rows of {x} must hold {heads} heads of at least {columns}")
+    return ("tokens", x.width + heads * (rows - columns))
+
+
 def _embed(params: Params, ids: Buffer, table: Buffer) -> Shape:
     _is_matrix(table)
-    scale = params["scale"]
-    require(not isinstance(scale, str) and abs(scale) <= _MAX_F32, "scale is too large for f32")
+    is_in_range(params, "scale")
     return (*ids.shape, table.width)
 
 
+def _holds_heads(x: Buffer, head_dim: int, at_least: int) -> bool:
+    return head_dim >= at_least and x.width % head_dim == 0
+
+
 def _norm(params: Params, x: Buffer, gain: Buffer) -> Shape:
-    fits = gain.shape == (gain.width,) and x.width % gain.width == 0
-    require(fits, f"{gain} must be as long as a row of {x}, or as each of its heads")
-    eps = params["eps"]
-    fits = not isinstance(eps, str) and 0 <= eps <= _MAX_F32
-    require(fits, "eps cannot be negative, or too large for f32")
+    head_dim = int(params["head_dim"]) or gain.width
+    fits = gain.shape == (gain.width,) and _holds_heads(x, head_dim, gain.width)
+    require(fits, f"{gain} must be as long as a row of {x}, or fit in each of its heads")
+    is_in_range(params, "eps", 0)
     return _rowwise(params, x)
 
 
 def _rope(params: Params, x: Buffer, frequencies: Buffer) -> Shape:
     is_per_token(x)
-    require(params["style"] in ("halves", "pairs"), "style is 'halves' or 'pairs'")
-    fits = frequencies.shape == (frequencies.width,) and x.width % (2 * frequencies.width) == 0
-    require(fits, f"{frequencies} must have one entry for each pair in a head of {x}")
+    is_one_of(params, "style", "halves", "pairs")
+    is_in_range(params, "scale")
+    turned, offset = 2 * frequencies.width, int(params["offset"])
+    head_dim = int(params["head_dim"]) or turned
+    require(offset >= 0 and offset % 2 == head_dim % 2 == 0, "head_dim and offset must be even")
+    fits = frequencies.shape == (frequencies.width,) and _holds_heads(x, head_dim, offset + turned)
+    require(fits, f"{frequencies} must have one entry for each pair that turns in a head of {x}")
     return x.shape
+
+
+def _soft_cap(params: Params, x: Buffer) -> Shape:
+    is_in_range(params, "cap", _MIN_CAP)
+    return x.shape
+
+
+def _slice(params: Params, x: Buffer) -> Shape:
+    start, count = int(params["start"]), int(params["count"])
+    fits = 0 <= start < start + count <= x.width
+    require(fits, f"start and count must name some columns of {x}")
+    return (*_rowwise(params, x)[:-1], count)
 
 
 def _select_rows(_: Params, x: Buffer) -> Shape:
@@ -108,15 +138,28 @@ _GATED = {"gate": F32, "x": F32}
 SIGNATURES: Mapping[OpType, Signature] = {
     OpType.MATMUL: _MATMUL,
     OpType.DMMV: _MATMUL,
+    OpType.HEAD_MATMUL: Signature(
+        {"x": F32, "stack": MATRIX}, _head_matmul, lambda _, x, stack: 2 * stack.shape[1]
+    ),
     OpType.EMBED: Signature({"ids": I32, "table": MATRIX}, _embed, flops(0), {"scale": 1.0}),
-    OpType.RMS_NORM_MUL: Signature({"x": F32, "gain": F32}, _norm, flops(5), {"eps": 1e-5}),
+    OpType.RMS_NORM_MUL: Signature(
+        {"x": F32, "gain": F32}, _norm, flops(5), {"eps": 1e-5, "head_dim": 0}
+    ),
     OpType.SWIGLU: Signature(_GATED, _elementwise, flops(6)),
     OpType.GEGLU: Signature(_GATED, _elementwise, flops(10)),
     OpType.SIGMOID_MUL: Signature(_GATED, _sigmoid_mul, flops(5)),
     OpType.ADD: Signature({"a": F32, "b": F32}, _elementwise, flops(1)),
+    OpType.MUL: Signature({"a": F32, "b": F32}, _elementwise, flops(1)),
+    OpType.SOFT_CAP: Signature({"x": F32}, _soft_cap, flops(5), {"cap": 1.0}),
+    OpType.SLICE: Signature({"x": F32}, _slice, flops(0), {"start": 0, "count": 0}),
     OpType.COPY: Signature({"x": F32 | I32}, _same, flops(0), result_type=None),
     OpType.SOFTMAX: Signature({"x": F32}, _rowwise, flops(5)),
-    OpType.ROPE: Signature({"x": F32, "frequencies": F32}, _rope, flops(3), {"style": "halves"}),
+    OpType.ROPE: Signature(
+        {"x": F32, "frequencies": F32},
+        _rope,
+        flops(3),
+        {"style": "halves", "head_dim": 0, "offset": 0, "scale": 1.0},
+    ),
     **CACHE_SIGNATURES,
     **EXPERT_SIGNATURES,
     OpType.SELECT_ROWS: Signature({"x": F32}, _select_rows, flops(0)),
@@ -145,9 +188,13 @@ def infer_result(node: Node, operands: Sequence[Buffer]) -> tuple[TensorType, Sh
 
 
 def _check_operands(signature: Signature, operands: Sequence[Buffer]) -> None:
-    if len(operands) != len(signature.operands):
-        raise GraphError(f"takes ({', '.join(signature.operands)}), not {len(operands)} inputs")
-    for (role, types), operand in zip(signature.operands.items(), operands, strict=True):
+    roles = list(signature.operands)
+    required = len(roles) - signature.optional
+    if len(operands) not in (required, len(roles)):
+        optional = f"[, {', '.join(roles[required:])}]" if signature.optional else ""
+        takes = ", ".join(roles[:required]) + optional
+        raise GraphError(f"takes ({takes}), not {len(operands)} inputs")
+    for (role, types), operand in zip(signature.operands.items(), operands, strict=False):
         if operand.type not in types:
             raise GraphError(f"{role} must be {' or '.join(sorted(types))}, not {operand}")
 
@@ -172,6 +219,10 @@ def infer_cost(node: Node, operands: Sequence[Buffer], result: Buffer, extents: 
     elif node.op in (OpType.MOE_GATE, OpType.MOE_GATHER):
         experts, routes = int(operands[2].shape[0]), operands[1].rows(extents)
         touched[2:] = [size // experts * min(experts, routes) for size in touched[2:]]
+    elif node.op is OpType.SLICE:
+        touched[0] = written
+    elif node.op is OpType.FLASH_ATTN and node.inputs[1] == node.inputs[2]:
+        touched[2] = 0
     elif signature.updates is not None:
         touched[signature.updates] = 0
         written = extents["tokens"] * result.row_bytes

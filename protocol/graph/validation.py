@@ -77,6 +77,7 @@ def _check_state_has_one_code(nodes: Sequence[Node], buffers: Mapping[str, Buffe
     for node in nodes:
         for name in node.inputs:
             if buffers[name].kind is BufferKind.STATE and "bits" in (params := params_of(node)):
-                code = params["bits"], buffers[node.inputs[-1]].width
+                rotation = node.inputs[list(SIGNATURES[node.op].operands).index("rotation")]
+                code = params["bits"], buffers[rotation].width
                 if codes.setdefault(name, code) != code:
                     raise GraphError(f"the nodes on state {name!r} differ in bits or head_dim")

@@ -9,6 +9,7 @@ from lahar.protocol.graph import OpType
 from lahar.protocol.graph.cache_signatures import score_scale
 from lahar.protocol.steps import Run
 from lahar.protocol.values import Array
+from lahar.worker.host.activations import softmax
 from lahar.worker.host.turboquant import compress, expand, rotate
 from lahar.worker.jobs import slots_of
 
@@ -20,11 +21,6 @@ _QUERIES_AT_ONCE = 128
 
 def positions_of(run: Run) -> Array:
     return np.arange(run.position, run.position + run.count)
-
-
-def softmax(x: Array) -> Any:
-    weights = np.exp(x - x.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
 
 
 def _slots_written(runs: Runs) -> Array:
@@ -47,13 +43,23 @@ def _kv_cache_read(runs: Runs, positions: Array, cache: Array) -> Array:
     return np.concatenate(rows).astype(np.float32).reshape(*positions.shape, -1)
 
 
+def _shares(scores: Array, sinks: Array | None) -> Any:
+    """A sink is the score of one more key, whose value is zero."""
+    if sinks is None:
+        return softmax(scores)
+    column = np.broadcast_to(sinks.reshape(*scores.shape[:2], 1, 1), (*scores.shape[:3], 1))
+    return softmax(np.concatenate([scores, column], -1))[..., :-1]
+
+
 def _attend(
     runs: Runs,
     queries: Array,
     read: Callable[[Array], Iterable[Array]],
+    sinks: Array | None,
     head_dim: int,
     window: int,
     scale: float,
+    value_dim: int = 0,
 ) -> Array:
     """`read` gives the keys and the values in some slots, as f32."""
     results, token = [], 0
@@ -72,16 +78,25 @@ def _attend(
             scores *= score_scale(scale, head_dim)
             age = positions[:, None] - held[seen]
             scores[..., (age < 0) | (age >= reach)] = -np.inf
-            results.append(softmax(scores) @ v[seen].transpose(1, 2, 0, 3))
+            results.append(
+                _shares(scores, sinks) @ v[seen, ..., : value_dim or None].transpose(1, 2, 0, 3)
+            )
             token += len(positions)
-    return np.concatenate(results, 2).transpose(2, 0, 1, 3).reshape(queries.shape)
+    return np.concatenate(results, 2).transpose(2, 0, 1, 3).reshape(len(queries), -1)
 
 
-def _flash_attn(runs: Runs, queries: Array, keys: Array, values: Array, **params: Any) -> Array:
+def _flash_attn(
+    runs: Runs,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    sinks: Array | None = None,
+    **params: Any,
+) -> Array:
     def read(slots: Array) -> Iterable[Array]:
         return (cache[slots].astype(np.float32) for cache in (keys, values))
 
-    return _attend(runs, queries, read, **params)
+    return _attend(runs, queries, read, sinks, **params)
 
 
 def _tq_compress(runs: Runs, x: Array, cache: Array, rotation: Array, bits: int) -> Array:
@@ -95,13 +110,15 @@ def _tq_attention(
     keys: Array,
     values: Array,
     rotation: Array,
+    sinks: Array | None = None,
+    *,
     bits: int,
     **params: Any,
 ) -> Array:
     def read(slots: Array) -> Iterable[Array]:
         return (expand(cache[slots], len(rotation), bits) for cache in (keys, values))
 
-    return _attend(runs, rotate(queries, rotation), read, len(rotation), **params)
+    return _attend(runs, rotate(queries, rotation), read, sinks, len(rotation), **params)
 
 
 CACHE_OPS: Mapping[OpType, Callable[..., Array]] = {

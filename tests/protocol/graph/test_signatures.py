@@ -25,6 +25,25 @@ CASES = [
     ("geglu", "x x", {}, ("f32", ROWS), (256, 128, 0, 320)),
     ("sigmoid_mul", "x x", {}, ("f32", ROWS), (256, 128, 0, 160)),
     ("add", "x gain", {}, ("f32", ROWS), (128, 128, 128, 32)),
+    ("mul", "x one", {}, ("f32", ROWS), (128, 128, 4, 32)),
+    ("soft_cap", "x", {"cap": 30}, ("f32", ROWS), (128, 128, 0, 160)),
+    ("slice", "x", {"start": 8, "count": 4}, ("f32", ("tokens", 4)), (16, 16, 0, 0)),
+    ("head_matmul", "x by_head", {}, ("f32", ("tokens", 48)), (128, 192, 960, 640)),
+    ("sigmoid_topk", "x gain gain", {"count": 3}, ("f32", ("tokens", 3, 2)), (128, 24, 256, 160)),
+    (
+        "moe_gather",
+        "routed routes stack biases",
+        {},
+        ("f32", ("tokens", 10)),
+        (408, 40, 1140, 1920),
+    ),
+    (
+        "flash_attn",
+        "x k k",
+        {"head_dim": 16, "value_dim": 8},
+        ("f32", ("tokens", 16)),
+        (3328, 64, 0, 12800),
+    ),
     ("copy", "ids", {}, ("i32", ("tokens",)), (4, 4, 0, 0)),
     ("softmax", "x", {}, ("f32", ROWS), (128, 128, 0, 160)),
     ("rope", "x frequencies", {"style": "pairs"}, ("f32", ROWS), (128, 128, 16, 96)),
@@ -54,6 +73,9 @@ def graph():
     graph.stored_weight("crowd", (1025, 10, 32), "q8_0", "2" * 64)
     graph.weight("gain", np.ones(32))
     graph.weight("frequencies", np.ones(4))
+    graph.weight("one", np.ones(1))
+    graph.weight("by_head", np.ones((4, 10, 6)))
+    graph.weight("biases", np.ones((8, 10)))
     graph.state("k", 16)
     graph.state("v", 16)
     graph.state("wide", 64)
@@ -108,7 +130,25 @@ def test_tokens_read_only_the_experts_that_they_can_reach(graph, tokens, experts
         ("kv_cache_write", "x k", {}, "equally long"),
         ("kv_cache_write", "x w", {}, "must be state"),
         ("flash_attn", "x k v", {}, "head_dim must be a multiple of 8"),
-        ("flash_attn", "x k v", {"head_dim": 264}, "at most 256"),
+        ("flash_attn", "x k v", {"head_dim": 584}, "at most 576"),
+        ("flash_attn", "x k v", {"head_dim": 8, "value_dim": 16}, "at most head_dim"),
+        ("flash_attn", "x k v gain", {"head_dim": 8}, "one entry for each head"),
+        ("rms_norm_mul", "x frequencies", {"head_dim": 2}, "fit in each of its heads"),
+        ("rms_norm_mul", "x frequencies", {"head_dim": -4}, "fit in each of its heads"),
+        ("rope", "x frequencies", {"head_dim": 16, "offset": 10}, "each pair that turns"),
+        ("rope", "x frequencies", {"head_dim": 16, "offset": 1}, "must be even"),
+        ("head_matmul", "x w", {}, "shaped .heads, rows, columns"),
+        ("head_matmul", "narrow by_head", {}, "4 heads of at least 6"),
+        ("soft_cap", "x", {"cap": 0}, "cannot be below"),
+        ("slice", "x", {"start": 30, "count": 3}, "some columns"),
+        ("slice", "x", {}, "some columns"),
+        ("softmax_topk", "x one", {"count": 2}, "one entry for each expert"),
+        ("sigmoid_topk", "x gain", {"count": 2, "groups": 5}, "equal groups"),
+        ("sigmoid_topk", "x gain", {"count": 2, "groups": 0}, "from 1 to groups"),
+        ("sigmoid_topk", "x gain", {"count": 5, "groups": 8}, "the active groups hold"),
+        ("moe_gate", "x routes stack stack biases", {}, r"up\[, gate_bias, up_bias\]\), not 5"),
+        ("moe_gate", "x routes stack stack", {"activation": "relu"}, "'swiglu' or 'geglu'"),
+        ("moe_gather", "routed routes stack gain", {}, "an entry for each row"),
         ("flash_attn", "x k v", {"head_dim": 32}, "whole heads"),
         ("flash_attn", "x k wide", {"head_dim": 8}, "one shape"),
         ("flash_attn", "x wide wide", {"head_dim": 8}, "whole groups"),
