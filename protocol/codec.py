@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from lahar.protocol.errors import LaharError, explain
 from lahar.protocol.messages import MESSAGE_TYPES, Message
 
-VERSION = 2
+VERSION = 3
 MAX_FRAME_BYTES = 256 * 2**20
 
 Frame: TypeAlias = bytes | memoryview

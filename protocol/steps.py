@@ -1,14 +1,19 @@
-"""What a step is: a flat list of tokens from any number of sequences, over a paged KV cache."""
+"""What a step is: a flat list of tokens from any number of sequences, and their state."""
 
-from typing import Annotated, TypeAlias
+from typing import Annotated, NamedTuple, Self, TypeAlias
 
 from pydantic import Field, InstanceOf
 
+from lahar.protocol.graph import Buffer, Extents
 from lahar.protocol.values import Array, Count, Frozen, Positive
 
 PAGE_TOKENS = 64
 MAX_STEPS_IN_FLIGHT = 16
 MAX_BIASES = 4096
+MAX_SHORT_RUN = 16
+"""A longer run saves recurrent state only after its last token, and where a page ends."""
+NO_TOKEN = -1
+"""What is sampled from logits that are not finite."""
 
 TokenId: TypeAlias = Annotated[int, Field(ge=0, lt=2**31)]
 
@@ -50,9 +55,31 @@ class Limits(Frozen):
     context: Positive
     """Tokens in one sequence."""
     kv_pages: Count
+    """Of each KV cache without a window. 0 means that the graph has no state of any kind."""
+    window_pages: dict[int, Positive] = Field(default_factory=dict)
+    """Of each KV cache with a window, by that window."""
+    recurrent_slots: Count = 0
+    """Rows of each recurrent state. A sequence takes one, and so does a snapshot."""
     step_tokens: Positive
     step_rows: Positive
     """Sampled rows in one step, and so also sequences in one step."""
+
+    def extents_of(self, buffer: Buffer) -> Extents:
+        """The sizes at which the buffer is allocated."""
+        pages = self.window_pages[buffer.window] if buffer.window else self.kv_pages
+        return {
+            "tokens": self.step_tokens,
+            "sampled": self.step_rows,
+            "slots": pages * PAGE_TOKENS,
+            "sequences": self.recurrent_slots,
+        }
+
+
+class Save(NamedTuple):
+    """The recurrent state after a sequence's first `length` tokens goes to `slot`."""
+
+    length: Positive
+    slot: Count
 
 
 class Run(Frozen):
@@ -62,11 +89,28 @@ class Run(Frozen):
     count: Positive
     pages: tuple[int, ...] = ()
     """The sequence's KV pages, up to the run's last token."""
+    window_pages: dict[int, tuple[int, ...]] = Field(default_factory=dict)
+    """For each window, the last pages up to that token: those that the run can see."""
+    source: Count | None = None
+    """The slot that holds its recurrent state before the run. None stands for zeros."""
+    saves: tuple[Save, ...] = ()
+    """Only the last may be to `source`. No other run of the step uses these slots."""
     sampled: Count = 0
     """How many of the run's last tokens get an output row."""
     sampling: Sampling | None = None
     """Workers ignore its penalties and biases, which come as `steering`."""
     steering: Steering | None = None
+
+    def in_window(self, window: int | None) -> Self:
+        """The run with the `pages` of the caches that have this window.
+
+        A page that has left the window is replaced by the first that has not.
+        """
+        if window is None:
+            return self
+        held = self.window_pages[window]
+        gone = pages_for(self.position + self.count) - len(held)
+        return self.model_copy(update={"pages": held[:1] * gone + held})
 
 
 def steps_in_flight(lanes: int) -> int:
@@ -78,6 +122,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
+def first_page_seen(position: int, window: int) -> int:
+    """The earliest page in the window of the token at `position`."""
+    return max(0, position + 1 - window) // PAGE_TOKENS
+
+
 def feed_index(step: int, row: int, limits: Limits) -> int:
     """Where a sampled token waits. A later step names it, as `~index`, in place of a token id."""
     return step % MAX_STEPS_IN_FLIGHT * limits.step_rows + row
@@ -87,3 +136,21 @@ def feed_source(index: int, reader: int, limits: Limits) -> tuple[int, int]:
     """The step and row that step `reader` means by `index`."""
     slot, row = divmod(index, limits.step_rows)
     return reader - 1 - (reader - 1 - slot) % MAX_STEPS_IN_FLIGHT, row
+
+
+def lone_run(position: int, count: int, limits: Limits, sampled: int = 0) -> Run:
+    """A run of a sequence that has all the state to itself. A window's pages are used in turn."""
+    end = pages_for(position + count) if limits.kv_pages else 0
+    has_slot = limits.recurrent_slots > 0
+    return Run(
+        position=position,
+        count=count,
+        pages=tuple(range(end)),
+        window_pages={
+            window: tuple(page % pages for page in range(first_page_seen(position, window), end))
+            for window, pages in limits.window_pages.items()
+        },
+        source=0 if has_slot and position else None,
+        saves=(Save(position + count, 0),) if has_slot else (),
+        sampled=sampled,
+    )

@@ -12,14 +12,15 @@ from lahar.protocol.values import Frozen, Name, Positive
 
 MAX_RANK = 8
 
-_CACHE_TYPES = (TensorType.F16, TensorType.I32)
-
-Axis: TypeAlias = Literal["tokens", "sampled", "slots"]
+Axis: TypeAlias = Literal["tokens", "sampled", "slots", "sequences"]
 """A leading dimension that is sized at run time: a step's tokens, those of them that get an
-output row, or the token slots of the KV cache."""
+output row, the token slots of a KV cache, or the sequences that have recurrent state."""
 
 Shape: TypeAlias = tuple[int | Axis, ...]
 Extents: TypeAlias = Mapping[Axis, int]
+"""The size of each axis. "sequences" may be left out, and is then 1."""
+
+_STATE_TYPES = {"slots": (TensorType.F16, TensorType.I32), "sequences": (TensorType.F32,)}
 
 
 class BufferKind(StrEnum):
@@ -39,6 +40,8 @@ class Buffer(Frozen):
     shape: Annotated[tuple[Positive | Axis, ...], Field(min_length=1, max_length=MAX_RANK)]
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
     """The digest of a weight's bytes."""
+    window: Annotated[int, Field(gt=0, lt=2**31)] | None = None
+    """A KV cache with a window keeps only so many of a sequence's last tokens."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -48,13 +51,20 @@ class Buffer(Frozen):
             raise ValueError(f"{self.type} rows are multiples of {self.type.block_elements} long")
         if (self.kind is BufferKind.WEIGHT) != (self.sha256 is not None):
             raise ValueError("weights, and only weights, have a sha256")
-        if (self.kind is BufferKind.STATE) != (self.axis == "slots"):
-            raise ValueError("state, and only state, has 'slots' as its first dimension")
+        if (self.kind is BufferKind.STATE) != (self.axis in _STATE_TYPES):
+            raise ValueError("state, and only state, has 'slots' or 'sequences' as a dimension")
+        if self.window and self.axis != "slots":
+            raise ValueError("only a KV cache has a window")
         match self.kind:
             case BufferKind.WEIGHT if self.axis:
                 raise ValueError("a weight has a fixed shape")
-            case BufferKind.STATE if self.type not in _CACHE_TYPES or len(self.shape) != 2:
-                raise ValueError("state is f16, or i32 if compressed, shaped ('slots', width)")
+            case BufferKind.STATE if (
+                self.type not in _STATE_TYPES[str(self.axis)] or len(self.shape) != 2
+            ):
+                raise ValueError(
+                    "state is f16, or i32 if compressed, shaped ('slots', width); "
+                    "or f32, shaped ('sequences', width)"
+                )
             case BufferKind.INPUT if self.axis == "sampled":
                 raise ValueError("an input has a fixed shape or one row per token")
             case BufferKind.INPUT | BufferKind.OUTPUT | BufferKind.ACTIVATION:
@@ -75,7 +85,13 @@ class Buffer(Frozen):
     def row_bytes(self) -> int:
         return self.width // self.type.block_elements * self.type.block_bytes
 
+    @property
+    def is_recurrent(self) -> bool:
+        return self.shape[0] == "sequences"
+
     def sized(self, extents: Extents) -> tuple[int, ...]:
+        if self.is_recurrent:
+            return extents.get("sequences", 1), self.width
         return tuple(extents[size] if isinstance(size, str) else size for size in self.shape)
 
     def rows(self, extents: Extents) -> int:

@@ -34,6 +34,7 @@ from lahar.protocol.graph.nodes import (
     Param,
 )
 from lahar.protocol.graph.signatures import SIGNATURES, infer_cost, infer_result
+from lahar.protocol.graph.state_checks import check_state
 from lahar.protocol.graph.tensor_types import TensorType
 from lahar.protocol.graph.validation import check_runnable
 from lahar.protocol.values import Frozen
@@ -104,12 +105,13 @@ class Graph:
         shape: Sequence[int | Axis],
         type: TensorType | str = TensorType.F32,
         sha256: str | None = None,
+        *,
+        window: int | None = None,
     ) -> Buffer:
         if name in self._buffers:
             raise GraphError(f"the graph already has a buffer named {name!r}")
-        self._buffers[name] = _build(
-            Buffer, f"buffer {name!r}", name=name, kind=kind, shape=shape, type=type, sha256=sha256
-        )
+        fields = {"kind": kind, "shape": shape, "type": type, "sha256": sha256, "window": window}
+        self._buffers[name] = _build(Buffer, f"buffer {name!r}", name=name, **fields)
         return self._buffers[name]
 
     def input(
@@ -134,17 +136,26 @@ class Graph:
         """A constant whose bytes are supplied when the graph is loaded."""
         return self.add_buffer(name, BufferKind.WEIGHT, shape, type, sha256)
 
-    def state(self, name: str, width: int) -> Buffer:
-        """A KV cache: one f16 row for each token of a sequence, kept from step to step."""
-        return self.add_buffer(name, BufferKind.STATE, ("slots", width), TensorType.F16)
+    def state(self, name: str, width: int, *, window: int | None = None) -> Buffer:
+        """A KV cache: one f16 row for each token of a sequence, kept from step to step.
 
-    def compressed_state(self, name: str, width: int, head_dim: int, bits: int = 4) -> Buffer:
+        With a `window`, only so many of the last tokens are kept.
+        """
+        return self.add_buffer(name, BufferKind.STATE, ("slots", width), "f16", window=window)
+
+    def compressed_state(
+        self, name: str, width: int, head_dim: int, bits: int = 4, *, window: int | None = None
+    ) -> Buffer:
         """A KV cache for the `tq_*` ops: `bits` for each of `width` elements, and a norm a head."""
         try:
             words = compressed_width(width, head_dim, bits)
         except GraphError as error:
             raise GraphError(f"buffer {name!r}: {error}") from None
-        return self.add_buffer(name, BufferKind.STATE, ("slots", words), TensorType.I32)
+        return self.add_buffer(name, BufferKind.STATE, ("slots", words), "i32", window=window)
+
+    def recurrent_state(self, name: str, width: int) -> Buffer:
+        """One f32 row for each sequence. It starts as zeros, and one node updates it each token."""
+        return self.add_buffer(name, BufferKind.STATE, ("sequences", width))
 
     def output(self, buffer: Buffer | str) -> Buffer:
         """Makes an op's result one of the graph's outputs."""
@@ -338,6 +349,7 @@ class Graph:
         """Raises `GraphError` unless workers can run this graph."""
         self.topological_order()
         check_runnable(self._nodes, self._buffers)
+        check_state(self._nodes, self._buffers)
 
     # Static analysis
 
@@ -356,21 +368,22 @@ class Graph:
 
     def copy(self) -> Self:
         """A graph that can be changed without changing this one."""
-        return self._from_document(self._to_document(), self._inline_weights)
+        return self.from_document(self.to_document(), self._inline_weights)
 
     def save(self, path: str | PathLike[str]) -> None:
-        document.write_file(Path(path), self._to_document(), self._inline_weights)
+        document.write_file(Path(path), self.to_document(), self._inline_weights)
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
-        return cls._from_document(*document.read_file(Path(path)))
+        return cls.from_document(*document.read_file(Path(path)))
 
-    def _to_document(self) -> GraphDocument:
+    def to_document(self) -> GraphDocument:
+        """The graph as plain data, without its inline weights."""
         parts = {"buffers": tuple(self._buffers.values()), "nodes": tuple(self._nodes)}
         return self._header.model_copy(update=parts)
 
     @classmethod
-    def _from_document(
+    def from_document(
         cls, source: GraphDocument, inline_weights: Mapping[str, bytes] | None = None
     ) -> Self:
         graph = cls(source.name)
@@ -379,6 +392,8 @@ class Graph:
         graph._buffers = {buffer.name: buffer for buffer in source.buffers}
         graph._inline_weights = dict(inline_weights or {})
         return graph
+
+    _to_document, _from_document = to_document, from_document
 
     def _one_token(self) -> Extents:
         return {"tokens": 1, "sampled": 1, "slots": max(1, self.assumed_decode_seq_len)}

@@ -14,8 +14,9 @@ from lahar.protocol.values import Array
 from lahar.scheduler.planning.batches import Unit
 from lahar.scheduler.planning.costs import ns_per_work, speeds_of, turn_ns, work_of
 from lahar.scheduler.planning.fleet import Fleet
-from lahar.scheduler.planning.memory import span_bytes, widest_page_bytes
+from lahar.scheduler.planning.memory import span_bytes
 from lahar.scheduler.planning.placement import Placement, assemble
+from lahar.scheduler.planning.pools import largest_state_bytes
 from lahar.scheduler.planning.search import Problem, Search
 from lahar.scheduler.reports.units import figure, size
 
@@ -35,7 +36,7 @@ def place_chain(
     kinds = {worker.device.is_host for worker in workers}
     memory = {is_host: span_bytes(graph, limits, is_host, nodes) for is_host in kinds}
     pinned = _pinned_cuts(nodes, workers, pins)
-    state_bytes = limits.kv_pages * widest_page_bytes(graph)
+    state_bytes = largest_state_bytes(graph, limits)
     fits = [
         _allowed(number, pinned, len(units))
         & (memory[worker.device.is_host] <= room)

@@ -11,8 +11,9 @@ from lahar.protocol.codec import MAX_FRAME_BYTES
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph import Axis, Buffer, BufferKind, ExecDomain, Extents, Graph, Node
 from lahar.protocol.graph.tensor_types import device_row_bytes
-from lahar.protocol.steps import PAGE_TOKENS, Limits, pages_for
+from lahar.protocol.steps import Limits, pages_for
 from lahar.protocol.values import Array
+from lahar.scheduler.planning.pools import sequences_expected, state_groups
 
 DEFAULT_STEP_TOKENS = 512
 
@@ -52,9 +53,6 @@ def limits_for(graph: Graph, demand: Demand, max_buffer_bytes: int) -> Limits:
         rows = (b.nbytes({axis: 1}) for b in graph.buffers.values() if b.axis == axis)
         return min(max_buffer_bytes, MAX_FRAME_BYTES) // max(rows, default=1)
 
-    has_state = any(
-        graph.buffers[name].kind is BufferKind.STATE for node in graph.nodes for name in node.inputs
-    )
     wanted = max(DEFAULT_STEP_TOKENS, demand.sequences)
     default = min(wanted, demand.context * demand.sequences, most("tokens"))
     step_tokens = demand.step_tokens or max(1, default)
@@ -63,20 +61,23 @@ def limits_for(graph: Graph, demand: Demand, max_buffer_bytes: int) -> Limits:
             f"a step of {step_tokens:,} tokens is past the workers' limit on one buffer; "
             f"this graph can take {most('tokens') if most('sampled') else 0:,} at a time"
         )
+    step_rows = min(max(_MIN_STEP_ROWS, demand.sequences), step_tokens, most("sampled"))
+    if not (groups := state_groups(graph)):
+        return Limits(
+            context=demand.context, kv_pages=0, step_tokens=step_tokens, step_rows=step_rows
+        )
+    kv_pages = demand.kv_pages or demand.sequences * pages_for(demand.context)
+    sequences = min(
+        demand.sequences, sequences_expected(kv_pages, demand.context, demand.least_context)
+    )
     return Limits(
         context=demand.context,
-        kv_pages=(demand.kv_pages or demand.sequences * pages_for(demand.context))
-        if has_state
-        else 0,
+        kv_pages=kv_pages,
+        window_pages=groups.window_pages(kv_pages, sequences, step_tokens, max_buffer_bytes),
+        recurrent_slots=groups.recurrent_slots(sequences, max_buffer_bytes),
         step_tokens=step_tokens,
-        step_rows=min(max(_MIN_STEP_ROWS, demand.sequences), step_tokens, most("sampled")),
+        step_rows=step_rows,
     )
-
-
-def widest_page_bytes(graph: Graph) -> int:
-    """A page of the largest KV buffer, all of whose pages must fit one binding. 0 without any."""
-    states = (buffer for buffer in graph.buffers.values() if buffer.axis == "slots")
-    return max((state.nbytes({"slots": PAGE_TOKENS}) for state in states), default=0)
 
 
 class Footprint:
@@ -85,11 +86,8 @@ class Footprint:
     def __init__(self, graph: Graph, limits: Limits, on_host: bool) -> None:
         self._buffers = graph.buffers
         self._on_host = on_host
-        self._extents: Extents = {
-            "tokens": limits.step_tokens,
-            "sampled": limits.step_rows,
-            "slots": limits.kv_pages * PAGE_TOKENS,
-        }
+        self._limits = limits
+        self._extents: Extents = {"tokens": limits.step_tokens, "sampled": limits.step_rows}
         self.resident: dict[str, int] = {}
         """The bytes of each weight and state."""
         self.scratch_bytes = 0
@@ -113,7 +111,7 @@ class Footprint:
 
     def _stored_bytes(self, buffer: Buffer) -> int:
         if buffer.kind is BufferKind.STATE:
-            return buffer.nbytes(self._extents)
+            return buffer.nbytes(self._limits.extents_of(buffer))
         if self._on_host:
             return 4 * math.prod(buffer.sized({}))
         return buffer.rows({}) * device_row_bytes(buffer.type, buffer.width)

@@ -1,17 +1,17 @@
 """Sizes a served model's KV pool from the memory that is free."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from lahar.protocol.errors import LaharError
-from lahar.protocol.graph import Graph
+from lahar.protocol.graph import Buffer, Graph
 from lahar.protocol.messages import Register
-from lahar.protocol.steps import PAGE_TOKENS, pages_for
+from lahar.protocol.steps import PAGE_TOKENS, Limits, pages_for
 from lahar.scheduler.planning.fleet import Fleet
-from lahar.scheduler.planning.memory import Demand, Footprint, limits_for, widest_page_bytes
+from lahar.scheduler.planning.memory import Demand, Footprint, limits_for
 from lahar.scheduler.planning.placement import Placement, fits, spread
-from lahar.scheduler.planning.stages import StagePlan
+from lahar.scheduler.planning.pools import state_groups, states_among
 
 RESERVED_TOKENS = 8192
 """Layers are placed so as to leave a pool this large. Only a wish for more uses slower workers."""
@@ -52,13 +52,19 @@ def _grown(graph: Graph, demand: Demand, fleet: Fleet, placement: Placement) -> 
     max_buffer_bytes = min(worker.device.max_buffer_bytes for worker in workers)
     # A longer context can only make steps larger, so these limits have the most scratch memory.
     roomiest = limits_for(graph, replace(demand, kv_pages=1), max_buffer_bytes)
-    with_one_page = [
-        Footprint(graph, roomiest, stage.worker.device.is_host).add(stage.nodes) for stage in stages
+    states = [states_among(graph, stage.reads) for stage in stages]
+    without_state = [
+        Footprint(graph, roomiest, stage.worker.device.is_host).add(stage.nodes)
+        - _state_bytes(own, roomiest)
+        for stage, own in zip(stages, states, strict=True)
     ]
-    page_bytes = [_page_bytes(graph, stage) for stage in stages]
+
+    def limits(pages: int) -> Limits:
+        return limits_for(graph, _with_pages(demand, pages), max_buffer_bytes)
 
     def memory(pages: int) -> list[int]:
-        return [n + (pages - 1) * more for n, more in zip(with_one_page, page_bytes, strict=True)]
+        sized = limits(pages)
+        return [n + _state_bytes(own, sized) for n, own in zip(without_state, states, strict=True)]
 
     def has_room(pages: int) -> bool:
         return all(used <= room[w.name] for w, used in zip(workers, memory(pages), strict=True))
@@ -66,13 +72,11 @@ def _grown(graph: Graph, demand: Demand, fleet: Fleet, placement: Placement) -> 
     if (pages := _pages(graph, demand, workers, has_room)) <= placement.limits.kv_pages:
         return placement
     grown = [replace(s, memory_bytes=used) for s, used in zip(stages, memory(pages), strict=True)]
-    limits = limits_for(graph, _with_pages(demand, pages), max_buffer_bytes)
-    return replace(placement, stages=grown, limits=limits)
+    return replace(placement, stages=grown, limits=limits(pages))
 
 
-def _page_bytes(graph: Graph, stage: StagePlan) -> int:
-    read = (graph.buffers[name] for name in stage.reads)
-    return sum(buffer.nbytes({"slots": PAGE_TOKENS}) for buffer in read if buffer.axis == "slots")
+def _state_bytes(states: Iterable[Buffer], limits: Limits) -> int:
+    return sum(state.nbytes(limits.extents_of(state)) for state in states)
 
 
 def _pages(
@@ -80,7 +84,10 @@ def _pages(
 ) -> int:
     on_host = any(w.device.uses_host_memory and w.max_memory is None for w in workers)
     share = _HOST_SHARE if on_host else _GPU_SHARE
-    wanted = min(demand.sequences * pages_for(demand.context), _bindable_pages(graph, workers))
+    max_buffer_bytes = min(worker.device.max_buffer_bytes for worker in workers)
+    step_tokens = limits_for(graph, demand, max_buffer_bytes).step_tokens
+    wanted = demand.sequences * pages_for(demand.context)
+    wanted = min(wanted, state_groups(graph).most_kv_pages(step_tokens, max_buffer_bytes) or wanted)
     fitting = bisect_left(range(1, int(wanted / share) + 3), True, key=lambda n: not has_room(n))
     needed = min(fitting, pages_for(demand.wished_context))
     return max(1, min(wanted, max(needed, int(fitting * share))))
@@ -100,8 +107,3 @@ def _finished(placement: Placement, demand: Demand) -> Placement:
         )
     rows = min(limits.step_rows, demand.sequences)
     return replace(placement, limits=limits.model_copy(update={"step_rows": rows}))
-
-
-def _bindable_pages(graph: Graph, workers: Sequence[Register]) -> int:
-    page_bytes = widest_page_bytes(graph) or 1
-    return min(worker.device.max_buffer_bytes for worker in workers) // page_bytes

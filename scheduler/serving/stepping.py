@@ -4,7 +4,7 @@ from collections import deque
 
 from lahar.protocol import messages as m
 from lahar.protocol.errors import GraphError, LaharError
-from lahar.protocol.steps import Limits, Run, pages_for
+from lahar.protocol.steps import Limits, Run, lone_run
 from lahar.scheduler.serving.inputs import Interface
 from lahar.scheduler.serving.pipeline import Flight, Pipeline
 
@@ -46,9 +46,7 @@ class Stepper:
                 f"{end:,} tokens do not fit the context of {limits.context:,}; "
                 "reset the program, or load it with a larger context"
             )
-        pages = tuple(range(pages_for(end)))
-        run = Run(position=self.position, count=tokens, pages=pages, sampled=request.sampled)
-        self.queued.append((request, run))
+        self.queued.append((request, lone_run(self.position, tokens, limits, request.sampled)))
         self.position = end
 
     def issue(self, pipeline: Pipeline) -> None:

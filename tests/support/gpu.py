@@ -16,7 +16,7 @@ from lahar.protocol.steps import Limits, Run, pages_for
 from lahar.worker.executor import Executor
 from lahar.worker.jobs import Job
 
-LIMITS = Limits(context=1024, kv_pages=32, step_tokens=512, step_rows=16)
+LIMITS = Limits(context=1024, kv_pages=32, recurrent_slots=8, step_tokens=512, step_rows=16)
 MATRIX_TYPES = [type for type in TensorType if type is not TensorType.I32]
 
 # The error allowed, as a share of the largest value in its row.

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Self, TypeAlias
 
@@ -150,7 +150,7 @@ class GpuSegment:
     def _fill(self, plan: Plan, upload: Region, shape: StepShape, job: Job) -> None:
         view = upload.view().data
         if plan.tables:
-            tables = fill_tables(job.step, job.runs, shape, self._limits)
+            tables = fill_tables(plan.tables, job.step, job.runs, shape, self._limits)
             for name, place in plan.tables.items():
                 view[place] = tables[name]
         for name, place in plan.imports.items():
@@ -204,7 +204,11 @@ class GpuSegment:
 
     @contextmanager
     def _timers(self, shape: StepShape, job: Job, plans: Sequence[Plan]) -> Iterator[list[Timer]]:
-        """Trials run the job itself. That is harmless: a step run twice writes the same state."""
+        """Trials run the job itself, since a step that runs twice writes the same keys and values.
+
+        Recurrent state would move on with each trial, so they do not save it.
+        """
+        job = replace(job, runs=[run.model_copy(update={"saves": ()}) for run in job.runs])
         device = self._gpu.device
         device.pipelines.compile(d.kernel for plan in plans for d in plan.dispatches if d.kernel)
         arena = self._arena_of(max(plan.arena_bytes for plan in plans))

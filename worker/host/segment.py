@@ -1,15 +1,15 @@
 """Holds weights and state in host memory, and runs sections of NumPy ops."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import trio
 
-from lahar.protocol.graph import Buffer, BufferKind, ExecDomain, TensorType
+from lahar.protocol.graph import Buffer, BufferKind, ExecDomain, Node, TensorType
 from lahar.protocol.graph.signatures import params_of
 from lahar.protocol.graph.tensor_types import NUMPY_TYPES
-from lahar.protocol.steps import PAGE_TOKENS, Limits
+from lahar.protocol.steps import Limits, Run
 from lahar.protocol.timing import DispatchInfo
 from lahar.protocol.values import Array
 from lahar.worker.host.ops import HOST_OPS
@@ -38,9 +38,11 @@ class HostStore:
     """Weights other than integers are widened to f32 as they arrive."""
 
     def __init__(self, buffers: Iterable[Buffer], limits: Limits) -> None:
+        buffers = list(buffers)
+        self.windows = {buffer.name: buffer.window for buffer in buffers if buffer.window}
         self.arrays = {
             buffer.name: np.zeros(
-                buffer.sized({"slots": limits.kv_pages * PAGE_TOKENS}),
+                buffer.sized(limits.extents_of(buffer)),
                 NUMPY_TYPES[buffer.type]
                 if buffer.kind is BufferKind.STATE
                 else _widened(buffer.type),
@@ -76,6 +78,11 @@ class HostSegment:
             await trio.to_thread.run_sync(self._run, job, known)
         return _finish
 
+    def _runs_for(self, node: Node, runs: Sequence[Run]) -> Sequence[Run]:
+        """With the pages of the node's own caches."""
+        window = next(filter(None, map(self._store.windows.get, node.inputs)), None)
+        return [run.in_window(window) for run in runs] if window else runs
+
     def _run(self, job: Job, known: dict[str, Array]) -> None:
         nodes = self._section.nodes_for(job.wanted)
         last_reader = {name: node.id for node in nodes for name in node.inputs}
@@ -83,7 +90,9 @@ class HostSegment:
             started_ns = time.monotonic_ns()
             with np.errstate(all="ignore"):
                 operands = [known[name] for name in node.inputs]
-                result = HOST_OPS[node.op](job.runs, *operands, **params_of(node))
+                result = HOST_OPS[node.op](
+                    self._runs_for(node, job.runs), *operands, **params_of(node)
+                )
             known[name := node.outputs[0]] = result
             if name in job.wanted or name in self._section.passes_on:
                 job.values[name] = result

@@ -9,7 +9,7 @@ from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Buffer, ExecDomain, Node
 from lahar.protocol.timing import DispatchInfo
 from lahar.worker.kernels.matrices import Slice
-from lahar.worker.kernels.tables import StepShape
+from lahar.worker.kernels.tables import StepShape, Table
 from lahar.worker.vulkan.commands import Command, Copy, Launch
 from lahar.worker.vulkan.info import MAX_GROUPS_PER_AXIS, DeviceInfo
 from lahar.worker.vulkan.memory import Region, round_up
@@ -77,7 +77,7 @@ class Target:
     feed: Region
     choose: Chooser
     temps: dict[str, Temp] = field(default_factory=dict)
-    tables: dict[str, Temp] = field(default_factory=dict)
+    tables: dict[Table, Temp] = field(default_factory=dict)
 
     @property
     def compute_units(self) -> int:
@@ -107,8 +107,10 @@ class Target:
             return [(self.operand(name), 0, self.rows(name))]
         return [(part.region, part.first_row, part.rows) for part in self.resident[name]]
 
-    def table(self, name: str) -> Temp:
-        return self.tables.setdefault(name, Temp(self.shape.table_bytes()[name]))
+    def table(self, name: str, cache: str | None = None) -> Temp:
+        """The slots in "tokens", and the "pages", are those of `cache`."""
+        table = Table(name, self.buffers[cache].window if cache else None)
+        return self.tables.setdefault(table, Temp(self.shape.table_bytes()[name]))
 
     def threads(self, wanted: int) -> int:
         """The nearest workgroup size that the device runs well."""

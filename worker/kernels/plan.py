@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
+from typing import TypeVar
 
 from lahar.protocol.graph import Node
 from lahar.protocol.graph.signatures import infer_cost
@@ -17,6 +18,8 @@ from lahar.worker.vulkan.memory import Region, round_up
 SUBMISSION_SECONDS = 0.25
 # No GPU does fewer operations than this for each byte of its memory bandwidth.
 _FLOPS_PER_BYTE = 8
+
+_Name = TypeVar("_Name")
 
 
 class Plan:
@@ -96,7 +99,7 @@ class Plan:
             costs += [total / count] * count
         return costs
 
-    def _ranges(self, temps: Mapping[str, Temp]) -> dict[str, slice]:
+    def _ranges(self, temps: Mapping[_Name, Temp]) -> dict[_Name, slice]:
         return {name: slice(self._offsets[temp], self._end([temp])) for name, temp in temps.items()}
 
     def _end(self, temps: Collection[Temp]) -> int:

@@ -1,11 +1,12 @@
 """The tables that tell recorded kernels about a step, and the step shapes that size them.
 
 Push constants freeze when they are recorded, so everything that varies travels in these. The
-layouts are the shaders' structs Token, Row, Query and Run, and the table of steer.comp.
+layouts are the shaders' structs Token, Row, Query and Run, the table of steer.comp, and
+what `_runs` and `_saves` describe.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,13 @@ _MIN_STEERING_WORDS = 4096
 _RECORD = struct.Struct("<4I")
 _ROW = struct.Struct("<4I3fI")
 _PADDING_ROW = _ROW.pack(0, 0xFFFFFFFF, 0, 0, 0, 1, 0, 0)
+_NO_SLOT = 0xFFFFFFFF
+
+
+class Table(NamedTuple):
+    name: str
+    window: int | None = None
+    """Caches with different windows have different pages."""
 
 
 class StepShape(NamedTuple):
@@ -51,6 +59,8 @@ class StepShape(NamedTuple):
             "tiled": self.tiled * _RECORD.size,
             "pages": self.sequences * self.depth // PAGE_TOKENS * 4,
             "steering": self.steering * 4,
+            "runs": self.sequences * _RECORD.size,
+            "saves": self.tokens * 4,
         }
 
 
@@ -93,8 +103,31 @@ def shape_of(runs: Sequence[Run], limits: Limits, can_tile: bool) -> StepShape:
 
 
 def fill_tables(
-    step: int, runs: Sequence[Run], shape: StepShape, limits: Limits
-) -> dict[str, bytes]:
+    wanted: Collection[Table], step: int, runs: Sequence[Run], shape: StepShape, limits: Limits
+) -> dict[Table, bytes]:
+    """The wanted tables, each padded to its size."""
+    by_window = {
+        window: _token_tables([run.in_window(window) for run in runs], shape)
+        for window in {table.window for table in wanted}
+    }
+
+    def content(name: str, window: int | None) -> bytes:
+        match name:
+            case "rows":
+                return _rows(step, runs, shape, limits)
+            case "steering":
+                return _steering(runs, shape.sampled)
+            case "runs":
+                return _runs(runs)
+            case "saves":
+                return _saves(runs, shape)
+        return bytes(by_window[window][name])
+
+    sizes = shape.table_bytes()
+    return {table: content(*table).ljust(sizes[table.name], b"\0") for table in wanted}
+
+
+def _token_tables(runs: Sequence[Run], shape: StepShape) -> dict[str, bytes | bytearray]:
     tokens, lone, tiled = bytearray(), bytearray(), bytearray()
     pages: list[int] = []
     for run in runs:
@@ -113,12 +146,27 @@ def fill_tables(
             for i in range(run.count):
                 lone += _RECORD.pack(first + i, run.position + i + 1, table, 0)
     packed_pages = struct.pack(f"<{len(pages)}I", *pages)
-    filled = {"tokens": tokens, "lone": lone, "tiled": tiled, "pages": packed_pages}
-    sizes = shape.table_bytes()
-    padded = {name: bytes(data).ljust(sizes[name], b"\0") for name, data in filled.items()}
-    if shape.steering:
-        padded["steering"] = _steering(runs, shape.sampled).ljust(sizes["steering"], b"\0")
-    return padded | {"rows": _rows(step, runs, shape, limits)}
+    return {"tokens": tokens, "lone": lone, "tiled": tiled, "pages": packed_pages}
+
+
+def _runs(runs: Sequence[Run]) -> bytes:
+    """For each run: its first token, its count, the slot that it starts from, and its position."""
+    records, first = bytearray(), 0
+    for run in runs:
+        source = _NO_SLOT if run.source is None else run.source
+        records += _RECORD.pack(first, run.count, source, run.position)
+        first += run.count
+    return bytes(records)
+
+
+def _saves(runs: Sequence[Run], shape: StepShape) -> bytes:
+    """For each token, the slot that the recurrent state is saved to after it."""
+    slots, first = [_NO_SLOT] * shape.tokens, 0
+    for run in runs:
+        for length, slot in run.saves:
+            slots[first + length - 1 - run.position] = slot
+        first += run.count
+    return struct.pack(f"<{len(slots)}I", *slots)
 
 
 def _rows(step: int, runs: Sequence[Run], shape: StepShape, limits: Limits) -> bytes:
