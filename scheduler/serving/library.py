@@ -1,7 +1,6 @@
 """Weights that the scheduler's own process holds, and so need not fetch from a client."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from lahar.models import Model
 from lahar.protocol.client.arrays import weight_bytes
@@ -13,10 +12,7 @@ from lahar.protocol.scattered import WeightBytes
 class Library:
     data: dict[str, WeightBytes] = field(default_factory=dict)
     """By sha256."""
-    places: dict[str, tuple[Path, int]] = field(default_factory=dict)
-    """The file and offset of those that lie in one as they are."""
 
     def add(self, graph: Graph, model: Model | None) -> None:
         """Takes the graph's inline weights, and its stored ones from `model`."""
         self.data |= weight_bytes(graph, model.weights if model else {})
-        self.places |= model._built.places if model else {}

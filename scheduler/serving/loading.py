@@ -10,6 +10,7 @@ from lahar.protocol import messages as m
 from lahar.protocol.graph import Graph
 from lahar.protocol.scattered import piece_of
 from lahar.protocol.timing import Placed
+from lahar.protocol.weight_files import place_of
 from lahar.scheduler.planning.placement import Placement
 from lahar.scheduler.serving.inputs import TokenLoop
 from lahar.scheduler.serving.library import Library
@@ -79,13 +80,14 @@ class Loader:
             return
         ids: dict[str, Any] = {"epoch": want.epoch, "stage": want.stage}
         data = piece_of(self._library.data[want.sha256], want.offset, want.size)
-        place = self._library.places.get(want.sha256)
+        weight = self._library.data[want.sha256]
+        place = isinstance(weight, memoryview) and place_of(weight)
         if (
             place
             and len(data) == want.size
             and self._placement.stages[want.stage].worker.reads_files
         ):
-            path, start = place
+            path, start = place[0].path, place[1]
             self._to_stage(
                 m.WeightInFile(**ids, path=os.fsencode(path), offset=start + want.offset)
             )

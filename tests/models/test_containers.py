@@ -8,14 +8,23 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lahar.models import Model
-from lahar.models.gguf_file import read_gguf
-from lahar.models.safetensors_file import read_safetensors
+from lahar.models import Model, gguf_file, safetensors_file
+from lahar.models.files import LocalFile
 from lahar.protocol.errors import ModelError
 from support.models import finish_gguf, folder_to_gguf, tiny_checkpoint
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q6_K"]
+
+
+def read_gguf(path):
+    return gguf_file.read_gguf(LocalFile(path))
+
+
+def read_safetensors(path):
+    return safetensors_file.read_safetensors(LocalFile(path))
+
+
 READERS = {"m.gguf": read_gguf, "model.safetensors": read_safetensors}
 
 

@@ -1,14 +1,17 @@
-"""The GGUF container. Every count is checked against the file's size before it is acted on."""
+"""The GGUF container. Every count is checked against the file's size before it is acted on.
+
+`gguf.GGUFReader` would take 9 s on a vocabulary of 128,000, at every launch. It also trusts a
+file's counts, and maps the whole file, so it cannot read a header alone or from the hub.
+"""
 
 import struct
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lahar.models.checkpoint import Tensor
-from lahar.models.files import MappedFile, map_file
+from lahar.models.files import CheckpointFile
 from lahar.models.settings import Settings
 from lahar.protocol.errors import ModelError
 from lahar.protocol.graph import TensorType
@@ -18,6 +21,8 @@ _VERSIONS = (2, 3)
 _MAX_ENTRIES = 2**16
 _MAX_ARRAY_LENGTH = 2**22
 _MAX_RANK = 4
+_MAX_HEADER_BYTES = 2**28
+_FIRST_READ_BYTES = 2**20
 
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(enumerate("BbHhIif?")) | dict(enumerate("Qqd", start=10))
@@ -47,13 +52,13 @@ _TENSOR_TYPES = {_TYPE_IDS[type.name]: type for type in TensorType if type.name 
 
 @dataclass(frozen=True)
 class StringArray:
-    """Length-prefixed strings, left in the file until they are wanted."""
+    """Length-prefixed strings, undecoded until they are wanted."""
 
-    data: memoryview = field(repr=False)
+    data: bytes = field(repr=False)
     length: int
 
     def decode(self) -> list[str]:
-        data, length_at = bytes(self.data), _LENGTH.unpack_from
+        data, length_at = self.data, _LENGTH.unpack_from
         strings, end = [], 0
         for _ in range(self.length):
             start = end + 8
@@ -64,7 +69,7 @@ class StringArray:
 
 @dataclass(frozen=True)
 class NumberArray:
-    data: memoryview = field(repr=False)
+    data: bytes = field(repr=False)
     code: str
 
     def decode(self) -> list[float]:
@@ -77,14 +82,14 @@ class GgufFile:
     tensors: dict[str, Tensor]
 
 
-def read_metadata(path: Path) -> Settings:
+def read_metadata(file: CheckpointFile) -> Settings:
     """Whatever the state or the types of the tensors."""
-    return _read_to_tensors(map_file(path))[0]
+    return _read_to_tensors(file)[0]
 
 
-def _read_to_tensors(file: MappedFile) -> tuple[Settings, "_Reader", int]:
+def _read_to_tensors(file: CheckpointFile) -> tuple[Settings, "_Reader", int]:
     path = file.path
-    if not _MAGIC.startswith(file.data[:4]):
+    if not _MAGIC.startswith(file.read(0, 4)):
         raise ModelError(
             f"{path} is not a GGUF file; for safetensors, give the checkpoint's folder"
         )
@@ -99,8 +104,7 @@ def _read_to_tensors(file: MappedFile) -> tuple[Settings, "_Reader", int]:
     return metadata, reader, tensor_count
 
 
-def read_gguf(path: Path) -> GgufFile:
-    file = map_file(path)
+def read_gguf(file: CheckpointFile) -> GgufFile:
     metadata, reader, tensor_count = _read_to_tensors(file)
     reader.part = "list of tensors"
     entries = [reader.tensor_entry() for _ in range(tensor_count)]
@@ -111,22 +115,22 @@ def read_gguf(path: Path) -> GgufFile:
     }
     if len(tensors) < len(entries):
         raise file.damaged("two tensors have one name")
-    if any(tensor.offset + tensor.nbytes > len(file.data) for tensor in tensors.values()):
+    if file.has_tensors and any(t.offset + t.nbytes > file.size for t in tensors.values()):
         raise file.cut_short("tensor data")
     return GgufFile(metadata, tensors)
 
 
 class _Reader:
-    def __init__(self, file: MappedFile) -> None:
+    def __init__(self, file: CheckpointFile) -> None:
         self._file = file
+        self._header = bytearray()
         self.offset = 0
         self.part = "header"
 
-    def take(self, nbytes: int) -> memoryview:
-        if self.offset + nbytes > len(self._file.data):
-            raise self._file.cut_short(self.part)
+    def take(self, nbytes: int) -> bytes:
+        self._read_to(self.offset + nbytes)
         self.offset += nbytes
-        return self._file.data[self.offset - nbytes : self.offset]
+        return bytes(self._header[self.offset - nbytes : self.offset])
 
     def scalar(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
@@ -174,15 +178,24 @@ class _Reader:
             raise self._file.damaged(f"its metadata has a value of the unknown type {kind}")
         return _SCALARS[kind]
 
-    def _take_strings(self, count: int) -> memoryview:
+    def _take_strings(self, count: int) -> bytes:
         # Runs for every token and merge at each launch, so it does nothing but hop.
-        data, length_at, end = self._file.data, _LENGTH.unpack_from, self.offset
-        try:
-            for _ in range(count):
-                end += 8 + length_at(data, end)[0]
-        except (struct.error, OverflowError):
-            raise self._file.cut_short(self.part) from None
+        header, length_at, end = self._header, _LENGTH.unpack_from, self.offset
+        for _ in range(count):
+            if end + 8 > len(header):
+                self._read_to(end + 8)
+            end += 8 + length_at(header, end)[0]
         return self.take(end - self.offset)
+
+    def _read_to(self, end: int) -> None:
+        """Nothing tells a header's length, so each read doubles what has been read."""
+        if end <= (have := len(self._header)):
+            return
+        if end > self._file.size:
+            raise self._file.cut_short(self.part)
+        if end > _MAX_HEADER_BYTES:
+            raise self._file.damaged("its header is longer than the limit of 256 MiB")
+        self._header += self._file.read(have, max(end - have, have, _FIRST_READ_BYTES))
 
 
 def _type_name(type_id: int) -> str:

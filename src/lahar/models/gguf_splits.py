@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from lahar.models.files import LocalFile
 from lahar.models.gguf_file import GgufFile, read_gguf, read_metadata
 from lahar.models.settings import Settings
 from lahar.protocol.errors import ModelError
@@ -20,11 +21,11 @@ def part_names(name: str) -> list[str]:
 
 def read_whole(path: Path) -> GgufFile:
     """The first part's metadata and the tensors of all, given any of them."""
-    given = read_gguf(path)
+    given = read_gguf(LocalFile(path))
     if (count := given.metadata.get("split.count", int, 1)) <= 1:
         return given
     paths = _part_paths(path, count)
-    parts = [given if other == path else read_gguf(other) for other in paths]
+    parts = [given if other == path else read_gguf(LocalFile(other)) for other in paths]
     for index, (other, part) in enumerate(zip(paths, parts, strict=True)):
         if [part.metadata.values.get(f"split.{key}") for key in ("no", "count")] != [index, count]:
             raise ModelError(f"{other} is not part {index + 1} of {count}, as its name says")
@@ -37,10 +38,10 @@ def read_whole(path: Path) -> GgufFile:
 
 def read_first_metadata(path: Path) -> Settings:
     """Only the first part has the model's."""
-    metadata = read_metadata(path)
+    metadata = read_metadata(LocalFile(path))
     if not metadata.get("split.no", int, 0):
         return metadata
-    return read_metadata(_part_paths(path, metadata.count("split.count"))[0])
+    return read_metadata(LocalFile(_part_paths(path, metadata.count("split.count"))[0]))
 
 
 def _part_paths(path: Path, count: int) -> list[Path]:

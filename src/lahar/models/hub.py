@@ -9,15 +9,11 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from lahar.models.folder_checkpoint import (
-    CONFIG,
-    SHARD_INDEX,
-    WEIGHTS,
-    shard_names,
-)
+from lahar.models.folder_checkpoint import CONFIG
 from lahar.models.folder_config import read_config, text_settings
 from lahar.models.folder_tokenizer import tokenizer_files
 from lahar.models.gguf_splits import SPLIT_SUFFIX, part_names
+from lahar.models.safetensors_file import SHARD_INDEX, WEIGHTS, shard_names
 from lahar.models.settings import Settings
 from lahar.protocol.errors import LaharError, ModelError
 from lahar.protocol.paths import read_cached, write_cached

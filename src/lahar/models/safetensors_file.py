@@ -1,32 +1,66 @@
 """The safetensors container: a length, a JSON header of that length, then the tensors' bytes."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from lahar.models.checkpoint import Tensor
-from lahar.models.files import MappedFile, map_file, parse_object
+from lahar.models.files import CheckpointFile, LocalFile, parse_object
+from lahar.models.settings import Settings
 from lahar.protocol.errors import ModelError
 from lahar.protocol.graph import TensorType
 from lahar.protocol.graph.buffers import MAX_RANK
+
+WEIGHTS = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
 
 _MAX_HEADER_BYTES = 100_000_000
 _TENSOR_TYPES = {"F32": TensorType.F32, "F16": TensorType.F16, "BF16": TensorType.BF16}
 
 
-def read_safetensors(path: Path) -> dict[str, Tensor]:
-    file = map_file(path)
-    header_bytes = int.from_bytes(file.data[:8], "little")
+def read_folder(folder: Path) -> dict[str, Tensor]:
+    """The tensors in a checkpoint's one file, or in its shards."""
+    return {
+        name: tensor
+        for path in _weight_files(folder)
+        for name, tensor in read_safetensors(LocalFile(path)).items()
+    }
+
+
+def shard_names(index_path: Path) -> list[str]:
+    index = Settings.from_json(index_path)
+    names = index.get("weight_map", dict).values()
+    if not all(isinstance(name, str) and re.fullmatch(r"[^/\\\0]+", name) for name in names):
+        raise index.invalid("weight_map", "a map from tensors to files in the same folder")
+    return sorted(set(names))
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if not (folder / SHARD_INDEX).exists():
+        raise ModelError(f"{folder} has no {WEIGHTS} or {SHARD_INDEX}; Lahar needs safetensors")
+    shards = [folder / name for name in shard_names(folder / SHARD_INDEX)]
+    if missing := [shard.name for shard in shards if not shard.exists()]:
+        raise ModelError(f"{folder} lacks the shard {missing[0]}; download it again")
+    return shards
+
+
+def read_safetensors(source: CheckpointFile | Path) -> dict[str, Tensor]:
+    file = LocalFile(source) if isinstance(source, Path) else source
+    path = file.path
+    header_bytes = int.from_bytes(file.read(0, 8), "little")
     if header_bytes > _MAX_HEADER_BYTES:
         raise ModelError(f"{path} is not safetensors: it claims a {header_bytes:,}-byte header")
     start = 8 + header_bytes
-    if start > len(file.data):
+    if start > file.size:
         raise file.cut_short("header")
-    header = parse_object(bytes(file.data[8:start]), f"the header of {path}")
+    header = parse_object(file.read(8, header_bytes), f"the header of {path}")
     header.pop("__metadata__", None)
     return {name: _tensor(file, start, name, entry) for name, entry in header.items()}
 
 
-def _tensor(file: MappedFile, start: int, name: str, entry: Any) -> Tensor:
+def _tensor(file: CheckpointFile, start: int, name: str, entry: Any) -> Tensor:
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if len(
             shape
@@ -41,7 +75,7 @@ def _tensor(file: MappedFile, start: int, name: str, entry: Any) -> Tensor:
             raise file.damaged(f"the entry for {name[:80]!r} is malformed")
     if end - begin != tensor.nbytes:
         raise file.damaged(f"the offsets of {name[:80]!r} do not fit its shape")
-    if start + end > len(file.data):
+    if file.has_tensors and start + end > file.size:
         raise file.cut_short("tensor data")
     return tensor
 
