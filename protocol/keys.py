@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 import os
 import re
 import secrets
@@ -13,7 +14,7 @@ import zmq
 from zmq.utils import z85
 
 from lahar.protocol.errors import LaharError
-from lahar.protocol.paths import encoding_of, expanded
+from lahar.protocol.paths import expanded
 
 KEY_VARIABLE, KEY_FILE_VARIABLE = "LAHAR_KEY", "LAHAR_KEY_FILE"
 HOW_TO_GIVE = f"give the cluster's key with --key-file, key_file or {KEY_VARIABLE}"
@@ -72,4 +73,4 @@ def find_key(file: Path | None = None) -> Key | None:
             data = source.read(_MAX_FILE_BYTES)
     except OSError as error:
         raise LaharError(f"cannot read the key file {named}: {error.strerror}") from None
-    return Key.parse(data.decode(encoding_of(data), "replace"), str(named))
+    return Key.parse(data.decode(json.detect_encoding(data), "replace"), str(named))

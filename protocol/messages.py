@@ -16,6 +16,7 @@ from lahar.protocol.status import ClusterStatus
 from lahar.protocol.steps import Limits, Run, Sampling, TokenId
 from lahar.protocol.timing import Placed, Recorded, StageSpan, TimingEvent
 from lahar.protocol.values import Array, Count, Frozen, Name, Positive
+from lahar.protocol.weight_files import Stamp
 
 MAX_ADDRESSES = 32
 HEARTBEAT_SECONDS = 0.5
@@ -69,7 +70,8 @@ class Reset(Request):
 
 class Generate(Request):
     program: Count
-    prompt: tuple[TokenId, ...]
+    prompt: InstanceOf[Array]
+    """As i32. Checking a list of a long prompt's ids would hold up every other stream."""
     max_tokens: Positive
     stop_tokens: tuple[TokenId, ...]
     sampling: Sampling
@@ -320,6 +322,8 @@ class WeightInFile(StageMessage):
     """In place of `WeightData`, for a model that the scheduler's own command line named."""
 
     path: bytes
+    stamp: Stamp
+    """Of the version that was hashed."""
     offset: Count
 
 
@@ -335,6 +339,8 @@ class StageReady(StageMessage):
 
 class StageFailed(StageMessage):
     reason: str
+    blames_file: bool = False
+    """Whether a model's file changed under it, which is no fault of the worker's."""
 
 
 class LinkBroken(StageMessage):

@@ -1,6 +1,5 @@
 """Users' paths, and the cache folder. The cache can be rebuilt, so its troubles are no errors."""
 
-import codecs
 import contextlib
 import os
 import secrets
@@ -21,12 +20,6 @@ def expanded(path: str | Path) -> Path:
 
 
 UserPath = Annotated[Path, AfterValidator(expanded)]
-
-
-def encoding_of(saved: bytes | bytearray) -> str:
-    """Of a user's text file. Windows editors add a BOM, and PowerShell's `>` writes UTF-16."""
-    is_wide = saved.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or saved[1:2] == b"\0"
-    return "utf-16" if is_wide else "utf-8-sig"
 
 
 def private_folder() -> "tempfile.TemporaryDirectory[str]":

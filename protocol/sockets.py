@@ -1,5 +1,6 @@
 """ZeroMQ sockets under trio, with no thread between them."""
 
+import math
 import socket as system
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,14 +17,17 @@ from lahar.protocol.codec import MAX_FRAME_BYTES, Frame, decode, encode
 from lahar.protocol.errors import LaharError
 from lahar.protocol.keys import HOW_TO_GIVE, Key
 from lahar.protocol.messages import Message
+from lahar.protocol.silence import break_if_silent
 
 MAX_QUEUED_MESSAGES = 20_000
 DEFAULT_PATIENCE_S = 30.0
 
 _LONGEST_PATIENCE_S = 3600
 _MAX_UNREAD_MESSAGES = 32
+_CURVE_BYTES = 33
 _RECONNECT_MS, _LONGEST_RECONNECT_MS = 20, 250
 _CONNECT_MS, _HANDSHAKE_MS = 3000, 10_000
+_OPENED = zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED
 _POLLIN = int(zmq.POLLIN)
 _MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 
@@ -43,17 +47,27 @@ class Socket:
     they cannot leave the machine. File permissions alone guard ipc links.
     """
 
-    def __init__(self, raw: zmq.Socket[bytes], key: Key | None = None) -> None:
+    def __init__(
+        self,
+        raw: zmq.Socket[bytes],
+        key: Key | None = None,
+        owned: ExitStack | None = None,
+        patience_s: float = DEFAULT_PATIENCE_S,
+    ) -> None:
         self._raw = raw
         self._key = key
         self._waiting = trio.CancelScope()
-        self._owned = ExitStack()
+        self._owned = owned or ExitStack()
+        self._patience_s = patience_s
 
     @classmethod
     def open(
         cls, kind: zmq.SocketType, key: Key | None = None, patience_s: float = DEFAULT_PATIENCE_S
     ) -> Self:
-        """A TCP link with a key breaks once the other machine has been silent for `patience_s`."""
+        """A TCP link with a key breaks once the other machine has been silent for `patience_s`.
+
+        Keepalives see to that while the link is idle, and a `Monitor` while data waits on it.
+        """
         owned = ExitStack()
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
         if key and kind == zmq.ROUTER:
@@ -61,20 +75,17 @@ class Socket:
         raw: zmq.Socket[bytes] = context.socket(kind)
         raw.linger = 0
         raw.sndhwm = MAX_QUEUED_MESSAGES
-        raw.maxmsgsize = MAX_FRAME_BYTES
+        raw.maxmsgsize = MAX_FRAME_BYTES + _CURVE_BYTES
         raw.reconnect_ivl, raw.reconnect_ivl_max = _RECONNECT_MS, _LONGEST_RECONNECT_MS
         raw.connect_timeout, raw.handshake_ivl = _CONNECT_MS, _HANDSHAKE_MS
         if key:
             patience_s = min(patience_s, _LONGEST_PATIENCE_S)
-            raw.tcp_maxrt = round(patience_s * 1000)
-            raw.tcp_keepalive = 1
+            raw.tcp_keepalive, raw.tcp_keepalive_cnt = 1, 3
             raw.tcp_keepalive_idle = raw.tcp_keepalive_intvl = max(1, round(patience_s / 4))
         if kind == zmq.ROUTER:
             raw.router_mandatory = True
             raw.rcvhwm = _MAX_UNREAD_MESSAGES
-        opened = cls(raw, key)
-        opened._owned = owned
-        return opened
+        return cls(raw, key, owned, patience_s)
 
     def __enter__(self) -> Self:
         return self
@@ -115,10 +126,10 @@ class Socket:
 
     @contextmanager
     def monitored(self) -> Iterator["Monitor"]:
-        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _OPENED
         with Socket(self._raw.get_monitor_socket(events)) as source:
             try:
-                yield Monitor(source)
+                yield Monitor(source, self._patience_s if self._key else None)
             finally:
                 self._raw.disable_monitor()
 
@@ -174,10 +185,13 @@ class Socket:
 
 
 class Monitor:
-    """Follows the connection of a socket that has one peer."""
+    """Follows a socket's connections. While it is awaited, it breaks those that fall silent."""
 
-    def __init__(self, source: Socket) -> None:
+    def __init__(self, source: Socket, patience_s: float | None) -> None:
         self._source = source
+        self._patience_s = patience_s or math.inf
+        self._descriptors: set[int] = set()
+        self._next_check_s = 0.0
 
     async def handshake(self) -> bool:
         """Waits for the listener, and tells whether it took the connection."""
@@ -187,9 +201,26 @@ class Monitor:
         while await self._next_event() != zmq.EVENT_DISCONNECTED:
             pass
 
+    async def drop_silent_peers(self) -> None:
+        while True:
+            await self._next_event()
+
     async def _next_event(self) -> int:
-        frames = await self._source.receive_frames()
-        return int(parse_monitor_message([bytes(frame) for frame in frames])["event"])
+        while True:
+            with trio.move_on_at(self._next_check_s) as waiting:
+                frames = await self._source.receive_frames()
+            if waiting.cancelled_caught:
+                self._next_check_s = trio.current_time() + self._patience_s / 4
+                for descriptor in self._descriptors:
+                    break_if_silent(descriptor, self._patience_s)
+                continue
+            event = parse_monitor_message([bytes(frame) for frame in frames])
+            if event["event"] & _OPENED:
+                self._descriptors.add(event["value"])
+                continue
+            if event["event"] == zmq.EVENT_DISCONNECTED:
+                self._descriptors.discard(event["value"])
+            return int(event["event"])
 
 
 def require_key(address: str, key: Key | None) -> None:

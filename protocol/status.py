@@ -43,3 +43,5 @@ class ClusterStatus(Frozen):
     """The names of those that are loaded."""
     serving: ServingStatus | None = None
     links: tuple[LinkStatus, ...] = ()
+    dropped_events: Count = 0
+    """Events that did not reach the scheduler's timing log."""

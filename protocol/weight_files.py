@@ -63,12 +63,16 @@ class OpenFile:
         except OSError as error:
             raise ModelError(f"cannot read {self.path}: {error.strerror}") from None
 
+    def current_stamp(self) -> Stamp:
+        try:
+            return Stamp.of(os.fstat(self._descriptor))
+        except OSError:
+            raise changed(self.path) from None
+
     @property
     def has_changed(self) -> bool:
         """Also true after what leaves the bytes alone, such as `chmod`, `mv` or `rm`."""
-        with suppress(OSError):
-            return Stamp.of(os.fstat(self._descriptor)) != self.stamp
-        return True
+        return self.current_stamp() != self.stamp
 
     @property
     def is_only_unlinked(self) -> bool:

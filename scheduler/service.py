@@ -11,17 +11,17 @@ import zmq
 from lahar.protocol import messages as m
 from lahar.protocol.addresses import endpoint
 from lahar.protocol.codec import MalformedMessage, decode
-from lahar.protocol.errors import GraphError, LaharError, sole_error
+from lahar.protocol.errors import GraphError, LaharError, ModelError, sole_error
 from lahar.protocol.keys import Key, find_key
 from lahar.protocol.logs import Logger, Throttled
 from lahar.protocol.paths import private_folder
+from lahar.protocol.scattered import WeightReader
 from lahar.protocol.sockets import DEFAULT_PATIENCE_S, Socket
 from lahar.scheduler.cluster.roster import Roster
 from lahar.scheduler.config import SchedulerConfig
 from lahar.scheduler.post import Post
 from lahar.scheduler.reports.outlet import TimingOutlet
 from lahar.scheduler.serving.followers import Followers
-from lahar.scheduler.serving.library import Library
 from lahar.scheduler.serving.placer import Placer
 from lahar.scheduler.serving.program import Outlets, Program
 from lahar.scheduler.serving.programs import Programs
@@ -30,6 +30,8 @@ MAX_GRAPHS_PER_CLIENT = 64
 
 _TICK_SECONDS = 0.2
 _DISCRETE_STEP_TIMEOUT_S = 120
+_NOT_SERVING = "this scheduler serves no model; start it with `lahar serve`"
+_STILL_LOADING = "the served model is still loading"
 _STALLED = m.Failed(
     request=None, reason="the scheduler dropped this client, which had stopped reading"
 )
@@ -51,7 +53,9 @@ async def open_scheduler(config: SchedulerConfig, log: Logger) -> AsyncIterator[
                 backups=config.timing_log_backups,
             )
         )
+        monitor = stack.enter_context(socket.monitored())
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(monitor.drop_silent_peers)
             scheduler = Scheduler(config, socket, nursery, log, timings, public, private, key)
             log.info("listening", address=public, **({"encrypted": True} if key else {}))
             yield scheduler
@@ -74,7 +78,10 @@ class Scheduler:
         self.address = private_address or public_address
         """For this process and its children. It needs no key."""
         self.key = key
-        self.library = Library()
+        self.library = WeightReader()
+        """Weights that this process holds, and so need not fetch from a client."""
+        self.why_unserved: str | None = None
+        """What a client is told if it attaches while no model is served."""
         self.timings = timings
         self._config = config
         self._socket = socket
@@ -167,8 +174,9 @@ class Scheduler:
             case m.Load():
                 self._start(peer, request.request, partial(self._placer.load, peer, request))
             case m.Attach():
-                if not (served := self._programs.served):
-                    raise LaharError("this scheduler serves no model; start it with `lahar serve`")
+                if not ((served := self._programs.served) and served.has_loaded):
+                    unexplained = _STILL_LOADING if served else _NOT_SERVING
+                    raise LaharError(self.why_unserved or unexplained)
                 self._clients.setdefault(peer, {})
                 served.attach(peer, request.request)
             case m.Cancel():
@@ -177,7 +185,7 @@ class Scheduler:
                 self._followers.cancel(peer, request.request)
                 self._programs.cancel(peer, request)
             case m.GetStatus():
-                cluster = self._programs.status(self.roster.fleet({}))
+                cluster = self._programs.status(self.roster.fleet({}), self.timings.dropped)
                 self._post.send(peer, m.Status(request=request.request, cluster=cluster))
             case m.GetSurvey():
                 self._start(peer, request.request, partial(self._survey, peer, request))
@@ -238,13 +246,18 @@ class Scheduler:
         if epoch.peers[message.stage : message.stage + 1] != [peer]:
             raise LaharError("that stage is not on this worker")
         match message:
+            case m.StageFailed(blames_file=True):
+                self._placer.fail(program, message.reason)
             case m.StageFailed():
                 name = epoch.placement.stages[message.stage].worker.name
                 self._placer.stage_failed(program, name, message.reason)
             case m.LinkBroken():
                 self._nursery.start_soon(self._link_broke, message)
             case _:
-                program.from_stage(epoch, message)
+                try:
+                    program.from_stage(epoch, message)
+                except ModelError as error:
+                    self._placer.fail(program, str(error))
 
     async def _link_broke(self, broken: m.LinkBroken) -> None:
         # Most often the other end has died, which is about to show.
@@ -268,7 +281,7 @@ class Scheduler:
         limit = self._config.step_timeout_s or (is_discrete and _DISCRETE_STEP_TIMEOUT_S)
         if limit and seconds > limit:
             worker = self.roster.members[stage.worker.name]
-            self.roster.expel(worker, f"finished no step for {limit:g} s")
+            self.roster.give_up_on(worker, f"finished no step for {limit:g} s")
 
     # Trouble
 

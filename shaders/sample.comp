@@ -14,7 +14,7 @@ layout(binding = 2) writeonly buffer Result { uint result[]; };
 // Where a later step's embed finds the token, before the host has seen it.
 layout(binding = 3) writeonly buffer Feed { uint feed[]; };
 
-const uint NO_FEED = 0xFFFFFFFFu;
+const uint NO_FEED = 0xFFFFFFFFu, NO_TOKEN = 0xFFFFFFFFu;
 
 uint scramble(uint h) {
     h = (h ^ h >> 16) * 0x7FEB352Du;
@@ -82,8 +82,10 @@ void main() {
     uint token = 0;
     EACH_LOGIT(if (value > best) { best = value; token = id; })
     token = best_id(best, token);
-    if (row.temperature > 0.0) token = draw(row, token);
+    const float top = logit(token);
+    const bool is_finite = top > LOWEST && top < INFINITY;
+    if (is_finite && row.temperature > 0.0) token = draw(row, token);
     if (THREAD != 0) return;
-    result[gl_WorkGroupID.x] = token;
+    result[gl_WorkGroupID.x] = is_finite ? token : NO_TOKEN;
     if (row.feed != NO_FEED) feed[row.feed] = token;
 }

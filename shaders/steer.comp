@@ -9,7 +9,7 @@ layout(binding = 2) coherent writeonly buffer Result { float result[]; };
 
 void store(uint mask_at, uint id, float value) {
     const bool allowed = mask_at == 0 || (table[mask_at + id / 32] >> id % 32 & 1) == 1;
-    result[gl_WorkGroupID.x * VOCABULARY + id] = allowed ? value : LOWEST;
+    result[gl_WorkGroupID.x * VOCABULARY + id] = allowed || value == INFINITY ? value : LOWEST;
 }
 
 void main() {

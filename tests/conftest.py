@@ -1,4 +1,5 @@
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -7,6 +8,9 @@ from support.commands import no_process_left
 from support.models import tiny_checkpoint
 
 pytest_plugins = ["support.validation"]
+
+# A script that starts the tests with `&` has them ignore SIGINT, which children would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "quick",

@@ -1,20 +1,17 @@
-"""Workers as child processes, and their restarts."""
+"""Workers as child processes."""
 
 import os
 import subprocess
 import sys
-from collections.abc import Awaitable, Callable
 from typing import Self
 
 import trio
 
 from lahar.protocol.keys import KEY_FILE_VARIABLE, KEY_VARIABLE, Key
-from lahar.protocol.logs import Logger
+from lahar.protocol.messages import Register
 from lahar.protocol.values import Count, Frozen
 from lahar.worker.config import WorkerConfig
 from lahar.worker.host.machine import blas_threads
-
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0
 
 
 class Launch(Frozen):
@@ -48,6 +45,12 @@ class Child:
                 self._process.kill()
             self._process = None
 
+    def kill_if(self, registration: Register) -> None:
+        """Ends it, if it is the worker that registered so."""
+        ours = self._process and (self._launch.config.name, self._process.pid)
+        if self._process and ours == (registration.name, registration.pid):
+            self._process.kill()
+
     async def run(self) -> str | None:
         """Waits for it to end. Returns why it did, or None if it was drained."""
         process = self._process = self._process or self._start()
@@ -78,17 +81,3 @@ class Child:
             env=environment,
             start_new_session=True,
         )
-
-
-async def keep_running(run: Callable[[], Awaitable[str | None]], name: str, log: Logger) -> None:
-    """Runs a worker until it is drained. One that keeps failing waits longer each time."""
-    pause_s = _FIRST_PAUSE_S
-    while True:
-        started = trio.current_time()
-        if (reason := await run()) is None:
-            return
-        if trio.current_time() - started > _LONGEST_PAUSE_S:
-            pause_s = _FIRST_PAUSE_S
-        log.warning("a worker exited; restarting it", name=name, reason=reason, after_s=pause_s)
-        await trio.sleep(pause_s)
-        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)

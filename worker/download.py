@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Buffer, Node, OpType
 from lahar.protocol.paths import cache_dir
 from lahar.protocol.values import Array
+from lahar.protocol.weight_files import OpenFile, changed
 from lahar.worker.executor import Executor
 from lahar.worker.weight_cache import WeightCache
 
@@ -42,7 +44,7 @@ class Download:
         self._policy = policy
         self._ids: dict[str, Any] = {"epoch": spec.epoch, "stage": spec.stage}
         self._arrived, self._parts = trio.open_memory_channel[Part](_BATCHES_AT_ONCE)
-        self._files: dict[bytes, Array] = {}
+        self._files: dict[bytes, OpenFile] = {}
 
     def deliver(self, part: Part) -> None:
         """Drops what was never asked for."""
@@ -83,8 +85,11 @@ class Download:
         is_checked = self._spec.is_from_client or not self._policy.reads_files
         digest = hashlib.sha256()
 
-        def store(weight: Buffer, offset: int, data: Array) -> None:
+        def store(weight: Buffer, offset: int, size: int, part: Part) -> None:
             nonlocal digest
+            data = self._bytes_of(part, size)
+            if data.shape != (size,) or data.itemsize != 1:
+                raise LaharError(f"a piece of weight {weight.name!r} came with the wrong size")
             executor.write(weight, offset, data)
             if not is_checked:
                 return
@@ -98,11 +103,9 @@ class Download:
 
         self._ask_for(pieces[: m.PIECES_IN_FLIGHT])
         for index, (weight, offset, size) in enumerate(pieces):
-            data = self._bytes_of(await self._parts.receive(), size)
-            if data.shape != (size,) or data.itemsize != 1:
-                raise LaharError(f"a piece of weight {weight.name!r} came with the wrong size")
+            part = await self._parts.receive()
             self._ask_for(pieces[index + m.PIECES_IN_FLIGHT :][:1])
-            await trio.to_thread.run_sync(store, weight, offset, data)
+            await trio.to_thread.run_sync(store, weight, offset, size, part)
 
     def _ask_for(self, pieces: Sequence[_Piece]) -> None:
         for weight, offset, size in pieces:
@@ -115,9 +118,15 @@ class Download:
             return part.data
         if not (isinstance(part, m.WeightInFile) and self._policy.reads_files):
             raise _unexpected(part)
-        if part.path not in self._files:
-            self._files[part.path] = np.asarray(np.memmap(os.fsdecode(part.path), mode="r"))
-        return self._files[part.path][part.offset :][:size]
+        path = Path(os.fsdecode(part.path))
+        try:
+            file = self._files[part.path] = self._files.get(part.path) or OpenFile(path)
+        except OSError:
+            raise changed(path) from None
+        file.read_into(data := np.empty(size, np.uint8), part.offset)
+        if file.current_stamp() != part.stamp:
+            raise changed(path)
+        return data
 
 
 async def _recall(pieces: Sequence[_Piece], executor: Executor, cache: WeightCache) -> bool:

@@ -11,7 +11,7 @@ import zmq
 from lahar.protocol import messages as m
 from lahar.protocol.codec import MalformedMessage, VersionMismatch
 from lahar.protocol.dialling import dial
-from lahar.protocol.errors import DeviceError, LaharError, foremost, sole_error
+from lahar.protocol.errors import DeviceError, LaharError, ModelError, foremost, sole_error
 from lahar.protocol.keys import Key
 from lahar.protocol.logs import Logger
 from lahar.protocol.measures import Speeds
@@ -169,7 +169,10 @@ class _Membership:
         if not isinstance(error, LaharError | MemoryError):
             self._log.error("a stage failed", exc_info=error)
         reason = str(error) if isinstance(error, LaharError) else f"{type(error).__name__}: {error}"
-        return m.StageFailed(epoch=spec.epoch, stage=spec.stage, reason=reason)
+        blames_file = isinstance(error, ModelError)
+        return m.StageFailed(
+            epoch=spec.epoch, stage=spec.stage, reason=reason, blames_file=blames_file
+        )
 
 
 class _StageLinks:

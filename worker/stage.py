@@ -182,7 +182,7 @@ class Stage:
         resolved = ids.copy()
         for at, (step, row) in sources.items():
             tokens, arrived_ns = self._sampled[step]
-            resolved[at] = tokens[row]
+            resolved[at] = max(tokens[row], 0)  # A step that follows NO_TOKEN is thrown away.
             if arrived_ns > (arrivals.arrived_ns or 0):
                 arrivals.arrived_ns, arrivals.source, arrivals.fed_by = arrived_ns, None, step
         return resolved

@@ -27,6 +27,8 @@ def input_arrays(graph: Graph, inputs: Mapping[str, ArrayLike] | None) -> dict[s
             arrays[name] = array.astype(np.int32 if is_ids else np.float32)
         if is_ids and not np.array_equal(arrays[name], array):
             raise GraphError(f"input {name!r} must hold whole numbers that fit 32 bits")
+        if array.dtype.itemsize > 4 and (np.isinf(arrays[name]) & np.isfinite(array)).any():
+            raise GraphError(f"input {name!r} has a number beyond float32's limit of 3.4e38")
     return arrays
 
 
@@ -35,6 +37,15 @@ def token_ids(tokens: Iterable[int]) -> tuple[int, ...]:
         return tuple(map(operator.index, tokens))
     except TypeError:
         raise LaharError("tokens are a flat list of ids; see Tokenizer.encode") from None
+
+
+def prompt_array(tokens: Iterable[int]) -> Array:
+    if isinstance(tokens, np.ndarray) and tokens.dtype == np.int32 and tokens.ndim == 1:
+        return tokens.copy()
+    try:
+        return np.array(token_ids(tokens), np.int32)
+    except OverflowError:
+        raise LaharError("the prompt has an id that does not fit 32 bits") from None
 
 
 def rows_per_step(graph: Graph, arrays: Mapping[str, Array]) -> int:

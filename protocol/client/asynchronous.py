@@ -12,6 +12,7 @@ from lahar.protocol.addresses import DEFAULT_ADDRESS, endpoint
 from lahar.protocol.client.arrays import (
     bitmask,
     input_arrays,
+    prompt_array,
     rows_per_step,
     token_ids,
     weight_bytes,
@@ -21,7 +22,7 @@ from lahar.protocol.client.link import Exchange, Holding, Link, open_link
 from lahar.protocol.errors import GraphError, LaharError, explain
 from lahar.protocol.graph import Graph
 from lahar.protocol.keys import Key, find_key
-from lahar.protocol.scattered import WeightBytes
+from lahar.protocol.scattered import WeightBytes, WeightReader
 from lahar.protocol.status import ClusterStatus
 from lahar.protocol.steps import Sampling
 from lahar.protocol.timing import TimingEvent
@@ -40,11 +41,19 @@ async def connect_async(
 
     `key` is the text from `lahar keygen`. By default it comes from LAHAR_KEY or LAHAR_KEY_FILE.
     """
+    async with connect_service(address, timeout_s, key) as client:
+        yield client
+
+
+@asynccontextmanager
+async def connect_service(
+    address: str, timeout_s: float = 10.0, key: str | None = None
+) -> AsyncIterator["ServiceClient"]:
     found = None if key is None else Key.parse(key)
     if endpoint(address):
         found = found or find_key()
     async with open_link(address, found, timeout_s) as link:
-        yield AsyncClient(link)
+        yield ServiceClient(link)
 
 
 class AsyncClient:
@@ -91,7 +100,7 @@ class AsyncClient:
 
     async def attach(self) -> "AsyncProgram":
         """The model that the scheduler serves. It only generates, and stays loaded when closed."""
-        return await self._hold(m.Attach, Graph(), Holding({}, None), None)
+        return await self._hold(m.Attach, Graph(), Holding(WeightReader(), None), None)
 
     async def status(self) -> ClusterStatus:
         return (await _reply(_ask(self._link, m.GetStatus, None), m.Status)).cluster
@@ -104,9 +113,6 @@ class AsyncClient:
         """The timing events of every graph on the scheduler, from now on."""
         return AsyncTimingFeed(self._link, _ask(self._link, m.Follow, None, credit=CREDIT))
 
-    async def _survey(self) -> m.Survey:
-        return await _reply(_ask(self._link, m.GetSurvey, None), m.Survey)
-
     async def _load(
         self,
         graph: Graph,
@@ -118,8 +124,8 @@ class AsyncClient:
         if not (isinstance(graph, Graph) and isinstance(weights, Mapping)):
             raise GraphError("a model is loaded as model.graph, with weights=model.weights")
         graph = graph.copy()
-        holding = Holding(weight_bytes(graph, weights), on_timing)
-        fields |= {"graph": graph._to_document(), "wants_timing": on_timing is not None}
+        holding = Holding(WeightReader(weight_bytes(graph, weights)), on_timing)
+        fields |= {"graph": graph.to_document(), "wants_timing": on_timing is not None}
         return await self._hold(m.Load, graph, holding, on_progress, **fields)
 
     async def _hold(
@@ -147,6 +153,19 @@ class AsyncClient:
         return AsyncProgram(self._link, graph, answer, holding)
 
 
+class ServiceClient(AsyncClient):
+    """Also makes the requests that only Lahar's own commands need."""
+
+    async def survey(self) -> m.Survey:
+        return await _reply(_ask(self._link, m.GetSurvey, None), m.Survey)
+
+    async def serve(
+        self, graph: Graph, weights: Mapping[str, WeightBytes], **room: Any
+    ) -> "AsyncProgram":
+        """Loads the model that any client may attach to. `room` holds fields of `m.Load`."""
+        return await self._load(graph, weights, None, None, served=True, step_tokens=None, **room)
+
+
 class AsyncProgram:
     """A loaded graph. Closing it, or leaving its `with` block, frees its memory on the workers."""
 
@@ -155,17 +174,19 @@ class AsyncProgram:
         """Where its parts run."""
         self.context = loaded.limits.context
         """The most tokens in one sequence."""
+        self.sequences = loaded.limits.step_rows
+        """The most sequences that run at once."""
+        self.id = loaded.placed.program
+        """What its timing events give as their `program`."""
         self._link = link
         self._graph = graph
         self._load_request = loaded.request
-        self._id = loaded.placed.program
-        self._most_running = loaded.limits.step_rows
         self._holding = holding
         holding.on_moved = self._moved
 
     def _moved(self, moved: m.Moved) -> None:
         self.stages, self.context = moved.placed.stages, moved.limits.context
-        self._most_running = moved.limits.step_rows
+        self.sequences = moved.limits.step_rows
 
     @property
     def interrupted(self) -> str | None:
@@ -226,23 +247,23 @@ class AsyncProgram:
         """
         exchange = self._ask(
             m.Generate,
-            prompt=token_ids(prompt),
+            prompt=prompt_array(prompt),
             max_tokens=2**31 - 1 if max_tokens is None else max_tokens,
             sampling=sampling or Sampling(),
             stop_tokens=token_ids(stop_tokens),
             logprobs=logprobs,
             allowed=None if mask is None else bitmask(mask),
         )
-        return AsyncGeneration(exchange, self)
+        return AsyncGeneration(self._link, exchange, self.id)
 
     def _ask(self, kind: type[m.Request], **fields: Any) -> Exchange:
-        return _ask(self._link, kind, self._holding, program=self._id, **fields)
+        return _ask(self._link, kind, self._holding, program=self.id, **fields)
 
 
 class AsyncGeneration:
     """Yields token ids, including the stop token. Closing it early cancels the rest."""
 
-    def __init__(self, exchange: Exchange, program: AsyncProgram) -> None:
+    def __init__(self, link: Link, exchange: Exchange, program: int) -> None:
         self.finish_reason: m.FinishReason | None = None
         """Set with the last token: "stop", or "length" at `max_tokens` or the context's end."""
         self.logprobs: m.Logprobs | None = None
@@ -250,6 +271,7 @@ class AsyncGeneration:
         self.cached_tokens = 0
         """Set with the first token: how much of the prompt the prefix cache held."""
         self._exchange = exchange
+        self._link = link
         self._program = program
         self._is_closed = False
 
@@ -274,9 +296,9 @@ class AsyncGeneration:
 
     def allow(self, mask: ArrayLike) -> None:
         """Masks the next token: bit `id % 32` of word `id // 32` is set for each allowed id."""
-        ids: dict[str, Any] = {"request": self._exchange.request, "program": self._program._id}
+        ids: dict[str, Any] = {"request": self._exchange.request, "program": self._program}
         if not self._is_closed:
-            self._program._link.notify(m.Allow(**ids, allowed=bitmask(mask)))
+            self._link.notify(m.Allow(**ids, allowed=bitmask(mask)))
 
     def __aiter__(self) -> Self:
         return self

@@ -166,6 +166,16 @@ class Program(_Closing):
         return self._inner.context
 
     @property
+    def sequences(self) -> int:
+        """The most sequences that run at once."""
+        return self._inner.sequences
+
+    @property
+    def id(self) -> int:
+        """What its timing events give as their `program`."""
+        return self._inner.id
+
+    @property
     def interrupted(self) -> str | None:
         """Why its requests are waiting for it to move to other workers, if they are."""
         return self._inner.interrupted

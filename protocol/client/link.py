@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Self, TypeAlias
@@ -11,9 +11,9 @@ import trio
 
 from lahar.protocol import messages as m
 from lahar.protocol.dialling import dial
-from lahar.protocol.errors import GraphError, LaharError, sole_error
+from lahar.protocol.errors import GraphError, LaharError, ModelError, sole_error
 from lahar.protocol.keys import Key
-from lahar.protocol.scattered import WeightBytes, piece_of
+from lahar.protocol.scattered import WeightReader
 from lahar.protocol.sockets import Monitor, PeerGone, Socket
 from lahar.protocol.timing import TimingEvent
 
@@ -24,7 +24,7 @@ Answer: TypeAlias = m.Reply | m.Committed
 class Holding:
     """What the link keeps for a graph that is loading or loaded."""
 
-    weights: Mapping[str, WeightBytes]
+    reader: WeightReader
     on_timing: Callable[[TimingEvent], object] | None
     program: int | None = None
     lost: str | None = None
@@ -100,11 +100,11 @@ class Link:
             with suppress(PeerGone):
                 self._socket.send(message)
 
-    def lose(self, request: int, reason: str) -> None:
+    def lose(self, request: int, reason: str, kind: type[LaharError] = LaharError) -> None:
         if holding := self.holdings.pop(request, None):
             holding.lost = reason
             for exchange in holding.exchanges:
-                exchange.deliver(LaharError(reason))
+                exchange.deliver(kind(reason))
 
     def break_off(self, reason: str) -> None:
         self._broken = self._broken or reason
@@ -155,10 +155,15 @@ class Link:
             holding.on_timing(moved.placed)
 
     def _send_weight(self, want: m.WantWeight) -> None:
-        for holding in self.holdings.values():
-            if want.sha256 in holding.weights:
-                data = piece_of(holding.weights[want.sha256], want.offset, want.size)
-                self.notify(m.WeightData(epoch=want.epoch, stage=want.stage, data=data))
+        for request, graph in self.holdings.items():
+            if want.sha256 in graph.reader.weights:
+                try:
+                    data = graph.reader.read(want.sha256, want.offset, want.size)
+                except ModelError as error:
+                    self.notify(m.Cancel(request=request))
+                    self.lose(request, str(error), ModelError)
+                else:
+                    self.notify(m.WeightData(epoch=want.epoch, stage=want.stage, data=data))
                 return
 
 

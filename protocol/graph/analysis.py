@@ -4,7 +4,7 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from lahar.protocol.graph import bottlenecks, ordering
 from lahar.protocol.graph.findings import (
@@ -14,18 +14,31 @@ from lahar.protocol.graph.findings import (
     NodeAnalysis,
     OpCount,
 )
-from lahar.protocol.graph.nodes import HardwareInfo, Node
-
-if TYPE_CHECKING:
-    from lahar.protocol.graph.graph import Graph
+from lahar.protocol.graph.nodes import HardwareInfo, Node, OpCost
 
 MAX_HOTSPOTS = 12
+
+
+class Analysable(Protocol):
+    """As much of a `Graph` as analysis reads."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def nodes(self) -> Sequence[Node]: ...
+    @property
+    def hardware(self) -> HardwareInfo: ...
+    @property
+    def assumed_decode_seq_len(self) -> int: ...
+    def dependencies(self) -> list[list[int]]: ...
+    def cost(self, node: int) -> OpCost: ...
+    def workgroups(self, node: int) -> tuple[int, int, int]: ...
 
 
 class _Structure:
     """Depths, fan-out and the longest chain of dependencies."""
 
-    def __init__(self, graph: "Graph") -> None:
+    def __init__(self, graph: Analysable) -> None:
         self.waits_for = graph.dependencies()
         self.dependents = Counter(node for waits in self.waits_for for node in waits)
         self.depths = [0] * len(self.waits_for)
@@ -45,7 +58,7 @@ class _Structure:
 
 
 def analyze(
-    graph: "Graph", node_hardware: Mapping[int, HardwareInfo] | None = None
+    graph: Analysable, node_hardware: Mapping[int, HardwareInfo] | None = None
 ) -> GraphAnalysis:
     """Judges each node on its entry in `node_hardware`, or else on the graph's hardware."""
     structure = _Structure(graph)
@@ -93,7 +106,7 @@ def analyze(
 
 
 def _analyze_node(
-    graph: "Graph", node: Node, structure: _Structure, hardware: HardwareInfo
+    graph: Analysable, node: Node, structure: _Structure, hardware: HardwareInfo
 ) -> NodeAnalysis:
     cost = graph.cost(node.id)
     workgroups = graph.workgroups(node.id)

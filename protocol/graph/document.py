@@ -1,9 +1,9 @@
 """A graph as plain data, for the wire and for files."""
 
 import base64
-import codecs
 import difflib
 import hashlib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from lahar.protocol.errors import GraphError, explain
 from lahar.protocol.graph.buffers import Buffer
 from lahar.protocol.graph.nodes import CustomKernel, HardwareInfo, Node, OpCost
-from lahar.protocol.paths import encoding_of, expanded
+from lahar.protocol.paths import expanded
 from lahar.protocol.values import Count, Frozen, Name
 
 FORMAT = "lahar-graph"
@@ -68,8 +68,8 @@ def write_file(path: Path, graph: GraphDocument, inline_weights: Mapping[str, by
     expanded(path).write_bytes(text)
 
 
-def read_bounded(path: Path) -> bytes:
-    """The file's text as UTF-8. A pipe or a device has no size to check beforehand."""
+def read_bounded(path: Path) -> str:
+    """The file's text. A pipe or a device has no size to check beforehand."""
     path, content = expanded(path), bytearray()
     try:
         with path.open("rb") as file:
@@ -81,16 +81,17 @@ def read_bounded(path: Path) -> bytes:
         raise GraphError(f"cannot read {path}: {error.strerror}") from None
     if size > MAX_FILE_BYTES:
         raise GraphError(f"{path} is larger than the 1 GiB limit on graph files")
-    if encoding_of(content) == "utf-16":
-        return content.decode("utf-16", "replace").encode()
-    return bytes(content).removeprefix(codecs.BOM_UTF8)
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        raise GraphError(f"{path} is not a valid Lahar graph: {error}") from None
 
 
 def read_file(path: Path) -> tuple[GraphDocument, dict[str, bytes]]:
     return parse_file(path, read_bounded(path))
 
 
-def parse_file(path: Path, text: bytes) -> tuple[GraphDocument, dict[str, bytes]]:
+def parse_file(path: Path, text: str) -> tuple[GraphDocument, dict[str, bytes]]:
     """The graph and the inline weights in `text`, which was read from `path`."""
     try:
         if (version := _Header.model_validate_json(text).version) != VERSION:

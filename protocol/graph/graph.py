@@ -393,8 +393,6 @@ class Graph:
         graph._inline_weights = dict(inline_weights or {})
         return graph
 
-    _to_document, _from_document = to_document, from_document
-
     def _one_token(self) -> Extents:
         return {"tokens": 1, "sampled": 1, "slots": max(1, self.assumed_decode_seq_len)}
 

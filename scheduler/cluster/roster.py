@@ -26,6 +26,8 @@ class Roster:
         self.links = Links()
         self.expected: set[str] = set()
         """The names of local workers that are still starting. Graphs wait for them."""
+        self.on_hang: list[Callable[[m.Register], None]] = []
+        """Each is told of a worker that hangs. Whoever started it should end it."""
         self.changed = trio.Event()
         """Set, and replaced, when a plan might come out differently."""
         self._timeout_s = timeout_s
@@ -80,6 +82,11 @@ class Roster:
         self._post.send(worker.peer, m.Rejoin())
         self.lose(worker, how)
 
+    def give_up_on(self, worker: Member, how: str) -> None:
+        self.expel(worker, how)
+        for listener in self.on_hang:
+            listener(worker.registration)
+
     def lose(self, worker: Member, how: str) -> None:
         self._log.warning(f"a worker {how}", name=worker.name)
         self.remove(worker)
@@ -110,7 +117,7 @@ class Roster:
 
     def tick(self, seconds: float) -> None:
         for worker in self.members.tick(seconds):
-            self.expel(worker, f"was silent for {self._timeout_s:g} s")
+            self.give_up_on(worker, f"was silent for {self._timeout_s:g} s")
         self._since_retry_s += seconds
         if self._since_retry_s >= _RETRY_LINKS_S:
             self._since_retry_s = 0

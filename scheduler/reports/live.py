@@ -85,7 +85,7 @@ class Live:
 
 
 async def _timing(recent: _Recent, graph: Graph) -> dict[str, Any]:
-    """It shares the scheduler's thread, and so gives way after every few steps or nodes."""
+    """It shares a thread with the streams, and so gives way after every few steps or nodes."""
     measurements = Measurements()
     events: list[TimingEvent] = [recent.placed, *recent.devices.values(), *recent.steps]
     for event in events:

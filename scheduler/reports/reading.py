@@ -59,14 +59,14 @@ def read_graph(path: str | PathLike[str]) -> Graph:
     try:
         header = _Header.model_validate_json(text)
         if header.format == document.FORMAT:
-            return Graph._from_document(*document.parse_file(file, text))
+            return Graph.from_document(*document.parse_file(file, text))
         if header.format != REPORT_FORMAT:
             raise _not_a_graph(file, f"its format is {header.format[:60]!r}")
         if header.version != REPORT_VERSION:
             raise GraphError(
                 f"{file} has format version {header.version}; this Lahar reads {REPORT_VERSION}"
             )
-        return Graph._from_document(_rebuild(file, _Report.model_validate_json(text)))
+        return Graph.from_document(_rebuild(file, _Report.model_validate_json(text)))
     except ValidationError as error:
         raise _not_a_graph(file, explain(error)) from None
 

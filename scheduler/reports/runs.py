@@ -36,7 +36,7 @@ def begin_folder(folder: Path, graph: Graph) -> None:
     with _writing_to(folder):
         for name in (REPORT, DOT, PAGE, TRACE):
             (folder / name).unlink(missing_ok=True)
-        document.write_file(folder / GRAPH, graph._to_document(), {})
+        document.write_file(folder / GRAPH, graph.to_document(), {})
 
 
 def write_reports(

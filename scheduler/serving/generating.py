@@ -1,5 +1,6 @@
 """A program's requests for tokens: checks them on the way in, and routes their tokens out."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -10,7 +11,7 @@ from lahar.protocol.errors import GraphError, LaharError
 from lahar.protocol.steps import Limits
 from lahar.protocol.values import Array
 from lahar.scheduler.serving.batching import Batcher
-from lahar.scheduler.serving.inputs import TokenLoop
+from lahar.scheduler.serving.inputs import Interface
 from lahar.scheduler.serving.pipeline import Flight, Phase, Pipeline
 from lahar.scheduler.serving.streams import Stream
 
@@ -21,9 +22,10 @@ _IMPOSSIBLE = -9999.0
 
 
 class Generator:
-    def __init__(self, loop: TokenLoop, limits: Limits, lanes: int) -> None:
+    def __init__(self, interface: Interface, limits: Limits, lanes: int) -> None:
+        assert interface.loop
         self.batcher = Batcher(limits, lanes)
-        self._loop = loop
+        self._interface, self._loop = interface, interface.loop
         self._context = limits.context
         self._streams: dict[tuple[bytes, int], Stream] = {}
 
@@ -53,7 +55,7 @@ class Generator:
         self._check(client, request)
         stream = self._streams[client, request.request] = Stream(
             request.request,
-            list(request.prompt),
+            array("i", request.prompt.tobytes()),
             min(len(request.prompt) + request.max_tokens, self._context),
             frozenset(request.stop_tokens),
             request.sampling,
@@ -118,8 +120,11 @@ class Generator:
             raise LaharError(f"a program takes at most {MAX_STREAMS:,} requests at once")
         if (client, request.request) in self._streams:
             raise LaharError(f"request {request.request} is already in use")
-        if not prompt:
+        if prompt.ndim != 1 or prompt.dtype != np.int32:
+            raise GraphError("a prompt is a flat int32 array")
+        if not len(prompt):
             raise GraphError("the prompt is empty")
+        self._interface.check_ids(loop.input, int(prompt.min()), int(prompt.max()))
         if len(prompt) >= self._context:
             raise GraphError(
                 f"a prompt of {len(prompt):,} tokens leaves no room in a context of "

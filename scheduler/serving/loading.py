@@ -8,12 +8,11 @@ from typing import Any
 
 from lahar.protocol import messages as m
 from lahar.protocol.graph import Graph
-from lahar.protocol.scattered import piece_of
+from lahar.protocol.scattered import WeightReader
 from lahar.protocol.timing import Placed
 from lahar.protocol.weight_files import place_of
 from lahar.scheduler.planning.placement import Placement
 from lahar.scheduler.serving.inputs import TokenLoop
-from lahar.scheduler.serving.library import Library
 from lahar.scheduler.serving.pipeline import ToStage
 
 _PROGRESS_REPORTS = 100
@@ -28,7 +27,7 @@ class Loader:
         request: int,
         graph: Graph,
         placement: Placement,
-        library: Library,
+        library: WeightReader,
         to_stage: ToStage,
         to_client: Callable[[m.Message], None],
     ) -> None:
@@ -40,7 +39,7 @@ class Loader:
         self._to_client = to_client
         stages = placement.stages
         is_local = all(
-            weight.sha256 in library.data for stage in stages for weight in stage.weights
+            weight.sha256 in library.weights for stage in stages for weight in stage.weights
         )
         self._library = library if is_local else None
         self._owed: Counter[int] = Counter()
@@ -74,25 +73,22 @@ class Loader:
             )
 
     def fetch_weight(self, want: m.WantWeight) -> None:
+        """Raises `ModelError` if the weight's file no longer holds it."""
         if self._library is None:
             self._owed[want.stage] += 1
             self._to_client(want)
             return
         ids: dict[str, Any] = {"epoch": want.epoch, "stage": want.stage}
-        data = piece_of(self._library.data[want.sha256], want.offset, want.size)
-        weight = self._library.data[want.sha256]
-        place = isinstance(weight, memoryview) and place_of(weight)
-        if (
-            place
-            and len(data) == want.size
-            and self._placement.stages[want.stage].worker.reads_files
-        ):
-            path, start = place[0].path, place[1]
-            self._to_stage(
-                m.WeightInFile(**ids, path=os.fsencode(path), offset=start + want.offset)
-            )
+        weight = self._library.weights[want.sha256]
+        is_near = self._placement.stages[want.stage].worker.reads_files
+        place = is_near and isinstance(weight, memoryview) and place_of(weight)
+        if place and place[0].is_at_path:
+            file, start = place
+            path, offset = os.fsencode(file.path), start + want.offset
+            self._to_stage(m.WeightInFile(**ids, path=path, stamp=file.stamp, offset=offset))
             self.count(want.size)
         else:
+            data = self._library.read(want.sha256, want.offset, want.size)
             self._send_weight(m.WeightData(**ids, data=data))
 
     def pass_on(self, piece: m.WeightData) -> None:

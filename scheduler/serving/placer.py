@@ -50,7 +50,7 @@ class Placer:
         self._epochs = itertools.count(secrets.randbits(30) << 24)
 
     async def load(self, owner: bytes, load: m.Load) -> None:
-        graph = Graph._from_document(load.graph)
+        graph = Graph.from_document(load.graph)
         await trio.to_thread.run_sync(graph.validate, abandon_on_cancel=True)
         while True:
             await self._enough_workers(graph)

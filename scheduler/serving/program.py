@@ -1,6 +1,6 @@
 """A loaded graph and its requests. It outlives its placements."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
@@ -8,6 +8,7 @@ from typing import TypeAlias
 from lahar.protocol import messages as m
 from lahar.protocol.errors import GraphError, LaharError
 from lahar.protocol.graph import Graph
+from lahar.protocol.scattered import WeightReader
 from lahar.protocol.status import ServingStatus
 from lahar.protocol.timing import Placed, TimingEvent
 from lahar.scheduler.cluster.membership import Member
@@ -15,7 +16,6 @@ from lahar.scheduler.planning.memory import Demand
 from lahar.scheduler.serving.epoch import Epoch, Site
 from lahar.scheduler.serving.generating import Generator
 from lahar.scheduler.serving.inputs import Interface
-from lahar.scheduler.serving.library import Library
 from lahar.scheduler.serving.loading import Loader
 from lahar.scheduler.serving.pipeline import Flight
 from lahar.scheduler.serving.stepping import Stepper
@@ -30,7 +30,7 @@ class Outlets:
     send: Callable[[bytes, m.Message], None]
     is_congested: Callable[[bytes], bool]
     to_log: Callable[[TimingEvent], None]
-    library: Library
+    library: WeightReader
 
 
 def demand_of(load: m.Load) -> Demand:
@@ -61,8 +61,9 @@ class Program:
         self._wants_timing = load.wants_timing
         self._limits = site.placement.limits
         self._interface = Interface(graph)
-        loop = self._interface.loop
-        self._generator = Generator(loop, self._limits, site.placement.devices) if loop else None
+        self._generator: Generator | None = None
+        if self._interface.loop:
+            self._generator = Generator(self._interface, self._limits, site.placement.devices)
         self._stepper = Stepper(self._interface)
         self._placed: Placed | None = None
         self._interruption = ""
@@ -71,6 +72,10 @@ class Program:
     @property
     def is_running(self) -> bool:
         return self.epoch is not None and not self.epoch.loader
+
+    @property
+    def has_loaded(self) -> bool:
+        return self._placed is not None
 
     @property
     def is_idle(self) -> bool:
@@ -169,8 +174,7 @@ class Program:
     # Clients
 
     def attach(self, client: bytes, request: int) -> None:
-        if not self._placed:
-            raise LaharError("the served model is still loading")
+        assert self._placed
         if len(self._holders) > MAX_ATTACHMENTS:
             raise LaharError(f"a served model takes at most {MAX_ATTACHMENTS:,} attachments")
         self._holders.add((client, request))
@@ -204,9 +208,9 @@ class Program:
             case _ if not self._placed:
                 raise LaharError("the graph is still loading")
             case m.Generate():
-                self._generating(message.prompt).add(client, message)
+                self._generating().add(client, message)
             case m.Allow():
-                self._generating(()).allow(client, message)
+                self._generating().allow(client, message)
             case _ if self.is_served:
                 raise LaharError(
                     "a served model only generates; load a graph of your own to step it"
@@ -224,16 +228,14 @@ class Program:
                 self._stepper.position = 0
                 self._to_owner(m.Done(request=message.request))
 
-    def _generating(self, prompt: Sequence[int]) -> Generator:
-        if not (self._generator and self._interface.loop):
+    def _generating(self) -> Generator:
+        if not self._generator:
             raise GraphError(
                 "to generate, a graph needs a sample node and one input, shaped ('tokens',), "
                 "that only an embed node reads"
             )
         if self._stepper.position or self._stepper.queued:
             raise LaharError("this program holds a stepped sequence; reset it before generating")
-        if prompt:
-            self._interface.check_ids(self._interface.loop.input, min(prompt), max(prompt))
         return self._generator
 
     def _tell_holders(self, kind: type[m.Message], **fields: object) -> None:

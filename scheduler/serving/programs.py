@@ -67,7 +67,7 @@ class Programs:
     def history(self) -> Iterator[TimingEvent]:
         return (event for program in self if program.epoch for event in program.epoch.history)
 
-    def status(self, fleet: Fleet) -> ClusterStatus:
+    def status(self, fleet: Fleet, dropped_events: int) -> ClusterStatus:
         used, served = self.used_bytes(), self.served
         shown = [p.epoch.placement for p in ([served] if served else self) if p.epoch]
         layers = {stage.worker.name: stage.layers for each in shown for stage in each.stages}
@@ -94,6 +94,7 @@ class Programs:
             graphs=tuple(program.graph.name for program in self),
             serving=served.serving_status() if served else None,
             links=tuple(link_status(*entry) for entry in fleet.links.items()),
+            dropped_events=dropped_events,
         )
 
 

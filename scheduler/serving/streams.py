@@ -1,6 +1,7 @@
 """One request for tokens, and how far its steps have come."""
 
 from collections import Counter, deque
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,7 +16,7 @@ from lahar.scheduler.serving.pages import page_key
 @dataclass(eq=False)
 class Stream:
     request: int
-    tokens: list[int]
+    tokens: MutableSequence[int]
     """The prompt, then the committed tokens."""
     max_length: int
     stop_tokens: frozenset[int]

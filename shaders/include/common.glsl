@@ -14,6 +14,7 @@ layout(constant_id = 2) const uint LANES = 1;
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 const float LOWEST = -3.0e38;
+#define INFINITY uintBitsToFloat(0x7F800000u)
 const float F16_MAX = 65504.0;
 const uint PAGE_TOKENS = 64;
 
@@ -36,8 +37,8 @@ float team_max(float value, const uint team) {
     return value;
 }
 
-// The exponent is capped because some GPUs turn x / infinity into NaN.
-float sigmoid(float x) { return 1.0 / (1.0 + exp(min(-x, 80.0))); }
+// Some GPUs turn x / infinity into NaN.
+float sigmoid(float x) { return x < -80.0 ? 0.0 : 1.0 / (1.0 + exp(-x)); }
 float gelu(float x) { return x * sigmoid(1.5957691216 * (x + 0.044715 * x * x * x)); }
 
 void unpack_halves(uvec4 halves, out vec4 low, out vec4 high) {

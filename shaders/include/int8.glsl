@@ -16,7 +16,9 @@ vec2 round_block(vec4 shares[QUADS_EACH], out uint quads[QUADS_EACH]) {
         quads[i] = bytes.x | bytes.z << 8 | bytes.y << 16 | bytes.w << 24;
         sum += rounded.x + rounded.y + rounded.z + rounded.w;
     }
-    return peak / 127.0 * vec2(1.0, team_sum(sum, BLOCK_TEAM));
+    // `max` drops a NaN, and the result must not.
+    sum = team_sum(sum, BLOCK_TEAM);
+    return peak / 127.0 * vec2(isnan(sum) ? sum : 1.0, sum);
 }
 
 // The first halves of a row's blocks come before all the second halves, so that neighbouring

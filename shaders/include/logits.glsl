@@ -8,14 +8,14 @@ const uint UNROLL = 16;
 
 float logit(uint id) { return logits[gl_WorkGroupID.x * VOCABULARY + id]; }
 
-// Runs `body` with each `id` of this thread and its `value`. NaN, and ids past the end, count as LOWEST.
+// Runs `body` with each `id` of this thread and its `value`. NaN counts as infinity, and ids past the end as LOWEST.
 #define EACH_LOGIT(body) \
     for (uint base = THREAD; base < VOCABULARY; base += THREADS * UNROLL) { \
         float batch[UNROLL]; \
         UNROLLED(u, UNROLL) batch[u] = logit(min(base + u * THREADS, VOCABULARY - 1)); \
         UNROLLED(u, UNROLL) { \
             const uint id = base + u * THREADS; \
-            const float value = id < VOCABULARY && !isnan(batch[u]) ? batch[u] : LOWEST; \
+            const float value = id >= VOCABULARY ? LOWEST : isnan(batch[u]) ? INFINITY : batch[u]; \
             body \
         } \
     }

@@ -11,10 +11,11 @@ from lahar.protocol.addresses import endpoint
 from lahar.protocol.errors import LaharError, explain
 from lahar.protocol.logs import Logger, stderr_logger
 from lahar.protocol.paths import private_folder
+from lahar.protocol.restarts import keep_running
 from lahar.scheduler.cluster.membership import MAX_WORKERS
 from lahar.scheduler.config import SchedulerConfig
 from lahar.scheduler.service import Scheduler, open_scheduler
-from lahar.worker.children import Child, Launch, keep_running
+from lahar.worker.children import Child, Launch
 from lahar.worker.config import WorkerConfig
 
 
@@ -96,6 +97,8 @@ async def start_cluster(
                             measures=is_service,
                         )
                         child = children.enter_context(Child(launch, scheduler.key))
+                        if is_service:
+                            scheduler.roster.on_hang.append(child.kill_if)
                         run = partial(_run, child, worker.name, scheduler)
                         nursery.start_soon(
                             keep_running if is_service else _run_once, run, worker.name, log

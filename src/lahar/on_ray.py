@@ -13,8 +13,9 @@ from lahar.protocol.addresses import endpoint, is_loopback
 from lahar.protocol.errors import LaharError
 from lahar.protocol.keys import Key
 from lahar.protocol.logs import Logger
+from lahar.protocol.restarts import keep_running
 from lahar.scheduler.service import Scheduler
-from lahar.worker.children import Child, Launch, keep_running
+from lahar.worker.children import Child, Launch
 from lahar.worker.config import WorkerConfig
 from lahar.worker.devices import SOFTWARE_ONLY, list_devices
 from lahar.worker.vulkan.info import physical_gpus

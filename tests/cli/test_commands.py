@@ -168,6 +168,25 @@ def test_submit_writes_null_for_what_json_cannot_hold(running):
     }
 
 
+def test_submit_gives_outputs_plain_names_in_its_archive(running):
+    graph = Graph()
+    x = graph.input("x", (1,))
+    for name in ("../../x", "_/_/x", "/etc/x", "C:\\x", "block/out"):
+        x = graph.output(graph.apply("add", x, x, name=name))
+    graph.save("names.json")
+    np.save("x.npy", [1.0])
+    printed("submit", "names.json", "--input=x=x.npy", "--out=out", running)
+    with np.load("out/outputs.npz") as outputs:
+        found = {name: array.item() for name, array in outputs.items()}
+    assert found == {"_/_/x_": 2, "_/_/x": 4, "_etc/x": 8, "C__x": 16, "block/out": 32}
+
+
+def test_submit_refuses_a_number_that_float32_cannot_hold(running):
+    np.save("x.npy", np.full(X.shape, 1e300))
+    result = lahar("submit", "mixed.json", "--input=x=x.npy", running)
+    assert (result.returncode, "beyond float32's limit" in result.stderr) == (2, True)
+
+
 def test_a_saved_model_graph_gives_the_logits_of_run_and_keeps_its_state(tiny_folder):
     ran = printed("run", "tiny", "a<|bos|>a<|bos|>a", "--raw", *GREEDY, "--workers=2")
     pair = ran["prompt_tokens"][:2]

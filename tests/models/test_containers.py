@@ -22,7 +22,7 @@ def read_gguf(path):
 
 
 def read_safetensors(path):
-    return safetensors_file.read_safetensors(LocalFile(path))
+    return safetensors_file.read_tensors(LocalFile(path))
 
 
 READERS = {"m.gguf": read_gguf, "model.safetensors": read_safetensors}
@@ -152,7 +152,7 @@ def test_a_damaged_gguf_raises_only_model_errors(folder, changes):
 def test_a_damaged_safetensors_header_raises_only_model_errors(folder, changes):
     with contextlib.suppress(ModelError):
         for tensor in read_safetensors(damage(folder / "model.safetensors", changes)).values():
-            assert len(tensor.data) == tensor.nbytes
+            assert len(tensor.read()) == tensor.nbytes
 
 
 ONE_KEY = b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 1) + b"k"
@@ -181,6 +181,7 @@ def test_nonsense_is_named(tmp_path, data, complaint):
 def test_an_unsupported_tensor_type_is_named(tmp_path):
     with pytest.raises(ModelError, match="unsupported type IQ2_XXS"):
         read_gguf(gguf_of_types(tmp_path / "m.gguf", ["IQ2_XXS"]))
-    safetensors.numpy.save_file({"w": np.zeros(4, np.int8)}, tmp_path / "m.safetensors")
+    weights = tiny_checkpoint(tmp_path) / "model.safetensors"
+    safetensors.numpy.save_file({"model.norm.weight": np.zeros(64, np.int8)}, weights)
     with pytest.raises(ModelError, match="unsupported type I8"):
-        read_safetensors(tmp_path / "m.safetensors")
+        Model(tmp_path)

@@ -20,7 +20,7 @@ messages = st.one_of(
         m.Generate,
         request=counts,
         program=counts,
-        prompt=ids,
+        prompt=ids.map(lambda some: np.array(some, np.int32)),
         max_tokens=st.integers(1, 2**31 - 1),
         stop_tokens=ids,
         sampling=samplings,
@@ -42,7 +42,7 @@ messages = st.one_of(
 )
 LOAD = m.Load(
     request=7,
-    graph=mixed_graph()._to_document(),
+    graph=mixed_graph().to_document(),
     context=8,
     sequences=1,
     step_tokens=None,

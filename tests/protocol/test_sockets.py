@@ -1,5 +1,6 @@
 import socket as system
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,9 @@ import zmq
 
 from lahar import LaharError
 from lahar.protocol import messages as m
-from lahar.protocol.codec import decode
+from lahar.protocol.codec import MAX_FRAME_BYTES, decode
+from lahar.protocol.dialling import Connection
+from lahar.protocol.keys import Key
 from lahar.protocol.sockets import MAX_QUEUED_MESSAGES, PeerGone, PeerStalled, Socket
 from support.commands import PATIENCE_S, free_address
 
@@ -115,3 +118,33 @@ def test_a_dead_processs_socket_file_is_taken_over(path):
         dead.bind(str(path))
     with Socket.open(zmq.ROUTER) as server:
         assert server.bind(f"ipc://{path}") == f"ipc://{path}"
+
+
+@contextmanager
+def keyed_pair(patience_s):
+    key = Key.generate()
+    with (
+        Socket.open(zmq.ROUTER, key, patience_s) as listener,
+        Connection(key, patience_s) as caller,
+    ):
+        caller.socket.connect(listener.bind("tcp://127.0.0.1:0"))
+        yield listener, caller
+
+
+@pytest.mark.full
+async def test_the_largest_array_arrives_with_a_key():
+    with keyed_pair(30) as (listener, caller), trio.fail_after(120):
+        caller.socket.send(m.Echo(padding=np.ones(MAX_FRAME_BYTES, np.uint8)))
+        assert decode((await listener.receive_frames())[1:]).padding.sum() == MAX_FRAME_BYTES
+
+
+async def test_a_peer_that_is_slow_to_read_is_not_dropped():
+    with keyed_pair(1) as (listener, caller), trio.fail_after(120):
+        assert await caller.monitor.handshake()
+        for _ in range(300):
+            caller.socket.send(m.Echo(padding=np.ones(2**17, np.uint8)))
+        with trio.move_on_after(5) as waiting:
+            await caller.monitor.disconnected()
+        assert waiting.cancelled_caught
+        for _ in range(300):
+            assert isinstance(decode((await listener.receive_frames())[1:]), m.Echo)

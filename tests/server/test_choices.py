@@ -1,36 +1,28 @@
 """When a stream's text is written."""
 
-import json
 from contextlib import contextmanager
 
 import trio
 
 from lahar.models import Model
-from lahar.protocol.logs import stderr_logger
-from lahar.server.completions import Completions
-from lahar.server.jobs import Planner
-from lahar.server.metrics import Metrics
-from lahar.server.replies import CompletionReply
+from lahar.server.choices import Choice
+from lahar.server.launch import ModelCard
+from lahar.server.preparing import Preparer
 
 
 class Pausing:
-    """An engine, its program and its generation. It pauses before the last of its tokens."""
+    """A program and its generation. It pauses before the last of its tokens."""
 
     context, cached_tokens, received = 64, 0, 0
     finish_reason = logprobs = None
 
     def __init__(self, model, text):
-        self.model, self.resumed = model, trio.Event()
+        self.resumed = trio.Event()
         self._tokens = [model.tokenizer.encode(char, add_special=False)[0] for char in text]
-
-    def program(self):
-        return self
 
     @contextmanager
     def generate(self, *_, **__):
         yield self
-
-    admitted = generate
 
     def __aiter__(self):
         return self
@@ -43,21 +35,18 @@ class Pausing:
 
 
 async def test_text_is_not_held_for_a_token_that_is_slow_to_come(folder, autojump_clock):
-    engine, texts = Pausing(Model(folder), "1234"), []
-    threads, plan = trio.CapacityLimiter(1), Planner(engine.model).completion
-    endpoint = Completions(plan, CompletionReply, engine, threads, Metrics(), stderr_logger())
-    begun = trio.Event()
+    model, texts = Model(folder), []
+    program = Pausing(model, "1234")
+    request = Preparer(ModelCard.of(model)).completion(b'{"prompt": "a", "stream": true}', 64)
+    choice = Choice(0, request, model.tokenizer, None)
 
-    async def send(message):
-        begun.set()
-        for event in message.get("body", b"").decode().split("data: ")[1:]:
-            if event.startswith("{"):
-                texts.append(json.loads(event)["choices"][0]["text"])
+    async def emit(_, deltas):
+        texts.extend(delta.text for delta in deltas)
 
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(endpoint, {"body": b'{"prompt": "a", "stream": true}'}, None, send)
-        await begun.wait()
+        await nursery.start(choice.run, program, emit)
+        nursery.start_soon(choice.emit_in_pauses, emit)
         await trio.sleep(0.6)
         in_the_pause = "".join(texts)
-        engine.resumed.set()
+        program.resumed.set()
     assert (in_the_pause, texts) == ("123", list("1234"))

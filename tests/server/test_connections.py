@@ -10,10 +10,10 @@ from lahar.scheduler.config import SchedulerConfig
 from lahar.server.connections import (
     IDLE_TIMEOUT_S,
     STALL_TIMEOUT_S,
-    listening,
     serve_connections,
 )
 from lahar.server.gate import BODY_TIMEOUT_S, Gate
+from lahar.server.hosting import listening
 
 HEAD = b"POST / HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
 

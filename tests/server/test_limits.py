@@ -8,7 +8,8 @@ import openai
 import psutil
 import pytest
 
-from support.commands import eventually
+from lahar.server.sandboxes import MAX_PREPARING
+from support.commands import eventually, front_end_processes
 from support.servers import ENDLESS, HELLO
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -176,8 +177,9 @@ def test_memory_is_flat_over_2000_requests(server):
         return [process.memory_info().rss for process in processes]
 
     parent = psutil.Process(server.process.pid)
-    processes, files = [parent, *parent.children()], parent.num_fds()
+    front_end = front_end_processes(parent.pid)[0]
+    processes, files = [parent, *parent.children()], front_end.num_fds()
     warm, later = resident_after(range(500)), resident_after(range(500, 2500))
     print([(after - before) / 2**20 for before, after in zip(warm, later, strict=True)])
     assert max(after - before for before, after in zip(warm, later, strict=True)) < 4 * 2**20
-    eventually(lambda: parent.num_fds() <= files)
+    eventually(lambda: front_end.num_fds() <= files + MAX_PREPARING)

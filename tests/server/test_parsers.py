@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from lahar.server import call_formats
 from lahar.server.call_formats import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED, format_of
 from lahar.server.call_parser import CallParser
-from lahar.server.choices import Delta, total
 from lahar.server.stops import StopFilter
+from support.answers import total
 from support.texts import cut
 
 FORMATS = [HERMES, LLAMA, MISTRAL, MISTRAL_NAMED]
@@ -28,7 +28,7 @@ CALLS = st.lists(st.tuples(st.sampled_from(["f", "g.h"]), ARGUMENTS), min_size=1
 def parse(format, text, cuts=(), only_one=False):
     parser = CallParser(format, {"f", "g.h"}, only_one=only_one)
     found = [*map(parser.push, cut(text, cuts)), parser.push("", is_last=True)]
-    whole = total([Delta(text, calls, (), None) for text, calls in found])
+    whole = total(found)
     assert [call.number for call in whole.calls] == list(range(parser.calls))
     return whole.text, [(call.name, call.arguments) for call in whole.calls]
 

@@ -1,6 +1,5 @@
 """Reasoning, apart from the answer, with and without a grammar."""
 
-import json
 import re
 
 import pytest
@@ -9,8 +8,8 @@ from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from lahar.models import Model
-from lahar.server.jobs import Planner
 from lahar.server.reasoning import Reasoning, ReasoningParser
+from support.answers import Chat
 from support.servers import FAMILIES, HELLO, calling_checkpoint, serving, tokenizer_of
 from support.texts import cut
 
@@ -63,15 +62,11 @@ def test_the_split_does_not_depend_on_where_tokens_end(text, is_open, cuts):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_grammar_frees_the_reasoning_and_holds_the_answer(tmp_path, family, tags):
     model = Model(reasoning_checkpoint(tmp_path, family, tags))
-    planner, call = Planner(model), CALLS[family.removesuffix("-special")]
+    call = CALLS[family.removesuffix("-special")]
 
     def allows(text, **fields):
-        (task,) = planner.chat(json.dumps({"messages": HELLO} | fields).encode(), 999).tasks
-        for token in model.tokenizer.encode(text, add_special=False):
-            if not task.grammar.allowed[token // 32] >> token % 32 & 1:
-                return False
-            task.grammar.advance(token)
-        return bool(task.grammar.allowed[0] & 1 << 1)
+        chat = Chat(model, **fields)
+        return chat.takes(text) and chat.allows(1)
 
     thought = '\nNot {"a": 1} or [x].\n</think>\n\n'
     for answer, wrong, fields in [

@@ -5,9 +5,8 @@ import json
 import pytest
 
 from lahar.models import Model
-from lahar.server.jobs import Planner
+from support.answers import Chat
 from support.models import folder_to_gguf, tiny_checkpoint
-from support.servers import HELLO
 
 PLAIN = "plain {{ messages[0].content }}"
 CALLING = "<tool_call> {{ tools[0].function.name }} {{ messages[0].content }}"
@@ -40,8 +39,8 @@ def test_it_renders_and_reads_only_requests_with_tools(tmp_path, store):
     model = Model(store(tmp_path / "tiny"))
 
     def planned(**fields):
-        (task,) = Planner(model).chat(json.dumps({"messages": HELLO} | fields).encode(), 99).tasks
-        return model.tokenizer.decode(task.prompt), task.parser
+        chat = Chat(model, **fields)
+        return chat.prompt, chat.parser
 
     assert planned() == planned(tools=TOOLS, tool_choice="none") == ("plain hello", None)
     prompt, parser = planned(tools=TOOLS)

@@ -2,7 +2,6 @@
 
 import json
 import random
-from dataclasses import replace
 
 import jsonschema
 import numpy as np
@@ -12,12 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lahar.models import Model
-from lahar.server.choices import Delta, total
 from lahar.server.errors import ApiError
-from lahar.server.jobs import Planner
 from lahar.server.xml_call_parser import XmlCallParser
 from lahar.server.xml_parameters import Signature
-from support.servers import HELLO, calling_checkpoint
+from support.answers import Chat, total
+from support.servers import calling_checkpoint
 from support.texts import cut
 
 SCHEMA = {
@@ -61,7 +59,7 @@ def written(arguments):
 
 def read(parser, text, cuts=()):
     found = [*map(parser.push, cut(text, cuts)), parser.push("", is_last=True)]
-    whole = total([Delta(text, calls, (), None) for text, calls in found])
+    whole = total(found)
     assert [(call.number, call.name) for call in whole.calls] == [
         (number, "f") for number in range(parser.calls)
     ]
@@ -69,7 +67,7 @@ def read(parser, text, cuts=()):
 
 
 def parser_of(schema=SCHEMA, only_one=False):
-    return XmlCallParser({"f": Signature(schema, is_held=False)}, only_one=only_one)
+    return XmlCallParser({"f": Signature(schema, is_held=False).spellings()}, only_one=only_one)
 
 
 @given(st.sampled_from(["", "So: a < b"]), st.lists(ARGUMENTS, min_size=1, max_size=3), CUTS)
@@ -175,7 +173,9 @@ def test_a_definition_is_read_once_however_many_refer_to_it():
 
     shared = Counted(type="string")
     properties = {str(number): {"$ref": "#/$defs/a"} for number in range(50)}
-    signature = Signature({"properties": properties, "$defs": {"a": shared}}, is_held=False)
+    signature = Signature(
+        {"properties": properties, "$defs": {"a": shared}}, is_held=False
+    ).spellings()
     assert (signature["49"].is_text, shared.reads) == (True, 1)
 
 
@@ -206,16 +206,7 @@ def model(request, tmp_path_factory):
 
 def task_for(model, schema=SCHEMA, strict=True, **fields):
     tool = {"type": "function", "function": {"name": "f", "parameters": schema, "strict": strict}}
-    body = json.dumps({"messages": HELLO, "tools": [tool]} | fields).encode()
-    return Planner(model).chat(body, 10**7).tasks[0]
-
-
-def takes(model, task, text):
-    for token in model.tokenizer.encode(text, add_special=False):
-        if not task.grammar.allowed[token // 32] >> token % 32 & 1:
-            return False
-        task.grammar.advance(token)
-    return True
+    return Chat(model, tools=[tool], **fields)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -223,15 +214,17 @@ def test_any_path_through_the_grammar_fits_the_schema(model, seed):
     task = task_for(model, tool_choice="required", parallel_tool_calls=False)
     draw, text, end = random.Random(seed), "", "\n</parameter>\n"
 
-    def write(token):
-        task.grammar.advance(token)
-        return task.decoder.push(token)
+    decoder = model.tokenizer.stream(showing=task.request.shown)
 
-    while not task.grammar.is_complete:
-        allowed = np.unpackbits(task.grammar.allowed.view(np.uint8), bitorder="little")
+    def write(token):
+        task.advance(token)
+        return decoder.push(token)
+
+    while not task.mask.is_complete:
+        allowed = np.unpackbits(task.mask.allowed.view(np.uint8), bitorder="little")
         text += write(int(draw.choice(np.flatnonzero(allowed))))
         # Chance alone would never close a free text.
-        if draw.random() < 0.3 and takes(model, replace(task, grammar=task.grammar.copy()), end):
+        if draw.random() < 0.3 and task.fork().takes(end):
             text += "".join(map(write, model.tokenizer.encode(end, add_special=False)))
     content, (arguments,) = read(task.parser, text)
     assert not content
@@ -241,8 +234,8 @@ def test_any_path_through_the_grammar_fits_the_schema(model, seed):
 def test_a_strict_call_is_held_without_its_opener_too(model):
     for count, fits in [(3, True), (0, False)]:
         call = written({"text": 'a "b"\n', "note": "null", "count": count})
-        assert takes(model, task_for(model), call) == fits
-        assert takes(model, task_for(model), call.replace("<tool_call>", "Look.", 1)) == fits
+        assert task_for(model).takes(call) == fits
+        assert task_for(model).takes(call.replace("<tool_call>", "Look.", 1)) == fits
 
 
 @pytest.mark.parametrize(
@@ -256,21 +249,21 @@ def test_a_strict_call_is_held_without_its_opener_too(model):
 )
 def test_a_strict_call_is_written_as_the_template_teaches(model, schema, right, wrong):
     task = task_for(model, schema)
-    assert takes(model, task, written(right))
+    assert task.takes(written(right))
     assert read(task.parser, written(right)) == ("", [json.dumps(right)])
-    assert not takes(model, task_for(model, schema), written(wrong))
+    assert not task_for(model, schema).takes(written(wrong))
 
 
 def test_a_json_answer_holds_no_calls(model):
     answer = json.dumps({"a": "<function=f><parameter=count>x</parameter></function>"})
     task = task_for(model, response_format={"type": "json_object"})
-    assert takes(model, task, answer)
+    assert task.takes(answer)
     assert read(task.parser, answer) == (answer, [])
 
 
 def test_a_function_that_is_not_strict_takes_any_parameters(model):
     task = task_for(model, strict=False, response_format={"type": "json_object"})
-    assert takes(model, task, written({"other": "x", "count": 0}))
+    assert task.takes(written({"other": "x", "count": 0}))
 
 
 @pytest.mark.parametrize(
@@ -285,7 +278,7 @@ def test_a_function_that_is_not_strict_takes_any_parameters(model):
 def test_a_schema_that_cannot_be_enforced_is_refused(model, change, reason):
     with pytest.raises(ApiError, match=reason):
         task_for(model, SCHEMA | change)
-    assert task_for(model, SCHEMA | change, strict=False).grammar is None
+    assert task_for(model, SCHEMA | change, strict=False).mask is None
 
 
 def test_definitions_may_not_multiply_without_bound(model):

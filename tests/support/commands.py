@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from itertools import count
 from unittest import mock
 
@@ -35,9 +35,14 @@ def lahar(*arguments, stdin=b""):
     return subprocess.CompletedProcess(argv, ending.value.code, out.getvalue(), err.getvalue())
 
 
-def lahar_process(*arguments, env=None, **options):
-    command, env = [*LAHAR, *map(str, arguments)], os.environ | (env or {})
+def lahar_process(*arguments, env=None, prefix=(), **options):
+    command, env = [*prefix, *LAHAR, *map(str, arguments)], os.environ | (env or {})
     return subprocess.run(command, env=env, capture_output=True, text=True, **options)
+
+
+def memory_cap(gibibytes=2):
+    """A prefix for a command. The cap is on the data of each of its processes."""
+    return ["sh", "-c", f'ulimit -d {gibibytes * 2**20} && exec "$@"', "sh"]
 
 
 def output(result):
@@ -75,11 +80,36 @@ def eventually(condition):
     return result
 
 
+def front_end_processes(pid):
+    """A service's front end, then its zygote, then their sandboxes."""
+    return list(filter(_is_of_a_front_end, psutil.Process(pid).children(recursive=True)))
+
+
+def is_sandbox(process):
+    with suppress(psutil.Error):
+        return len(list(filter(_is_of_a_front_end, process.parents()))) == 2
+    return False
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def _is_of_a_front_end(process):
+    with suppress(psutil.Error):
+        return "lahar.server" in process.cmdline()
+    return False
+
+
 @contextmanager
 def no_process_left():
+    """A service that was running before may keep idle sandboxes. Its own end is checked too."""
     before = set(psutil.Process().children(recursive=True))
     yield
-    left = set(psutil.Process().children(recursive=True)) - before
+    now = set(psutil.Process().children(recursive=True))
+    left = now - before - set(filter(is_sandbox, now))
     described = list(map(str, left))
     for process in left:
         process.kill()

@@ -7,6 +7,7 @@ import socket
 from contextlib import contextmanager
 
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer
 
@@ -91,6 +92,9 @@ class Server:
         finally:
             connection.close()
 
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port))
+
     def post_without_reading(self, **fields):
         """The open socket. Its buffer is as small as the system allows."""
         body, client = json.dumps(fields).encode(), socket.socket()
@@ -123,13 +127,15 @@ class Server:
 
 
 @contextmanager
-def serving(folder, *arguments, key="unused", env=None):
+def serving(folder, *arguments, key="unused", **options):
     """With two NumPy workers. It must end cleanly, having logged no traceback."""
     with Services(folder) as services:
         flags = ["--port=0", "--workers=2", "--device=cpu"]
-        server = Server(services.start("serve", *arguments, *flags, env=env), key)
+        server = Server(services.start("serve", *arguments, *flags, **options), key)
         with server.client:
             yield server.wait_until_healthy()
+        family = psutil.Process(server.process.pid).children(recursive=True)
         server.process.terminate()
         assert server.process.wait(PATIENCE_S) == 0
+        assert not [process for process in family if process.is_running()]
         assert not re.search("Traceback|dropped a connection", server.process.log())

@@ -74,7 +74,7 @@ def copies():
     graph = Graph("copies")
     first = graph.apply("copy", graph.input("x", ("tokens", 8)), name="first")
     graph.output(graph.apply("copy", first, name="second"))
-    return graph._to_document().model_dump(mode="json")
+    return graph.to_document().model_dump(mode="json")
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_one_client_cannot_touch_anothers_program(client, peer):
     peer.send("Cancel", request=0)
     peer.send("Reset", request=1, program=events[0].program)
     assert "is not loaded" in peer.receive("Failed")["reason"]
-    peer.load(mixed_graph()._to_document().model_dump(mode="json"))
+    peer.load(mixed_graph().to_document().model_dump(mode="json"))
     # Epochs are numbered in order, so this names the other client's.
     peer.send("StageFailed", epoch=peer.receive("WantWeight")["epoch"] - 1, stage=0, reason="")
     assert "not on this worker" in peer.receive("Failed")["reason"]
@@ -140,7 +140,7 @@ def test_one_client_cannot_touch_anothers_program(client, peer):
 
 
 def test_a_client_that_leaves_while_its_weights_are_awaited(client, peer):
-    peer.load(mixed_graph()._to_document().model_dump(mode="json"))
+    peer.load(mixed_graph().to_document().model_dump(mode="json"))
     peer.receive("WantWeight")
     check_serves(client)
     peer.socket.close()

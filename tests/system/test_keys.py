@@ -161,7 +161,7 @@ def test_results_wait_for_a_client_that_has_stopped_reading(keyed):
             return message
 
         room = {"context": 1024, "sequences": 1, "step_tokens": 1024, "wants_timing": False}
-        raw.send_multipart(encode(m.Load(request=0, graph=graph._to_document(), **room)))
+        raw.send_multipart(encode(m.Load(request=0, graph=graph.to_document(), **room)))
         want = until(m.WantWeight)
         data = np.frombuffer(table, np.uint8)
         raw.send_multipart(encode(m.WeightData(epoch=want.epoch, stage=0, data=data)))

@@ -1,6 +1,7 @@
 """The served model, through the ZeroMQ client. Expected values come from transformers."""
 
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ import trio
 import lahar
 from lahar import GraphError, LaharError, Sampling
 from lahar.local import open_cluster, worker_configs
-from lahar.scheduler.serving.served import open_served
+from lahar.protocol.client.asynchronous import connect_service
+from lahar.scheduler.config import SchedulerConfig
+from lahar.server.hosting import load_served
 
 NEAR_TIE = 0.05
 VOCABULARY = 272
@@ -34,11 +37,9 @@ def reference(tiny_folder):
 @asynccontextmanager
 async def serving(folder, device="cpu", workers=2, max_memory=None, **room):
     configs = worker_configs(workers, device=device, max_memory=max_memory)
-    async with (
-        open_cluster(configs) as scheduler,
-        open_served(scheduler, lahar.Model(folder), **room) as served,
-    ):
-        yield scheduler.address, served
+    async with open_cluster(configs) as scheduler, connect_service(scheduler.address) as client:
+        program = await load_served(scheduler, client, lahar.Model(folder), SchedulerConfig(**room))
+        yield scheduler.address, SimpleNamespace(client=client, program=program)
 
 
 async def collect(generation):

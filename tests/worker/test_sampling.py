@@ -3,7 +3,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from lahar.protocol.steps import Limits, Run, Sampling, Steering
+from lahar.protocol.steps import NO_TOKEN, Limits, Run, Sampling, Steering
 from support.gpu import RandomGraph, load, run_steps
 
 ROWS = 500
@@ -89,13 +89,12 @@ def test_greedy_takes_the_lowest_id_of_a_tie(wide_gpu):
     assert draws(wide_gpu, step).tolist() == draws(None, step).tolist() == [1029, 0]
 
 
-@pytest.mark.parametrize("banned", [-np.inf, np.nan])
-def test_banned_and_broken_logits_are_never_drawn(gpu, banned):
+def test_banned_logits_are_never_drawn(gpu):
     samplings = [
         Sampling(temperature=t, **filters) for t, filters in product([0, 1, 3, 100], FILTERS)
     ]
     logits = RandomGraph().normal(len(samplings), 37)
-    logits[:, np.arange(37) % 6 != 3] = banned
+    logits[:, np.arange(37) % 6 != 3] = -np.inf
     step = one_each(samplings), logits
     drawn = draws(gpu, step)
     assert (drawn % 6 == 3).all()
@@ -103,11 +102,12 @@ def test_banned_and_broken_logits_are_never_drawn(gpu, banned):
 
 
 @pytest.mark.parametrize("value", [-np.inf, np.inf, np.nan])
-def test_hopeless_logits_still_give_a_token(gpu, value):
+def test_logits_that_are_not_finite_give_no_token(gpu, value):
     samplings = [Sampling(temperature=1, **filters) for filters in FILTERS]
-    step = one_each(samplings), np.full((len(samplings), 37), value, np.float32)
+    logits = np.zeros((len(samplings) + 1, 37), np.float32)
+    logits[:, slice(None) if value < 0 else 11] = value
     for device in (gpu, None):
-        assert set(draws(device, step)) <= set(range(37))
+        assert set(draws(device, (one_each([*samplings, None]), logits))) == {NO_TOKEN}
 
 
 @pytest.mark.parametrize("vocabulary", [37, 20011])

@@ -148,3 +148,12 @@ def test_workgroups_past_an_axis_limit_fold_into_another(gpu, monkeypatch):
     for device in (gpu, narrowed(gpu, int8_dot=True, tile=0)):
         (job,) = compare(device, graph, [(1, inputs)], F16)
         assert job.dispatches[0].workgroups[2] > 1
+
+
+@pytest.mark.parametrize("op", ["swiglu", "geglu", "sigmoid_mul"])
+def test_a_hugely_negative_gate_gives_zero(gpu, op):
+    graph = RandomGraph()
+    graph.output(graph.apply(op, graph.input("gate", (2,)), graph.input("x", (2,)), name="y"))
+    inputs = {"gate": np.array([-1e30, -3e38], np.float32), "x": np.full(2, 1e30, np.float32)}
+    (job,) = compare(gpu, graph, [(1, inputs)], 0)
+    assert job.values["y"].tolist() == [0, 0]

@@ -151,8 +151,8 @@ class GpuSegment:
         view = upload.view().data
         if plan.tables:
             tables = fill_tables(plan.tables, job.step, job.runs, shape, self._limits)
-            for name, place in plan.tables.items():
-                view[place] = tables[name]
+            for table, place in plan.tables.items():
+                view[place] = tables[table]
         for name, place in plan.imports.items():
             data = np.ascontiguousarray(job.values[name]).reshape(-1).view(np.uint8).data
             view[place][: len(data)] = data

@@ -8,7 +8,7 @@ from lahar.protocol.values import Array
 
 
 def sigmoid(x: Array) -> Any:
-    return 1 / (1 + np.exp(np.minimum(-x, 80)))
+    return (x >= -80) / (1 + np.exp(np.minimum(-x, 80)))
 
 
 def softmax(x: Array) -> Any:

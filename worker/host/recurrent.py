@@ -10,6 +10,7 @@ from lahar.protocol.graph import OpType
 from lahar.protocol.graph.recurrent_signatures import DeltaHeads
 from lahar.protocol.steps import Run
 from lahar.protocol.values import Array
+from lahar.worker.host.activations import sigmoid
 
 
 def _starts(runs: Sequence[Run], state: Array) -> Iterator[tuple[Run, slice, Array]]:
@@ -21,10 +22,6 @@ def _starts(runs: Sequence[Run], state: Array) -> Iterator[tuple[Run, slice, Arr
         first += run.count
 
 
-def _sigmoid(x: Array) -> Any:
-    return np.exp(-np.logaddexp(0, -x))
-
-
 def _causal_conv(runs: Sequence[Run], x: Array, state: Array, taps: Array, activation: str) -> Any:
     """The state is the inputs before the run, oldest first."""
     result, kept = np.empty_like(x), taps.shape[1] - 1
@@ -33,7 +30,7 @@ def _causal_conv(runs: Sequence[Run], x: Array, state: Array, taps: Array, activ
         result[tokens] = (sliding_window_view(inputs, kept + 1, axis=0) * taps).sum(-1)
         for length, slot in run.saves:
             state[slot] = inputs[length - run.position :][:kept].reshape(-1)
-    return result * _sigmoid(result) if activation == "silu" else result
+    return result * sigmoid(result) if activation == "silu" else result
 
 
 def _gated_delta(
@@ -61,7 +58,7 @@ def _gated_delta(
     q, k = unit_rows(q) * heads.key_dim**-0.5, unit_rows(k)
     v = v.reshape(len(v), heads.value_heads, 1, heads.value_dim)
     decay = np.exp(rates * np.logaddexp(0, alpha + biases))[..., None, None]
-    strength = _sigmoid(beta)[..., None, None]
+    strength = sigmoid(beta)[..., None, None]
     result = np.empty_like(v)
     for run, tokens, start in _starts(runs, state):
         memory, slots = start.reshape(heads.value_heads, heads.key_dim, -1), dict(run.saves)

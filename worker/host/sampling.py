@@ -6,6 +6,7 @@ draws the same token from the same logits, rounding aside.
 
 import numpy as np
 
+from lahar.protocol.steps import NO_TOKEN
 from lahar.protocol.values import Array
 from lahar.worker.jobs import SampledRow
 
@@ -15,7 +16,9 @@ MIN_TEMPERATURE = 1e-6
 
 def draw(logits: Array, row: SampledRow) -> int:
     sampling = row.sampling
-    logits = np.where(np.isnan(logits), -np.inf, logits).astype(np.float64)
+    if not logits.max() < np.inf:
+        return NO_TOKEN
+    logits = logits.astype(np.float64)
     if steering := row.steering:
         logits[steering.ids] += steering.changes
         if steering.allowed is not None:
@@ -23,6 +26,8 @@ def draw(logits: Array, row: SampledRow) -> int:
                 steering.allowed.view(np.uint8), count=len(logits), bitorder="little"
             )
             logits[bits == 0] = -np.inf
+    if logits.max() == -np.inf:
+        return NO_TOKEN
     if sampling.temperature < MIN_TEMPERATURE:
         return int(logits.argmax())
     scores = (logits - logits.max()) / sampling.temperature

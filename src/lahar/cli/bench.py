@@ -151,9 +151,9 @@ async def _measure(
         async with session.loaded(
             graph, model, timings, context=context, sequences=work.streams
         ) as program:
-            if work.streams > program._most_running:
+            if work.streams > program.sequences:
                 raise LaharError(
-                    f"these workers run at most {counted(program._most_running, 'stream')} of "
+                    f"these workers run at most {counted(program.sequences, 'stream')} of "
                     "this model at once; lower --streams"
                 )
             rates = await Bench(program, model.vocabulary_size, work).run()

@@ -1,5 +1,6 @@
 """Reads the TOML files that configure services."""
 
+import json
 import os
 import tomllib
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
 from lahar.protocol.errors import LaharError, explain
-from lahar.protocol.paths import encoding_of, expanded
+from lahar.protocol.paths import expanded
 from lahar.protocol.values import Frozen
 from lahar.scheduler.cluster.membership import MAX_WORKERS
 from lahar.scheduler.config import SchedulerConfig
@@ -95,7 +96,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     if len(data) > MAX_CONFIG_BYTES:
         raise LaharError(f"{path} is larger than the 1 MiB limit on configs")
     try:
-        return tomllib.loads(data.decode(encoding_of(data)))
+        return tomllib.loads(data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError:
         raise LaharError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except ValueError as error:

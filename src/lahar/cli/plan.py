@@ -15,7 +15,8 @@ from lahar.cli.configs import ClusterConfig, read_config
 from lahar.cli.tables import layer_span, print_table
 from lahar.local import start_cluster
 from lahar.models import Model
-from lahar.protocol.client.asynchronous import connect_async
+from lahar.models.model import outline_of
+from lahar.protocol.client.asynchronous import connect_service
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import BufferKind, Graph
 from lahar.protocol.graph.text import printable
@@ -85,8 +86,8 @@ def plan(
 
 
 async def _survey_of(address: str, key: str | None = None) -> Survey:
-    async with connect_async(address, key=key) as client:
-        return await client._survey()
+    async with connect_service(address, key=key) as client:
+        return await client.survey()
 
 
 async def _survey_of_own(workers: Sequence[WorkerConfig]) -> Survey:
@@ -98,7 +99,7 @@ async def _survey_of_own(workers: Sequence[WorkerConfig]) -> Survey:
 def _described(model: Model, settings: SchedulerConfig, fleet: Fleet) -> dict[str, Any]:
     if not fleet.workers:
         raise LaharError("there is no worker to plan for; start one, or add a [[hypothetical]] one")
-    graph, fixed = model._outline, settings.context
+    graph, fixed = outline_of(model), settings.context
     demand = Demand.served(
         fixed or model.context_length, settings.sequences, settings.kv_tokens, bool(fixed)
     )

@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import sys
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -13,13 +12,13 @@ from typer import Argument, Option
 
 from lahar.cli import options
 from lahar.cli.session import Timings, Where, graph_of, open_session
+from lahar.cli.stdin import read_stdin
 from lahar.models import Model
 from lahar.protocol.errors import LaharError
 from lahar.protocol.steps import Sampling
 from lahar.scheduler.reports.report import measure
 
 _DEFAULT_MAX_TOKENS = 2048
-_MAX_PROMPT_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ def run(
     )
     where = Where(connect, workers, device, key_file)
     question = _Question(
-        _read_stdin() if prompt == "-" else prompt, raw, max_tokens, context, sampling
+        read_stdin() if prompt == "-" else prompt, raw, max_tokens, context, sampling
     )
     model, timings = Model(source, kv_cache=kv_cache or "f16"), Timings(out)
     result = trio.run(partial(_answer, model, question, where, timings, echo=not as_json))
@@ -134,19 +133,20 @@ async def _answer(
     }
 
 
-def _read_stdin() -> str:
-    if sys.stdin is None:
-        raise LaharError("the prompt is -, but stdin is closed")
-    data = sys.stdin.buffer.read(_MAX_PROMPT_BYTES + 1)
-    if len(data) > _MAX_PROMPT_BYTES:
-        raise LaharError("the prompt is larger than the limit of 16 MiB")
-    return data.decode("utf-8-sig", errors="replace")
-
-
 def _encode(model: Model, question: _Question) -> list[int]:
-    if question.raw:
-        return model.tokenizer.encode(question.prompt)
-    return model.tokenizer.encode_chat([{"role": "user", "content": question.prompt}])
+    tokenizer, context = model.tokenizer, question.context or model.context_length
+    messages = [{"role": "user", "content": question.prompt}]
+    text = question.prompt if question.raw else tokenizer.render_chat(messages)
+    if tokenizer.is_far_over(text, context):
+        raise _too_long(f"over {context:,}", context)
+    return tokenizer.encode(text, add_special=question.raw)
+
+
+def _too_long(tokens: str, context: int) -> LaharError:
+    return LaharError(
+        f"the prompt has {tokens} tokens, which leaves no room in a context of {context:,}; "
+        "shorten it, or raise --context"
+    )
 
 
 def _context(model: Model, question: _Question, prompt_tokens: int) -> int:
@@ -154,8 +154,5 @@ def _context(model: Model, question: _Question, prompt_tokens: int) -> int:
     if not prompt_tokens:
         raise LaharError("the prompt is empty")
     if prompt_tokens >= context:
-        raise LaharError(
-            f"the prompt has {prompt_tokens:,} tokens, which leaves no room in a context of "
-            f"{context:,}; shorten it, or raise --context"
-        )
+        raise _too_long(f"{prompt_tokens:,}", context)
     return context

@@ -116,10 +116,10 @@ def run_service(
         model = Model(settings.model, kv_cache=settings.kv_cache)
 
     async def serve(scheduler: Scheduler, model: Model) -> None:
-        from lahar.server.server import serve_http
+        from lahar.server.hosting import host
 
         must_load = has_workers and is_local(settings.listen) and not scheduler.key
-        await serve_http(scheduler, model, settings, stderr_logger(), must_load=must_load)
+        await host(scheduler, model, settings, stderr_logger(), must_load=must_load)
 
     async def run() -> None:
         with trio.open_signal_receiver(signal.SIGTERM) as terminations:

@@ -19,6 +19,7 @@ from rich.text import Text
 from lahar.cli import options
 from lahar.local import start_cluster, worker_configs
 from lahar.models import Model
+from lahar.protocol.client.arrays import weight_bytes
 from lahar.protocol.client.asynchronous import AsyncClient, AsyncProgram, connect_async
 from lahar.protocol.errors import LaharError, sole_error
 from lahar.protocol.graph import Graph
@@ -146,7 +147,7 @@ class Session:
         step_tokens: int | None = None,
     ) -> AsyncIterator[AsyncProgram]:
         if self._local:
-            self._local.library.add(graph, model)
+            self._local.library.weights |= weight_bytes(graph, model.weights if model else {})
             await self._local.wait_for_expected()
         with timings.collecting(graph) if timings else nullcontext():
             with _progress_bar() as on_progress:

@@ -1,6 +1,7 @@
 """`lahar submit`."""
 
 import json
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +22,8 @@ from lahar.protocol.graph.text import printable
 from lahar.protocol.paths import expanded
 from lahar.protocol.values import Array
 from lahar.scheduler.serving.inputs import Interface
+
+_PATH_MARKS = re.compile(r"\.\.(?=[/\\])|^/|(?<=^[A-Za-z]):|[\\\0]")
 
 
 def submit(
@@ -106,9 +109,15 @@ def _read_inputs(pairs: list[str]) -> dict[str, Array]:
 
 def _save(path: Path, outputs: Mapping[str, Array]) -> None:
     """`numpy.savez` takes names as keywords, and so refuses some."""
+    taken = set(outputs)
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in outputs.items():
-            with archive.open(f"{name}.npy", "w") as member:
+            # Unpacking the archive must write nowhere but in the chosen folder.
+            if (plain := _PATH_MARKS.sub("_", name)) != name:
+                while plain in taken:
+                    plain += "_"
+                taken.add(plain)
+            with archive.open(f"{plain}.npy", "w") as member:
                 np.lib.format.write_array(member, array)
 
 

@@ -12,8 +12,9 @@ from lahar.protocol.addresses import DEFAULT_ADDRESS
 from lahar.protocol.errors import LaharError, sole_error
 from lahar.protocol.keys import Key, find_key
 from lahar.protocol.logs import Logger, stderr_logger
+from lahar.protocol.restarts import keep_running
 from lahar.protocol.sockets import require_key
-from lahar.worker.children import Child, Launch, keep_running
+from lahar.worker.children import Child, Launch
 from lahar.worker.config import WorkerConfig
 from lahar.worker.devices import SOFTWARE_ONLY, list_devices
 from lahar.worker.process import run_worker

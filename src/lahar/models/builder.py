@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from pathlib import Path
 
 from lahar.models.checkpoint import Checkpoint, Tensor, Weight
 from lahar.protocol.errors import ModelError
@@ -28,7 +27,6 @@ class Builder:
         self.kv_bits = kv_bits
         """Of each element in a compressed KV cache."""
         self.weights: dict[str, memoryview | Scattered] = {}
-        self.places: dict[str, tuple[Path, int]] = {}
         self._path = checkpoint.path
         self._tensors = checkpoint.tensors
         self._unused = dict(checkpoint.tensors)
@@ -96,6 +94,4 @@ class Builder:
     def _as_stored(self, name: str, tensor: Weight, shape: tuple[int, ...]) -> Buffer:
         digest = self._digest(tensor)
         self.weights[digest] = tensor.data
-        if isinstance(tensor, Tensor):
-            self.places[digest] = tensor.file.path.absolute(), tensor.offset
         return self.graph.stored_weight(name, shape, tensor.type, digest)

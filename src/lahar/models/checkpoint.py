@@ -9,13 +9,15 @@ from typing import TypeAlias
 import numpy as np
 
 from lahar.models.config import Config
-from lahar.models.files import MappedFile
+from lahar.models.files import CheckpointFile
 from lahar.models.tokenizer import Tokenizer
 from lahar.protocol.errors import ModelError
 from lahar.protocol.graph import TensorType
 from lahar.protocol.graph.tensor_types import NUMPY_TYPES
-from lahar.protocol.scattered import Scattered
+from lahar.protocol.scattered import Deferred, Scattered
 from lahar.protocol.values import Array
+
+_COMPARED_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +27,7 @@ class Tensor:
     name: str
     type: TensorType
     shape: tuple[int, ...]
-    file: MappedFile
+    file: CheckpointFile
     offset: int
 
     @property
@@ -34,39 +36,101 @@ class Tensor:
 
     @property
     def data(self) -> memoryview:
-        return self.file.data[self.offset : self.offset + self.nbytes]
+        """To hand on as a weight. To look at the bytes, use `read`."""
+        return self.file.view(self.offset, self.nbytes)
+
+    def read(self) -> bytes:
+        return self.file.read(self.offset, self.nbytes)
+
+    def as_floats(self) -> "Tensor":
+        return self
+
+    def equals(self, other: "Tensor") -> bool:
+        def piece(of: Tensor, start: int) -> bytes:
+            return of.file.read(of.offset + start, min(_COMPARED_AT_ONCE, of.nbytes - start))
+
+        starts = range(0, self.nbytes if self.file.has_tensors else 0, _COMPARED_AT_ONCE)
+        is_alike = (self.type, self.shape) == (other.type, other.shape)
+        return is_alike and all(piece(self, start) == piece(other, start) for start in starts)
 
     def to_f32(self) -> Array:
+        """Ones stand in for the values of a file that has only its header."""
         if self.type.is_quantised:
             raise ModelError(f"{self.file.path}: {self.name} must be a float, not {self.type.name}")
+        if not self.file.has_tensors:
+            return np.ones(math.prod(self.shape), "<f4")
+        data = self.read()
         if self.type is TensorType.BF16:
-            return np.frombuffer(np.frombuffer(self.data, "<u2").astype("<u4") << 16, "<f4")
-        return np.frombuffer(self.data, NUMPY_TYPES[self.type]).astype("<f4")
+            return np.frombuffer(np.frombuffer(data, "<u2").astype("<u4") << 16, "<f4")
+        return np.frombuffer(data, NUMPY_TYPES[self.type]).astype("<f4")
+
+
+@dataclass(frozen=True, eq=False)
+class RawTensor:
+    """A tensor whose `dtype`, such as U8, no op takes. A family may convert or ignore it."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    file: CheckpointFile
+    offset: int
+    nbytes: int
+
+    def read(self) -> bytes:
+        return self.file.read(self.offset, self.nbytes)
+
+    def as_floats(self) -> Tensor:
+        raise ModelError(
+            f"{self.file.path}: tensor {self.name[:80]!r} has the unsupported type "
+            f"{self.dtype[:20]}; Lahar reads F32, F16 and BF16 from safetensors"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Converted:
+    """A matrix that its file lays out otherwise than the graph needs. It is made on each read."""
+
+    type: TensorType
+    nbytes: int
+    sources: tuple[Tensor | RawTensor, ...]
+    make: Callable[[], bytes]
+
+    @property
+    def file(self) -> CheckpointFile:
+        return self.sources[0].file
+
+    @property
+    def data(self) -> Deferred:
+        views = [source.file.view(source.offset, source.nbytes) for source in self.sources]
+        return Deferred(self.nbytes, self.make, views)
 
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    """Tensors of one type and shape, which may lie in several files, as one of a higher rank."""
+    """Parts of one type, which may lie in several files, joined into one tensor."""
 
     name: str
-    parts: tuple[Tensor, ...]
+    parts: tuple[Tensor | Converted, ...]
+    shape: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.shape:
+            first = self.parts[0]
+            assert isinstance(first, Tensor)
+            object.__setattr__(self, "shape", (len(self.parts), *first.shape))
 
     @property
     def type(self) -> TensorType:
         return self.parts[0].type
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self.parts), *self.parts[0].shape)
-
-    @property
-    def file(self) -> MappedFile:
+    def file(self) -> CheckpointFile:
         """Where it begins."""
         return self.parts[0].file
 
     @property
     def nbytes(self) -> int:
-        return len(self.parts) * self.parts[0].nbytes
+        return sum(part.nbytes for part in self.parts)
 
     @property
     def data(self) -> Scattered:
@@ -84,6 +148,8 @@ class Checkpoint:
     """Keyed by GGUF's names, such as "blk.0.attn_q.weight"."""
     tied_output: bool
     load_tokenizer: Callable[[], Tokenizer]
+    assumed_type: TensorType | None = None
+    """Of every matrix, if only the settings are known."""
 
     def check_gains(self) -> None:
         """An unfinished download can have its full size, with zeros. Gains lie all over a file."""

@@ -5,12 +5,12 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from lahar.models.checkpoint import Stack, Tensor, Weight
+from lahar.models.checkpoint import Converted, RawTensor, Stack, Tensor, Weight
 from lahar.models.files import LocalFile
 from lahar.protocol.paths import read_cached, write_cached
 
@@ -26,11 +26,11 @@ def recall(tensors: Collection[Weight]) -> dict[Weight, str]:
 
 
 def remember(digests: Mapping[Weight, str]) -> None:
-    if any(file.opened.has_changed for file in _files_of(digests)):
+    if any(_file_of(s).opened.has_changed for tensor in digests for s in _sources(tensor)):
         return
     for file in set(map(_file_of, digests)):
         body = json.dumps({_key(t): digest for t, digest in digests.items() if t.file is file})
-        write_cached(_entry_name(file), _seal(file, body.encode()) + body.encode())
+        write_cached(_entry_name(file), _seal(body.encode()) + body.encode())
 
 
 def compute(tensors: Collection[Weight]) -> dict[Weight, str]:
@@ -45,29 +45,33 @@ def compute(tensors: Collection[Weight]) -> dict[Weight, str]:
         return dict(zip(ordered, digests, strict=True))
 
 
-def _parts(tensor: Weight) -> Sequence[Tensor]:
+def _parts(tensor: Weight) -> Sequence[Tensor | Converted]:
     return tensor.parts if isinstance(tensor, Stack) else [tensor]
 
 
-def _file_of(tensor: Weight) -> LocalFile:
+def _file_of(tensor: Weight | RawTensor) -> LocalFile:
     assert isinstance(tensor.file, LocalFile)
     return tensor.file
 
 
-def _files_of(tensors: Iterable[Weight]) -> Collection[LocalFile]:
-    return dict.fromkeys(_file_of(part) for tensor in tensors for part in _parts(tensor))
+def _sources(tensor: Weight) -> Iterator[Tensor | RawTensor]:
+    for part in _parts(tensor):
+        yield from part.sources if isinstance(part, Converted) else [part]
 
 
 def _key(tensor: Weight) -> str:
-    """A stack is remembered with its first file, so its key changes when another does."""
-    if not isinstance(tensor, Stack):
-        return tensor.name
-    return f"{tensor.name} {[list(file.opened.stamp) for file in _files_of([tensor])]}"
+    """Where its bytes come from. A stack's may be in other files, and depend on the settings."""
+    places = [(_file_of(each).opened.stamp, each.offset, each.nbytes) for each in _sources(tensor)]
+    return hashlib.sha256(json.dumps([tensor.shape, places]).encode()).hexdigest()
 
 
 def _sha256(tensor: Weight, advance: Callable[[int], None]) -> str:
     hasher, buffer = hashlib.sha256(), np.empty(_CHUNK_BYTES, np.uint8)
     for part in _parts(tensor):
+        if isinstance(part, Converted):
+            hasher.update(part.make())
+            advance(part.nbytes)
+            continue
         file = _file_of(part)
         for start in range(0, part.nbytes, _CHUNK_BYTES):
             file.opened.read_into(chunk := buffer[: part.nbytes - start], part.offset + start)
@@ -95,13 +99,13 @@ def _progress(total_bytes: int) -> Iterator[Callable[[int], None]]:
 def _read(file: LocalFile) -> dict[str, str]:
     entry = read_cached(_entry_name(file))
     seal, body = entry[:_SEAL_BYTES], entry[_SEAL_BYTES:]
-    return json.loads(body) if seal == _seal(file, body) else {}
+    return json.loads(body) if seal == _seal(body) else {}
 
 
 def _entry_name(file: LocalFile) -> str:
     return f"digests/{hashlib.sha256(os.fsencode(file.path.resolve())).hexdigest()}"
 
 
-def _seal(file: LocalFile, body: bytes) -> bytes:
-    """Stops matching when the file changes, and when the cache entry is damaged."""
-    return hashlib.sha256(b"%d %d %d %d %b" % (*file.opened.stamp, body)).hexdigest().encode()
+def _seal(body: bytes) -> bytes:
+    """Stops matching when the cache entry is damaged."""
+    return hashlib.sha256(body).hexdigest().encode()

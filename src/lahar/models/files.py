@@ -69,17 +69,10 @@ class LocalFile(CheckpointFile):
     def view(self, offset: int, size: int) -> memoryview:
         return self._view[offset : offset + size] if self.has_tensors else memoryview(b"")
 
-    @property
-    def data(self) -> memoryview:
-        return self._view
-
     def check(self) -> None:
         """Raises `ModelError` if it may have been written to since it was opened."""
         if self.opened.has_changed and not self.opened.is_only_unlinked:
             raise changed(self.path)
-
-
-MappedFile = map_file = LocalFile
 
 
 def read_bytes(path: Path, limit: int) -> bytes:

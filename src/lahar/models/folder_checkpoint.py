@@ -5,20 +5,16 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from lahar.models.checkpoint import Checkpoint, Tensor
 from lahar.models.families import FAMILIES
 from lahar.models.folder_config import read_config, text_settings
 from lahar.models.folder_tokenizer import folder_tokenizer
-from lahar.models.safetensors_file import read_safetensors
+from lahar.models.safetensors_file import read_folder
 from lahar.models.settings import Settings
 from lahar.models.stacks import stack_experts
 from lahar.protocol.errors import ModelError
 
 CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-SHARD_INDEX = "model.safetensors.index.json"
 
 # RoPE's frequencies follow from the config, and Lahar takes no images.
 _IGNORED = re.compile(r"rotary_emb\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.")
@@ -60,9 +56,8 @@ def open_folder(folder: Path) -> Checkpoint:
     config = read_config(settings)
     names = {**_GGUF_NAMES, **FAMILIES[config.family].tensor_names}
     tensors = {
-        _gguf_name(name, names): tensor
-        for path in _weight_files(folder)
-        for name, tensor in read_safetensors(path).items()
+        _gguf_name(name, names): tensor.as_floats()
+        for name, tensor in read_folder(folder).items()
         if not _IGNORED.search(name)
     }
     tied = settings.get("tie_word_embeddings", bool, False) and not _has_own_head(tensors)
@@ -71,25 +66,6 @@ def open_folder(folder: Path) -> Checkpoint:
     return Checkpoint(
         folder, config, stack_experts(tensors), tied, partial(folder_tokenizer, folder)
     )
-
-
-def shard_names(index_path: Path) -> list[str]:
-    index = Settings.from_json(index_path)
-    names = index.get("weight_map", dict).values()
-    if not all(isinstance(name, str) and re.fullmatch(r"[^/\\\0]+", name) for name in names):
-        raise index.invalid("weight_map", "a map from tensors to files in the same folder")
-    return sorted(set(names))
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
-    if not (folder / SHARD_INDEX).exists():
-        raise ModelError(f"{folder} has no {WEIGHTS} or {SHARD_INDEX}; Lahar needs safetensors")
-    shards = [folder / name for name in shard_names(folder / SHARD_INDEX)]
-    if missing := [shard.name for shard in shards if not shard.exists()]:
-        raise ModelError(f"{folder} lacks the shard {missing[0]}; download it again")
-    return shards
 
 
 def _gguf_name(name: str, names: Mapping[str, str]) -> str:
@@ -105,4 +81,4 @@ def _gguf_name(name: str, names: Mapping[str, str]) -> str:
 def _has_own_head(tensors: dict[str, Tensor]) -> bool:
     """A stored head that differs from the embedding overrides tie_word_embeddings."""
     head, table = tensors.get("output.weight"), tensors.get("token_embd.weight")
-    return head is not None and (table is None or not np.array_equal(head.data, table.data))
+    return head is not None and (table is None or not head.equals(table))

@@ -3,11 +3,11 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import CachedRepoInfo, CachedRevisionInfo, errors
 
 from lahar.models.folder_checkpoint import CONFIG
 from lahar.models.folder_config import read_config, text_settings
@@ -55,11 +55,26 @@ def fetch_gguf(repo: str, quant: str, *, with_weights: bool) -> Path:
 
 def _cached_gguf(repo: str, quant: str) -> tuple[str, str] | None:
     """A name in the repository, and the commit that it is cached for."""
-    snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
-    held = (path.relative_to(snapshots) for path in snapshots.rglob("*.gguf") if path.exists())
-    for found in _matching((path.as_posix() for path in held), quant):
-        commit, _, name = found.partition("/")
-        return name, commit
+    if not (main := _main_revision(lambda cached: cached.repo_id == repo)):
+        return None
+    held = (file.file_path.relative_to(main.snapshot_path).as_posix() for file in main.files)
+    return next(((name, main.commit_hash) for name in _matching(held, quant)), None)
+
+
+def main_snapshot(folder: Path) -> Path:
+    """A repository's folder in a hub cache stands for the snapshot of its main branch."""
+    folder = folder.resolve()
+    main = _main_revision(lambda cached: cached.repo_path == folder, folder.parent)
+    return main.snapshot_path if main else folder
+
+
+def _main_revision(
+    is_wanted: Callable[[CachedRepoInfo], bool], cache: Path | None = None
+) -> CachedRevisionInfo | None:
+    with contextlib.suppress(errors.CacheNotFound):
+        for cached in huggingface_hub.scan_cache_dir(cache).repos:
+            if cached.repo_type == "model" and is_wanted(cached):
+                return cached.refs.get("main")
     return None
 
 

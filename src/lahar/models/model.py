@@ -62,18 +62,13 @@ class Model:
     def tokenizer(self) -> Tokenizer:
         return self._checkpoint.load_tokenizer()
 
-    @property
-    def _outline(self) -> Graph:
-        """The graph with placeholder digests, for which no matrix is read."""
-        return self._build(lambda _: "0" * 64).graph
-
     @cached_property
     def _built(self) -> Builder:
         tensors = self._checkpoint.tensors.values()
         known = digests.recall(tensors)
         if missing := [tensor for tensor in tensors if tensor not in known]:
             # A dry run refuses an unsupported checkpoint before gigabytes of it are read.
-            _ = self._outline
+            outline_of(self)
             self._checkpoint.check_gains()
             known |= digests.compute(missing)
             digests.remember(known)
@@ -86,6 +81,11 @@ class Model:
         except GraphError as error:
             raise ModelError(f"{self._checkpoint.path} cannot be run: {error}") from None
         return builder
+
+
+def outline_of(model: Model) -> Graph:
+    """The graph with placeholder digests, for which no matrix is read."""
+    return model._build(lambda _: "0" * 64).graph
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:

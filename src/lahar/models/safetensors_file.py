@@ -1,10 +1,11 @@
 """The safetensors container: a length, a JSON header of that length, then the tensors' bytes."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
 
-from lahar.models.checkpoint import Tensor
+from lahar.models.checkpoint import RawTensor, Tensor
 from lahar.models.files import CheckpointFile, LocalFile, parse_object
 from lahar.models.settings import Settings
 from lahar.protocol.errors import ModelError
@@ -18,12 +19,12 @@ _MAX_HEADER_BYTES = 100_000_000
 _TENSOR_TYPES = {"F32": TensorType.F32, "F16": TensorType.F16, "BF16": TensorType.BF16}
 
 
-def read_folder(folder: Path) -> dict[str, Tensor]:
+def read_folder(folder: Path) -> dict[str, Tensor | RawTensor]:
     """The tensors in a checkpoint's one file, or in its shards."""
     return {
         name: tensor
         for path in _weight_files(folder)
-        for name, tensor in read_safetensors(LocalFile(path)).items()
+        for name, tensor in read_tensors(LocalFile(path)).items()
     }
 
 
@@ -46,8 +47,7 @@ def _weight_files(folder: Path) -> list[Path]:
     return shards
 
 
-def read_safetensors(source: CheckpointFile | Path) -> dict[str, Tensor]:
-    file = LocalFile(source) if isinstance(source, Path) else source
+def read_tensors(file: CheckpointFile) -> dict[str, Tensor | RawTensor]:
     path = file.path
     header_bytes = int.from_bytes(file.read(0, 8), "little")
     if header_bytes > _MAX_HEADER_BYTES:
@@ -60,20 +60,19 @@ def read_safetensors(source: CheckpointFile | Path) -> dict[str, Tensor]:
     return {name: _tensor(file, start, name, entry) for name, entry in header.items()}
 
 
-def _tensor(file: CheckpointFile, start: int, name: str, entry: Any) -> Tensor:
+def _tensor(file: CheckpointFile, start: int, name: str, entry: Any) -> Tensor | RawTensor:
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if len(
             shape
         ) <= MAX_RANK and all(map(_is_size, [*shape, begin, end])):
-            if dtype not in _TENSOR_TYPES:
-                raise ModelError(
-                    f"{file.path}: tensor {name[:80]!r} has the unsupported type {dtype[:20]}; "
-                    f"Lahar reads {', '.join(_TENSOR_TYPES)} from safetensors"
-                )
-            tensor = Tensor(name, _TENSOR_TYPES[dtype], tuple(shape), file, start + begin)
+            tensor = (
+                Tensor(name, _TENSOR_TYPES[dtype], tuple(shape), file, start + begin)
+                if dtype in _TENSOR_TYPES
+                else RawTensor(name, dtype, tuple(shape), file, start + begin, end - begin)
+            )
         case _:
             raise file.damaged(f"the entry for {name[:80]!r} is malformed")
-    if end - begin != tensor.nbytes:
+    if not 0 <= end - begin == (math.prod(shape) if dtype == "U8" else tensor.nbytes):
         raise file.damaged(f"the offsets of {name[:80]!r} do not fit its shape")
     if file.has_tensors and start + end > file.size:
         raise file.cut_short("tensor data")

@@ -4,7 +4,6 @@ import os
 import re
 from pathlib import Path
 
-from lahar.models.files import read_text
 from lahar.models.gguf_splits import SPLIT_SUFFIX
 from lahar.protocol.errors import ModelError
 
@@ -33,11 +32,11 @@ def locate(source: str | os.PathLike[str], *, with_weights: bool = True) -> tupl
 
 
 def _current_snapshot(path: Path) -> Path:
-    """A repository's folder in a hub cache stands for the snapshot of its main branch."""
     if not (path / "refs" / "main").is_file():
         return path
-    commit = read_text(path / "refs" / "main").strip()
-    return path / "snapshots" / commit if commit.isalnum() else path
+    from lahar.models import hub
+
+    return hub.main_snapshot(path)
 
 
 def _name_of(path: Path) -> str:

@@ -24,6 +24,7 @@ END_TOKENS = {
     "<|eot_id|>",
     "<|im_end|>",
 }
+_COUNTED_AT_ONCE, _MOST_ADDED_BY_A_CUT = 2**18, 64
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -83,14 +84,29 @@ class Tokenizer:
         batch = [_SURROGATE.sub("\ufffd", text)]
         return list(self._backend.encode_batch_fast(batch, add_special_tokens=add_special)[0].ids)
 
+    def is_far_over(self, text: str, tokens: int) -> bool:
+        """Whether the text surely has more tokens than that. It reads only as far as it must.
+
+        Encoding a text whole takes over 100 bytes of memory for each character.
+        """
+        for start in range(0, len(text) if len(text) > _COUNTED_AT_ONCE else 0, _COUNTED_AT_ONCE):
+            piece = self.encode(text[start : start + _COUNTED_AT_ONCE], add_special=False)
+            if (tokens := tokens - len(piece) + _MOST_ADDED_BY_A_CUT) < 0:
+                return True
+        return False
+
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """The prompt for the assistant's next turn, given messages with `role` and `content`."""
+        # The template writes its own BOS.
+        return self.encode(self.render_chat(messages), add_special=False)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        """The text of that prompt."""
         if self.template is None:
             raise ModelError(
                 "this model has no chat template; use --raw (in Python, encode) to continue a text"
             )
-        # The template writes its own BOS.
-        return self.encode(self.template.render(messages), add_special=False)
+        return self.template.render(messages)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens."""

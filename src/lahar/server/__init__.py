@@ -1,1 +1,1 @@
-"""The OpenAI API, as a client of the scheduler in whose loop it runs."""
+"""The HTTP front end: a process of its own, and a client of the scheduler like any other."""

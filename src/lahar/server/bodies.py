@@ -53,7 +53,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-def read_request(kind: type[_Request], body: bytes) -> _Request:
+def read_request(kind: type[_Request], body: bytes | bytearray) -> _Request:
     try:
         fields = read_json(body)
     except ValueError as error:
@@ -70,7 +70,7 @@ def read_request(kind: type[_Request], body: bytes) -> _Request:
         raise ApiError(explain(error), param=str(place[0]) if place else None) from None
 
 
-def read_json(text: str | bytes) -> Any:
+def read_json(text: str | bytes | bytearray) -> Any:
     too_deep = ApiError(f"the JSON is nested deeper than the limit of {MAX_DEPTH} levels")
     try:
         document = json.loads(text, parse_constant=_refuse_constant)

@@ -6,16 +6,22 @@ from typing import NamedTuple, TypeAlias
 
 import trio
 
+from lahar.models import Tokenizer
 from lahar.protocol.client.asynchronous import AsyncProgram
 from lahar.protocol.messages import Logprobs
 from lahar.server.call_parser import CallPiece
-from lahar.server.jobs import Job, Task
+from lahar.server.prepared import Prepared
+from lahar.server.preparing import Preparer
+from lahar.server.reasoning import ReasoningParser
+from lahar.server.sandboxes import Sandbox
 from lahar.server.stops import StopFilter
 
 _MAX_DELTAS_AT_ONCE = 64
-# A write costs several times what the rest of a token does, in the loop that feeds the GPU.
+# A write costs several times what the rest of a token does.
 _MIN_WRITE_GAP_S = 0.02
 _PAUSE_CHECK_S = 0.25
+# Far apart, so that neighbouring seeds share no choices.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 Emit: TypeAlias = Callable[["Choice", list["Delta"]], Awaitable[None]]
 """It must take its place in the output before it first waits."""
@@ -39,41 +45,52 @@ class Delta(NamedTuple):
 
 
 class Choice:
-    def __init__(self, index: int, job: Job, task: Task) -> None:
+    def __init__(
+        self, index: int, request: Prepared, tokenizer: Tokenizer, sandbox: Sandbox
+    ) -> None:
         self.index = index
-        self.prompt_tokens = len(task.prompt)
+        self._prompt = prompt = request.prompts[index // request.n]
+        self.prompt_tokens = len(prompt.tokens)
         self.cached_tokens = 0
         self.tokens = 0
         self.first_token_s = self.last_token_s = 0.0
-        self._job = job
-        self._task = task
-        self._stops = StopFilter(job.request.stop)
+        self._request = request
+        self._sandbox = sandbox
+        self._decoder = tokenizer.stream(showing=request.shown)
+        if prompt.lead is not None:
+            self._decoder.push(prompt.lead)
+            self._decoder.flush()
+        self._reasoning = request.reasoning and ReasoningParser(request.reasoning)
+        self._parser = request.new_parser() if request.new_parser else None
+        self._stops = StopFilter(request.stop)
         self._offset = 0
         self._held: list[Delta] = []
         self._begun, self._ended = trio.Event(), trio.Event()
 
-    async def run(self, program: AsyncProgram, emit: Emit) -> None:
+    async def run(
+        self, program: AsyncProgram, emit: Emit, task_status: trio.TaskStatus[None]
+    ) -> None:
         """Tokens that come in quick succession, or have already come, are emitted together."""
-        job, task, grammar = self._job, self._task, self._task.grammar
-        wanted = job.request.max_completion_tokens or job.request.max_tokens or program.context
-        due_s = 0.0
+        request, mask, due_s = self._request, self._request.mask, 0.0
+        seed = (request.sampling.seed + self.index % request.n * _SEED_STRIDE) % 2**64
         with program.generate(
-            task.prompt,
-            max_tokens=min(wanted, program.context),
-            sampling=task.sampling,
-            stop_tokens=job.stop_tokens,
-            logprobs=job.logprobs,
-            mask=grammar.allowed if grammar else None,
+            self._prompt.tokens,
+            max_tokens=min(request.max_tokens or program.context, program.context),
+            sampling=request.sampling.model_copy(update={"seed": seed}),
+            stop_tokens=request.stop_tokens,
+            logprobs=request.logprobs,
+            mask=mask.allowed if mask else None,
         ) as generation:
+            task_status.started()
             async for token in generation:
                 self._count(generation.cached_tokens)
                 finish_reason = generation.finish_reason
-                if grammar and finish_reason != "stop":
-                    await trio.to_thread.run_sync(grammar.advance, token)
-                    if grammar.is_complete:
+                if mask and finish_reason != "stop":
+                    mask = await self._sandbox.call(Preparer.advance, self.index, token)
+                    if mask.is_complete:
                         finish_reason = "stop"
                     elif not finish_reason:
-                        generation.allow(grammar.allowed)
+                        generation.allow(mask.allowed)
                 deltas = self._held
                 deltas.append(self._read(token, generation.logprobs, finish_reason))
                 if deltas[-1].finish_reason:
@@ -107,15 +124,15 @@ class Choice:
         self.tokens += 1
 
     def _read(self, token: int, logprobs: Logprobs | None, finish_reason: str | None) -> Delta:
-        decoder, parser, stops = self._task.decoder, self._task.parser, self._stops
-        is_stop_token = token in self._job.stop_tokens
+        decoder, parser, stops = self._decoder, self._parser, self._stops
+        is_stop_token = token in self._request.stop_tokens
         scores = [Score(token, logprobs, self._offset)] if logprobs and not is_stop_token else ()
         text = "" if is_stop_token else decoder.push(token)
         if finish_reason:
             text += decoder.flush()
         self._offset += len(text)
         reasoning = ""
-        if splitter := self._task.reasoning:
+        if splitter := self._reasoning:
             reasoning, text = splitter.push(text, is_last=finish_reason is not None)
         text = stops.push(text)
         if stops.has_stopped:
@@ -129,19 +146,5 @@ class Choice:
             if parser.is_done or (parser.calls and finish_reason == "stop"):
                 finish_reason = "tool_calls"
         if self.tokens == 1:
-            text = self._task.echo + text
+            text = self._prompt.echo + text
         return Delta(text, calls, scores, finish_reason, reasoning)
-
-
-def total(deltas: Sequence[Delta]) -> Delta:
-    pieces = [piece for delta in deltas for piece in delta.calls]
-    arguments: dict[int, list[str]] = {}
-    for piece in pieces:
-        arguments.setdefault(piece.number, []).append(piece.arguments)
-    return Delta(
-        "".join(delta.text for delta in deltas),
-        [CallPiece(p.number, p.name, "".join(arguments[p.number])) for p in pieces if p.name],
-        [score for delta in deltas for score in delta.scores],
-        deltas[-1].finish_reason,
-        "".join(delta.reasoning for delta in deltas),
-    )

@@ -1,85 +1,69 @@
-"""Keeps a model loaded, and bounds the work that waits for it."""
+"""The served model as the front end sees it, and the bounds on the work that waits for it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import trio
 
-from lahar.models import Model
-from lahar.protocol.client.asynchronous import AsyncProgram
-from lahar.protocol.errors import LaharError, ModelError
-from lahar.protocol.logs import Logger
+from lahar.protocol.client.asynchronous import AsyncClient, AsyncProgram
+from lahar.protocol.errors import LaharError
 from lahar.scheduler.config import SchedulerConfig
-from lahar.scheduler.service import Scheduler
-from lahar.scheduler.serving.served import open_served
 from lahar.server.errors import ApiError, unavailable
+from lahar.server.launch import ModelCard
 
-_POLL_S = 0.1
-_RETRY_S = 1
+MAX_QUEUED_TOKENS = 2**24
+"""Of all prompts together. The scheduler keeps four bytes for each."""
 
 
 class Engine:
-    def __init__(self, model: Model, config: SchedulerConfig) -> None:
+    def __init__(self, model: ModelCard, config: SchedulerConfig, client: AsyncClient) -> None:
         self.model = model
-        self._config = config
+        self.client = client
+        self._max_queue = config.max_queue
         self._program: AsyncProgram | None = None
-        self._trouble = "it is loading"
-        self._admitted = 0
+        self._attaching = trio.Lock()
+        self._sequences = self._tokens = 0
 
-    @property
-    def is_ready(self) -> bool:
-        return bool(self._program and not (self._program.lost or self._program.interrupted))
-
-    def check_health(self) -> None:
-        """Requests wait out an interruption, but a balancer should send them elsewhere."""
-        if reason := self.program().interrupted:
-            raise unavailable(f"the model is moving to other workers: {reason}")
-
-    def program(self) -> AsyncProgram:
-        if self._program and not self._program.lost:
+    async def program(self) -> AsyncProgram:
+        """It may be moving between workers. Requests wait that out."""
+        async with self._attaching:
+            if not self._program or self._program.lost:
+                try:
+                    self._program = await self.client.attach()
+                except LaharError as error:
+                    raise unavailable(f"the model is not ready: {error}") from None
             return self._program
-        reason = self._program.lost if self._program else self._trouble
-        raise unavailable(f"the model is not ready: {reason}")
+
+    async def running_program(self) -> AsyncProgram | None:
+        try:
+            program = await self.program()
+        except ApiError:
+            return None
+        return None if program.interrupted else program
 
     @contextmanager
-    def admitted(self, sequences: int) -> Iterator[None]:
-        limit = self._config.max_queue
-        if sequences > limit:
-            raise ApiError(f"n is over the queue's limit of {limit:,} (max_queue)", param="n")
-        if self._admitted + sequences > limit:
+    def admitted(self, sequences: int, tokens: int = 0) -> Iterator[None]:
+        if sequences > self._max_queue:
             raise ApiError(
-                f"the queue is at its limit of {limit:,} sequences (max_queue); try again later",
-                status=503,
-                code="queue_full",
+                f"n is over the queue's limit of {self._max_queue:,} (max_queue)", param="n"
             )
-        self._admitted += sequences
+        if tokens > MAX_QUEUED_TOKENS:
+            raise ApiError(
+                f"n times the prompt is over the limit of {MAX_QUEUED_TOKENS:,} tokens", param="n"
+            )
+        if self._sequences + sequences > self._max_queue:
+            raise _full(f"{self._max_queue:,} sequences (max_queue)")
+        if self._tokens + tokens > MAX_QUEUED_TOKENS:
+            raise _full(f"{MAX_QUEUED_TOKENS:,} prompt tokens")
+        self._sequences += sequences
+        self._tokens += tokens
         try:
             yield
         finally:
-            self._admitted -= sequences
+            self._sequences -= sequences
+            self._tokens -= tokens
 
-    async def keep_loaded(self, scheduler: Scheduler, log: Logger, *, must_load: bool) -> None:
-        """Loads the model again whenever it is lost. With `must_load`, the first try must work."""
-        config = self._config
-        while True:
-            try:
-                async with open_served(
-                    scheduler,
-                    self.model,
-                    context=config.context,
-                    sequences=config.sequences,
-                    kv_tokens=config.kv_tokens,
-                ) as served:
-                    self._program, must_load = served.program, False
-                    log.info("serving", model=self.model.name, context=served.program.context)
-                    while not served.program.lost:  # noqa: ASYNC110 (a program has no such event)
-                        await trio.sleep(_POLL_S)
-                    trouble = served.program.lost
-            except LaharError as error:
-                if must_load or isinstance(error, ModelError):
-                    raise
-                trouble = str(error)
-            if self._program or trouble != self._trouble:
-                log.warning("the model is not loaded; trying again", reason=trouble)
-            self._program, self._trouble = None, trouble
-            await trio.sleep(_RETRY_S)
+
+def _full(limit: str) -> ApiError:
+    message = f"the queue is at its limit of {limit}; try again later"
+    return ApiError(message, status=503, code="queue_full")

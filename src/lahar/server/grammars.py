@@ -21,12 +21,14 @@ from lahar.server.xml_parameters import Parameter, Signature, check_enforceable
 # Given free whitespace, a model can write it until the tokens run out.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MARKER = re.compile(f"({'|'.join(map(re.escape, (*MARKERS, *TAGS)))})")
+# An object with n optional properties takes about 4n.
+_MAX_ITEMS_IN_ROW = 20_000
 _ANY = "(?s:.*)"
 _ANY_XML_KEY, _XML_VALUE_END = r'"<parameter=" /[^<>\n]+/ ">\n"', r'"\n</parameter>\n"'
 
 
 class Grammar:
-    """One answer's place in a grammar. Its methods can be slow, and release the GIL."""
+    """One answer's place in a grammar."""
 
     def __init__(self, matcher: LLMatcher, param: str) -> None:
         self._matcher = matcher
@@ -155,7 +157,7 @@ class Grammars:
         if self._index is None:
             raise ApiError(f"{param} needs a model that has an end token", param=param)
         rules = [*self._start(reasoning), *answer]
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(verbose_errors=False, max_items_in_row=_MAX_ITEMS_IN_ROW)
         return Grammar(LLMatcher(self._index, "\n".join(rules), log_level=0, limits=limits), param)
 
     def _encode(self, text: str) -> list[int]:

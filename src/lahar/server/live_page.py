@@ -4,9 +4,9 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
-from lahar.protocol.client.asynchronous import AsyncClient
+from lahar.protocol.graph import Graph
+from lahar.protocol.timing import Placed
 from lahar.scheduler.reports.live import Live
-from lahar.scheduler.reports.outlet import TimingOutlet
 from lahar.scheduler.reports.pages import page
 from lahar.server.access import has_key
 from lahar.server.engine import Engine
@@ -15,16 +15,20 @@ _PRIVATE = {"cache-control": "no-store", "x-frame-options": "DENY"}
 
 
 class LivePage:
-    """Make it before the model loads, so that it sees the placement."""
-
-    def __init__(self, engine: Engine, timings: TimingOutlet, api_key: str | None) -> None:
-        self.timings = timings
+    def __init__(self, engine: Engine, api_key: str | None) -> None:
         self._engine = engine
         self._api_key = api_key
-        self._live = Live(lambda: engine.program()._id if engine.is_ready else None)
-        timings.listeners.append(self._live.add)
+        self._graph = Graph.from_document(engine.model.outline)
+        self._shown: int | None = None
+        self._live = Live(lambda: self._shown)
 
-    def routes(self, client: AsyncClient) -> list[Route]:
+    async def follow(self) -> None:
+        async for event in self._engine.client.follow():
+            if isinstance(event, Placed) and (program := await self._engine.running_program()):
+                self._shown = program.id
+            self._live.add(event)
+
+    def routes(self) -> list[Route]:
         engine = self._engine
 
         async def shell(request: Request) -> Response:
@@ -34,12 +38,14 @@ class LivePage:
             return HTMLResponse(page("live", None), headers=_PRIVATE)
 
         async def data(_: Request) -> Response:
+            program, cluster = await engine.running_program(), await engine.client.status()
+            self._shown = program.id if program else self._shown
             content = {
                 "model": engine.model.name,
-                "ready": engine.is_ready,
-                "cluster": (await client.status()).model_dump(mode="json"),
-                "dropped_events": self.timings.dropped,
-                "timing": await self._live.snapshot(lambda: engine.model.graph),
+                "ready": program is not None,
+                "cluster": cluster.model_dump(mode="json"),
+                "dropped_events": cluster.dropped_events,
+                "timing": await self._live.snapshot(lambda: self._graph) if program else None,
             }
             return JSONResponse(content, headers=_PRIVATE)
 

@@ -46,15 +46,12 @@ class Metrics:
                 decoding_s = choice.last_token_s - choice.first_token_s
                 self._pace.observe(decoding_s / (choice.tokens - 1))
 
-    def render(self, cluster: ClusterStatus, dropped_events: int, *, is_ready: bool) -> bytes:
-        return generate_latest(_Snapshot(self._registry, cluster, dropped_events, is_ready))
+    def render(self, cluster: ClusterStatus, *, is_ready: bool) -> bytes:
+        return generate_latest(_Snapshot(self._registry, cluster, is_ready))
 
 
 class _Snapshot(Collector):
-    def __init__(
-        self, totals: Collector, cluster: ClusterStatus, dropped_events: int, is_ready: bool
-    ) -> None:
-        self._dropped_events = dropped_events
+    def __init__(self, totals: Collector, cluster: ClusterStatus, is_ready: bool) -> None:
         self._totals = totals
         self._cluster = cluster
         self._is_ready = is_ready
@@ -66,7 +63,7 @@ class _Snapshot(Collector):
         yield GaugeMetricFamily("lahar_ready", "1 while the model is loaded.", self._is_ready)
         yield GaugeMetricFamily("lahar_workers", "Workers joined.", len(self._cluster.workers))
         meaning = "Timing events that the disk refused or fell behind on."
-        yield CounterMetricFamily("lahar_timing_log_dropped", meaning, self._dropped_events)
+        yield CounterMetricFamily("lahar_timing_log_dropped", meaning, self._cluster.dropped_events)
         if serving := self._cluster.serving:
             for name, meaning, value in (
                 ("sequences_running", "Sequences that hold KV pages.", serving.running),

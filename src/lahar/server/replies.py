@@ -1,20 +1,46 @@
 """The JSON of an answer, whole or as server-sent events."""
 
+import io
 import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, TypeAlias
 
-from lahar.models import Model
 from lahar.server.call_parser import CallPiece
-from lahar.server.choices import Choice, Delta, Score, total
-from lahar.server.jobs import Job
+from lahar.server.choices import Choice, Delta, Score
+from lahar.server.launch import ModelCard
+from lahar.server.prepared import Prepared
 
 Json: TypeAlias = dict[str, Any]
 
 _dump = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Answer:
+    """What a choice has come to."""
+
+    def __init__(self) -> None:
+        self.logprobs: dict[str, list[str]] = defaultdict(list)
+        """Each of their lists as pieces of JSON. Encoding them all at once would stall streams."""
+        self._text, self._reasoning = io.StringIO(), io.StringIO()
+        self._calls: dict[int, tuple[str | None, io.StringIO]] = {}
+        self._finish_reason: str | None = None
+
+    def add(self, delta: Delta) -> None:
+        self._text.write(delta.text)
+        self._reasoning.write(delta.reasoning)
+        self._finish_reason = delta.finish_reason
+        for piece in delta.calls:
+            _, arguments = self._calls.setdefault(piece.number, (piece.name, io.StringIO()))
+            arguments.write(piece.arguments)
+
+    def total(self) -> Delta:
+        calls = [CallPiece(n, name, text.getvalue()) for n, (name, text) in self._calls.items()]
+        text, reasoning = self._text.getvalue(), self._reasoning.getvalue()
+        return Delta(text, calls, (), self._finish_reason, reasoning)
 
 
 class Reply(ABC):
@@ -24,26 +50,46 @@ class Reply(ABC):
     text_choice: ClassVar[str]
     """A streamed choice that holds only its index and text, as nearly all do."""
 
-    def __init__(self, model: Model, job: Job) -> None:
+    def __init__(self, model: ModelCard, request: Prepared) -> None:
         self._spell = model.tokenizer.spell
-        self._job = job
+        self._request = request
+        self._answers = [Answer() for _ in range(request.choices)]
         self._begun: set[int] = set()
         id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._head = {"id": id, "created": int(time.time()), "model": model.name}
         self._chunk_head = {**self._head, "object": self.chunk_object}
-        if job.request.stream_options.include_usage:
+        if request.include_usage:
             self._chunk_head["usage"] = None
         self._event_start = f'data: {_dump(self._chunk_head)[:-1]},"choices":['
 
-    def whole(self, choices: Sequence[Choice], deltas: Sequence[Sequence[Delta]]) -> str:
-        answers = [
-            self._choice(index, answer, self._whole(answer))
-            for index, answer in enumerate(map(total, deltas))
-        ]
-        usage = self._usage(choices)
-        return _dump(
-            {**self._head, "object": self.whole_object, "choices": answers, "usage": usage}
-        )
+    def gather(self, index: int, deltas: Sequence[Delta]) -> None:
+        """Keeps them for `whole`."""
+        answer = self._answers[index]
+        for delta in deltas:
+            answer.add(delta)
+        if scores := [score for delta in deltas for score in delta.scores]:
+            for key, items in self._logprobs(scores).items():
+                if items:
+                    comma = "," if answer.logprobs[key] else ""
+                    answer.logprobs[key].append(comma + _dump(items)[1:-1])
+
+    def whole(self, choices: Sequence[Choice]) -> Iterator[str]:
+        """The body, in pieces."""
+        head = {**self._head, "object": self.whole_object, "usage": self._usage(choices)}
+        yield f'{_dump(head)[:-1]},"choices":['
+        for index, answer in enumerate(self._answers):
+            total = answer.total()
+            choice = {"index": index, **self._whole(total), "finish_reason": total.finish_reason}
+            yield f'{"," if index else ""}{_dump(choice)[:-1]},"logprobs":'
+            yield from ["null"] if self._request.logprobs is None else self._whole_logprobs(answer)
+            yield "}"
+        yield "]}"
+
+    def _whole_logprobs(self, answer: Answer) -> Iterator[str]:
+        for number, (key, empty) in enumerate(self._logprobs(()).items()):
+            yield f'{"," if number else "{"}"{key}":'
+            yield from ["null"] if empty is None else ["[", *answer.logprobs[key], "]"]
+        yield "}"
 
     def events(self, index: int, deltas: Sequence[Delta]) -> str:
         """One for each token that adds anything. The first always has one, to mark its time."""
@@ -61,14 +107,14 @@ class Reply(ABC):
 
     def last_events(self, choices: Sequence[Choice]) -> str:
         done = "data: [DONE]\n\n"
-        if not self._job.request.stream_options.include_usage:
+        if not self._request.include_usage:
             return done
         chunk = {**self._chunk_head, "choices": [], "usage": self._usage(choices)}
         return f"data: {_dump(chunk)}\n\n{done}"
 
     def _usage(self, choices: Sequence[Choice]) -> Json:
         """A prompt counts once, however many choices it has."""
-        firsts = choices[:: self._job.request.n]
+        firsts = choices[:: self._request.n]
         prompt, completion = sum(c.prompt_tokens for c in firsts), sum(c.tokens for c in choices)
         return {
             "prompt_tokens": prompt,
@@ -78,10 +124,7 @@ class Reply(ABC):
         }
 
     def _choice(self, index: int, delta: Delta, content: Json) -> Json:
-        is_scored = self._job.logprobs is not None and (
-            delta.scores or not self._job.request.stream
-        )
-        logprobs = self._logprobs(delta.scores) if is_scored else None
+        logprobs = self._logprobs(delta.scores) if delta.scores else None
         return {
             "index": index,
             **content,

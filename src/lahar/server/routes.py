@@ -2,7 +2,6 @@
 
 import time
 
-import trio
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -10,24 +9,20 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from lahar.protocol.client.asynchronous import AsyncClient
 from lahar.protocol.logs import Logger
 from lahar.server.completions import Completions
 from lahar.server.engine import Engine
-from lahar.server.errors import ApiError
-from lahar.server.jobs import Planner
+from lahar.server.errors import ApiError, unavailable
 from lahar.server.live_page import LivePage
 from lahar.server.metrics import Metrics
+from lahar.server.preparing import Preparer
 from lahar.server.replies import ChatReply, CompletionReply
+from lahar.server.sandboxes import Sandboxes
 
-_PLANNING_THREADS = 8
 
-
-def application(
-    engine: Engine, planner: Planner, live: LivePage, client: AsyncClient, log: Logger
-) -> Starlette:
+def application(engine: Engine, sandboxes: Sandboxes, live: LivePage, log: Logger) -> Starlette:
     name, created, metrics = engine.model.name, int(time.time()), Metrics()
-    shared = engine, trio.CapacityLimiter(_PLANNING_THREADS), metrics, log
+    client, shared = engine.client, (engine, sandboxes, metrics, log)
     described = {"id": name, "object": "model", "created": created, "owned_by": "lahar"}
 
     async def models(_: Request) -> Response:
@@ -37,22 +32,24 @@ def application(
         return JSONResponse(described)
 
     async def health(_: Request) -> Response:
-        engine.check_health()
+        # Requests wait out a move, but a balancer should send them elsewhere.
+        if reason := (await engine.program()).interrupted:
+            raise unavailable(f"the model is moving to other workers: {reason}")
         return JSONResponse({"status": "ok"})
 
     async def status(_: Request) -> Response:
         cluster = (await client.status()).model_dump(mode="json")
-        context = engine.program().context if engine.is_ready else None
-        return JSONResponse(
-            {"model": name, "ready": engine.is_ready, "context": context, **cluster}
-        )
+        program = await engine.running_program()
+        context = program.context if program else None
+        return JSONResponse({"model": name, "ready": bool(program), "context": context, **cluster})
 
     async def scrape(_: Request) -> Response:
-        text = metrics.render(await client.status(), live.timings.dropped, is_ready=engine.is_ready)
+        is_ready = bool(await engine.running_program())
+        text = metrics.render(await client.status(), is_ready=is_ready)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    chat = Completions(planner.chat, ChatReply, *shared)
-    completions = Completions(planner.completion, CompletionReply, *shared)
+    chat = Completions(Preparer.chat, ChatReply, *shared)
+    completions = Completions(Preparer.completion, CompletionReply, *shared)
     routes = [
         Route("/v1/chat/completions", chat, methods=["POST"]),
         Route("/v1/completions", completions, methods=["POST"]),
@@ -62,7 +59,7 @@ def application(
         Route("/health", health),
         Route("/status", status),
         Route("/metrics", scrape),
-        *live.routes(client),
+        *live.routes(),
     ]
 
     async def refuse(request: Request, error: Exception) -> Response:

@@ -10,7 +10,7 @@ from typing import TypeAlias, TypeVar
 
 from lahar.server.call_parser import CallPiece
 from lahar.server.stops import overlap
-from lahar.server.xml_parameters import Parameter, Signature
+from lahar.server.xml_parameters import Spelling, Spellings
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _FUNCTION, _END_FUNCTION = "<function=", "</function>"
@@ -31,7 +31,7 @@ _Reader: TypeAlias = Generator[None, str, _Result]
 
 class XmlCallParser:
     def __init__(
-        self, functions: Mapping[str, Signature], *, only_one: bool, may_be_json: bool = False
+        self, functions: Mapping[str, Spellings], *, only_one: bool, may_be_json: bool = False
     ) -> None:
         self.calls = 0
         self.is_done = False
@@ -103,7 +103,7 @@ class XmlCallParser:
         self._held, self._lead = tag if tag in (_FUNCTION, _OPEN) else "", ""
         self._follows_call, self._is_in_call, self.is_done = True, False, self._only_one
 
-    def _value(self, parameter: Parameter) -> _Reader[None]:
+    def _value(self, parameter: Spelling) -> _Reader[None]:
         self._held = (yield).removeprefix("\n")
         if parameter.is_text:
             self._add('"')

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 from lahar.server.bodies import read_json
@@ -12,6 +13,7 @@ from lahar.server.errors import ApiError
 from lahar.server.schemas import Function, Schema
 
 _MAX_REPEATED_BYTES = 16 * 2**20
+_MAX_PARAMETERS = 2**15
 _MAX_DEPTH = 16
 _MAX_WORDS = 256
 _ANNOTATION = re.compile(
@@ -45,13 +47,12 @@ class _Range(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Parameter:
-    schema: object
+class Spelling:
+    """How a value is written."""
+
     types: frozenset[str]
     is_json: bool
     """Whether a grammar has the model write it as JSON, so that even a string has quotes."""
-    words: list[str]
-    """Otherwise, the bare texts that a grammar allows. Empty allows any."""
 
     @property
     def is_text(self) -> bool:
@@ -66,6 +67,24 @@ class Parameter:
         return json.dumps(written, ensure_ascii=False)
 
 
+@dataclass(frozen=True)
+class Parameter(Spelling):
+    schema: object
+    words: list[str]
+    """Unless it is JSON, the bare texts that a grammar allows. Empty allows any."""
+
+
+@dataclass(frozen=True)
+class Spellings:
+    """As much of a function's signature as reading its calls takes."""
+
+    named: Mapping[str, Spelling]
+    other: Spelling
+
+    def __getitem__(self, name: str) -> Spelling:
+        return self.named.get(name, self.other)
+
+
 class Signature:
     """A function's parameters. If it `is_held`, a grammar holds them to the schema."""
 
@@ -78,8 +97,10 @@ class Signature:
         self.named = {name: self._parameter(schema) for name, schema in listed}
         self.other = self._parameter(self.root.get("additionalProperties", True))
 
-    def __getitem__(self, name: str) -> Parameter:
-        return self.named.get(name, self.other)
+    def spellings(self) -> Spellings:
+        shared = cache(Spelling)
+        named = {name: shared(each.types, each.is_json) for name, each in self.named.items()}
+        return Spellings(named, shared(self.other.types, self.other.is_json))
 
     def alone(self, parameter: Parameter) -> Schema:
         """One parameter's schema, with the definitions that it may refer to."""
@@ -89,7 +110,7 @@ class Signature:
         types, is_ruled, words = self._range(schema, _MAX_DEPTH)
         is_json = self._is_held and (is_ruled or types - {"null"} != {"string"})
         choices = [*sorted(words), *({"null"} & types)] if words and self._is_held else []
-        return Parameter(schema, types, is_json, choices)
+        return Parameter(types, is_json, schema, choices)
 
     def _range(self, schema: object, depth: int) -> _Range:
         """Each definition is read once, however many properties refer to it."""
@@ -110,6 +131,13 @@ class Signature:
                 either = _either([self._range(option, depth) for option in options])
                 return either._replace(is_ruled=either.is_ruled or kind == "oneOf")
         return _plain_range(rules)
+
+
+def check_size(functions: Iterable[Function]) -> None:
+    listed = (_unwrapped(function.parameters).get("properties") for function in functions)
+    if sum(len(each) for each in listed if isinstance(each, dict)) > _MAX_PARAMETERS:
+        reason = f"the tools' parameters are over the limit of {_MAX_PARAMETERS:,} in all"
+        raise ApiError(reason, param="tools")
 
 
 def check_enforceable(functions: Iterable[Function]) -> None:

@@ -1,23 +1,27 @@
-"""Turns a request into work for the engine. All of it can be slow, so it runs in a thread."""
+"""Turns a body into a prepared request. All of it can be slow, so it runs in a sandbox."""
 
 import hashlib
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
-from lahar.models import Model, TextStream
+import numpy as np
+
 from lahar.protocol.errors import ModelError
 from lahar.protocol.steps import Sampling
+from lahar.protocol.values import Array
 from lahar.server.bodies import read_json, read_request
 from lahar.server.call_formats import MARKERS, XML, CallFormat, format_of
 from lahar.server.call_parser import CallParser
+from lahar.server.confinement import Budget, spend
 from lahar.server.errors import ApiError, unsupported
 from lahar.server.grammars import Grammar, Grammars
-from lahar.server.reasoning import Reasoning, ReasoningParser, reasoning_of
+from lahar.server.launch import ModelCard
+from lahar.server.prepared import Mask, Prepared, Prompt
+from lahar.server.reasoning import reasoning_of
 from lahar.server.schemas import (
     MAX_CHOICES,
     Call,
@@ -29,46 +33,27 @@ from lahar.server.schemas import (
     Tool,
 )
 from lahar.server.xml_call_parser import XmlCallParser
-from lahar.server.xml_parameters import Signature
+from lahar.server.xml_parameters import Signature, check_size
 
-# Far apart, so that neighbouring seeds share no choices.
-_SEED_STRIDE = 0x9E3779B97F4A7C15
-
-
-@dataclass(frozen=True)
-class Task:
-    """What one choice is generated from, and read with."""
-
-    prompt: list[int]
-    sampling: Sampling
-    grammar: Grammar | None
-    decoder: TextStream
-    parser: CallParser | XmlCallParser | None = None
-    reasoning: ReasoningParser | None = None
-    echo: str = ""
+_READING = Budget("reading the body", None, 5, 512)
+_RENDERING = Budget("the model's chat template", "messages", 5, 256)
+_TOKENIZING = Budget("tokenizing the prompt", None, 20, 1024)
+_COMPILING = Budget("enforcing the schema", None, 3, 128)
 
 
-@dataclass(frozen=True)
-class Job:
-    request: GenerationRequest
-    tasks: list[Task]
-    """`n` for each prompt."""
-    logprobs: int | None
-    stop_tokens: frozenset[int]
-
-
-class Planner:
-    def __init__(self, model: Model) -> None:
+class Preparer:
+    def __init__(self, model: ModelCard) -> None:
         self._tokenizer = tokenizer = model.tokenizer
         self._vocabulary_size = size = model.vocabulary_size
         self._grammars = Grammars(tokenizer, size)
-        self._longest_token = max(len(tokenizer.spell(id)) for id in range(size))
-        self._format = (
-            format_of(tokenizer.template.for_tools.source) if tokenizer.template else None
-        )
-        self._reasoning = reasoning_of(tokenizer.template.source) if tokenizer.template else None
+        self._held: list[Grammar] = []
+        """For each choice of the last request."""
+        template = tokenizer.template
+        self._format = format_of(template.for_tools.source) if template else None
+        self._reasoning = reasoning_of(template.source) if template else None
 
-    def completion(self, body: bytes, context: int) -> Job:
+    def completion(self, body: bytearray, context: int) -> Prepared:
+        spend(_READING)
         request = read_request(CompletionRequest, body)
         if request.best_of not in (None, request.n):
             raise unsupported("best_of", "use n")
@@ -76,17 +61,20 @@ class Planner:
             raise unsupported("echo", "a prompt has no logprobs, so ask for one or the other")
         if len(request.prompts) * request.n > MAX_CHOICES:
             raise ApiError(f"n times the prompts is over the limit of {MAX_CHOICES}", param="n")
-        schema = request.response_format.demanded
-        grammar = None if schema is None else self._grammars.for_json(schema)
-        tasks = []
+        spend(_TOKENIZING._replace(param="prompt"))
+        prompts = []
         for given in request.prompts:
-            prompt = self._prompt(given, context, "prompt", add_special=True)
-            echo = self._tokenizer.decode(prompt) if request.echo else ""
-            decoder = partial(self._continuing, prompt)
-            tasks += [replace(t, echo=echo) for t in self._tasks(request, prompt, grammar, decoder)]
-        return self._job(request, tasks, request.logprobs)
+            tokens = self._tokens(given, context, "prompt", add_special=True)
+            echo = self._tokenizer.decode(tokens.tolist()) if request.echo else ""
+            lead = next(filter(self._tokenizer.visible, map(int, tokens)), None)
+            prompts.append(Prompt(tokens, echo, lead))
+        prepared = self._prepared(request, prompts, request.logprobs)
+        spend(_COMPILING._replace(param="response_format"))
+        schema = request.response_format.demanded
+        return self._holding(prepared, None if schema is None else self._grammars.for_json(schema))
 
-    def chat(self, body: bytes, context: int) -> Job:
+    def chat(self, body: bytearray, context: int) -> Prepared:
+        spend(_READING)
         request = read_request(ChatRequest, body)
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", param="top_logprobs")
@@ -96,34 +84,37 @@ class Planner:
                 "this model's chat template has no Hermes, Qwen, Llama 3 or Mistral tool calls",
                 param="tools",
             )
+        spend(_RENDERING)
         text = self._render(request, request.tools if functions else [])
+        spend(_TOKENIZING._replace(param="messages"))
         # The template writes its own BOS.
-        prompt = self._prompt(text, context, "messages", add_special=False)
+        prompt = Prompt(self._tokens(text, context, "messages", add_special=False))
         reasoning = self._reasoning.after(text) if self._reasoning else None
         tags = (reasoning.opener, reasoning.closer) if reasoning else ()
-        shown = (*tags, *(MARKERS if functions else ()))
-        decoder = partial(self._tokenizer.stream, showing=shown)
+        prepared = replace(
+            self._prepared(request, [prompt], request.top_logprobs if request.logprobs else None),
+            reasoning=reasoning,
+            shown=(*tags, *(MARKERS if functions else ())),
+        )
+        spend(_COMPILING._replace(param="tools" if functions else "response_format"))
         if functions and self._format:
-            tasks = self._calling_tasks(
-                request, prompt, self._format, functions, reasoning, decoder
-            )
-        else:
-            schema = request.response_format.demanded
-            grammar = None if schema is None else self._grammars.for_json(schema, reasoning)
-            tasks = self._tasks(request, prompt, grammar, decoder)
-        if reasoning:
-            tasks = [replace(task, reasoning=ReasoningParser(reasoning)) for task in tasks]
-        return self._job(request, tasks, request.top_logprobs if request.logprobs else None)
+            return self._with_calls(prepared, request, self._format, functions)
+        schema = request.response_format.demanded
+        grammar = None if schema is None else self._grammars.for_json(schema, reasoning)
+        return self._holding(prepared, grammar)
 
-    def _calling_tasks(
+    def advance(self, choice: int, token: int) -> Mask:
+        grammar = self._held[choice]
+        grammar.advance(token)
+        return Mask(grammar.allowed, grammar.is_complete)
+
+    def _with_calls(
         self,
+        prepared: Prepared,
         request: ChatRequest,
-        prompt: list[int],
         format: CallFormat,
         functions: list[Function],
-        reasoning: Reasoning | None,
-        decoder: Callable[[], TextStream],
-    ) -> list[Task]:
+    ) -> Prepared:
         is_required, schema = request.tool_choice != "auto", request.response_format.demanded
         only_one = isinstance(request.tool_choice, Tool) or not request.parallel_tool_calls
         grammar = None
@@ -131,55 +122,44 @@ class Planner:
             grammar = self._grammars.for_calls(
                 format,
                 functions,
-                reasoning,
+                prepared.reasoning,
                 only_one=only_one,
                 is_required=is_required,
                 otherwise=schema,
             )
         parser: Callable[..., CallParser | XmlCallParser]
         if format is XML:
+            check_size(functions)
             signatures = {
-                function.name: Signature(function.parameters, is_required or function.strict)
-                for function in functions
+                each.name: Signature(each.parameters, is_required or each.strict).spellings()
+                for each in functions
             }
             parser = partial(XmlCallParser, signatures, may_be_json=schema is not None)
         else:
             parser = partial(CallParser, format, {function.name for function in functions})
-        return [
-            replace(task, parser=parser(only_one=only_one))
-            for task in self._tasks(request, prompt, grammar, decoder)
-        ]
+        return self._holding(
+            replace(prepared, new_parser=partial(parser, only_one=only_one)), grammar
+        )
 
-    def _tasks(
-        self,
-        request: GenerationRequest,
-        prompt: list[int],
-        grammar: Grammar | None,
-        decoder: Callable[[], TextStream],
-    ) -> list[Task]:
+    def _holding(self, prepared: Prepared, grammar: Grammar | None) -> Prepared:
+        self._held = [grammar.copy() for _ in range(prepared.choices)] if grammar else []
+        return replace(prepared, mask=Mask(grammar.allowed, False)) if grammar else prepared
+
+    def _prepared(
+        self, request: GenerationRequest, prompts: list[Prompt], logprobs: int | None
+    ) -> Prepared:
         self._check_ids(list(request.logit_bias), "logit_bias")
-        seed = secrets.randbits(64) if request.seed is None else request.seed
-        return [
-            Task(
-                prompt,
-                _sampling(request, (seed + choice * _SEED_STRIDE) % 2**64),
-                grammar.copy() if grammar else None,
-                decoder(),
-            )
-            for choice in range(request.n)
-        ]
-
-    def _job(self, request: GenerationRequest, tasks: list[Task], logprobs: int | None) -> Job:
-        stops = frozenset() if request.ignore_eos else self._tokenizer.stop_tokens
-        return Job(request, tasks, logprobs, stops)
-
-    def _continuing(self, prompt: list[int]) -> TextStream:
-        """A continuation keeps its leading space, unless the prompt has no text."""
-        decoder = self._tokenizer.stream()
-        for token in islice(filter(self._tokenizer.visible, prompt), 1):
-            decoder.push(token)
-            decoder.flush()
-        return decoder
+        return Prepared(
+            prompts,
+            request.n,
+            _sampling(request, secrets.randbits(64) if request.seed is None else request.seed),
+            max_tokens=request.max_completion_tokens or request.max_tokens,
+            stop_tokens=frozenset() if request.ignore_eos else self._tokenizer.stop_tokens,
+            stop=request.stop,
+            logprobs=logprobs,
+            stream=request.stream,
+            include_usage=request.stream_options.include_usage,
+        )
 
     def _render(self, request: ChatRequest, tools: list[Tool]) -> str:
         if (template := self._tokenizer.template) is None:
@@ -193,9 +173,9 @@ class Planner:
         except ModelError as error:
             raise ApiError(str(error), param="messages") from None
 
-    def _prompt(
+    def _tokens(
         self, given: str | list[int], context: int, param: str, *, add_special: bool
-    ) -> list[int]:
+    ) -> Array:
         def too_long(size: str) -> ApiError:
             return ApiError(
                 f"the prompt has {size}, which leaves no room in the limit of {context:,} tokens "
@@ -205,7 +185,7 @@ class Planner:
             )
 
         if isinstance(given, str):
-            if len(given) > context * self._longest_token:
+            if self._tokenizer.is_far_over(given, context):
                 raise too_long(f"{len(given):,} characters")
             given = self._tokenizer.encode(given, add_special=add_special)
         if len(given) >= context:
@@ -213,7 +193,7 @@ class Planner:
         if not given:
             raise ApiError("the prompt is empty", param=param)
         self._check_ids(given, param)
-        return given
+        return np.array(given, np.int32)
 
     def _check_ids(self, ids: list[int], param: str) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary_size:

@@ -1,0 +1,97 @@
+"""Processes that do the work whose cost a request decides, one request in each."""
+
+import pickle
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+import trio
+
+from lahar.server.confinement import LENGTH, Budget, Outcome
+from lahar.server.errors import ApiError
+from lahar.server.zygote import Zygote
+
+MAX_PREPARING = 4
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class Sandbox:
+    def __init__(self, zygote: Zygote) -> None:
+        self.is_reusable = True
+        self._zygote = zygote
+        self._number, connection = zygote.start()
+        self._stream = trio.SocketStream(trio.socket.from_stdlib_socket(connection))
+        self._turn = trio.StrictFIFOLock()
+        self._unread = bytearray()
+        self._budget: Budget | None = None
+
+    async def call(
+        self,
+        method: Callable[Concatenate[Any, _Arguments], _Result],
+        *arguments: _Arguments.args,
+        **_: _Arguments.kwargs,
+    ) -> _Result:
+        """Runs a method of the zygote's resident there."""
+        async with self._turn:
+            self.is_reusable = False
+            with suppress(trio.BrokenResourceError, EOFError):
+                await self._stream.send_all(pickle.dumps((method, arguments)))
+                while isinstance(answer := await self._receive(), Budget):
+                    self._budget = answer
+                self.is_reusable = not answer.is_spent
+                if answer.error:
+                    raise answer.error
+                return cast(_Result, answer.result)
+        if self._budget:
+            raise self._budget.refusal()
+        raise ApiError("the server cannot start a process; try again later", status=503)
+
+    @property
+    def is_alive(self) -> bool:
+        """An idle one has nothing to say, so anything to read is its end."""
+        return not self._stream.socket.is_readable()
+
+    def kill(self) -> None:
+        self._stream.socket.close()
+        self._zygote.kill(self._number)
+
+    async def _receive(self) -> Budget | Outcome:
+        (length,) = LENGTH.unpack(await self._take(LENGTH.size))
+        return cast(Budget | Outcome, pickle.loads(await self._take(length)))
+
+    async def _take(self, count: int) -> bytearray:
+        while len(self._unread) < count:
+            if not (more := await self._stream.receive_some(2**18)):
+                raise EOFError
+            self._unread += more
+        taken = self._unread[:count]
+        del self._unread[:count]
+        return taken
+
+
+class Sandboxes:
+    """A request under a grammar keeps its sandbox, so there is one for each running sequence."""
+
+    def __init__(self, zygote: Zygote, sequences: int) -> None:
+        self._zygote = zygote
+        self._room = trio.Semaphore(sequences + MAX_PREPARING)
+        self._idle: list[Sandbox] = []
+        self.preparing = trio.Semaphore(MAX_PREPARING)
+        """Hold it while a sandbox reads a request."""
+
+    @asynccontextmanager
+    async def borrowed(self) -> AsyncIterator[Sandbox]:
+        """If the block is cancelled during a call, the work ends with it."""
+        async with self._room:
+            while self._idle and not self._idle[-1].is_alive:
+                self._idle.pop().kill()
+            sandbox = self._idle.pop() if self._idle else Sandbox(self._zygote)
+            try:
+                yield sandbox
+            finally:
+                if sandbox.is_reusable and len(self._idle) < MAX_PREPARING:
+                    self._idle.append(sandbox)
+                else:
+                    sandbox.kill()

@@ -1,0 +1,48 @@
+"""The front end's parts, without its processes."""
+
+import copy
+import json
+
+from lahar.server.choices import Delta
+from lahar.server.launch import ModelCard
+from lahar.server.preparing import Preparer
+from lahar.server.replies import Answer
+from support.servers import HELLO
+
+
+def total(found):
+    """Of what a call parser gave, piece by piece."""
+    answer = Answer()
+    for text, calls in found:
+        answer.add(Delta(text, calls, (), None))
+    return answer.total()
+
+
+class Chat:
+    """A prepared chat request, and its place in its grammar."""
+
+    def __init__(self, model, **fields):
+        self._tokenizer, self._preparer = model.tokenizer, Preparer(ModelCard.of(model))
+        self.request = self._preparer.chat(json.dumps({"messages": HELLO} | fields), 10**7)
+        self.prompt = model.tokenizer.decode(self.request.prompts[0].tokens.tolist())
+        self.parser = self.request.new_parser and self.request.new_parser()
+        self.mask = self.request.mask
+
+    def allows(self, token):
+        return bool(self.mask.allowed[token // 32] >> token % 32 & 1)
+
+    def advance(self, token):
+        self.mask = self._preparer.advance(0, token)
+
+    def fork(self):
+        other = copy.copy(self)
+        other._preparer = copy.copy(self._preparer)
+        other._preparer._held = [grammar.copy() for grammar in self._preparer._held]
+        return other
+
+    def takes(self, text):
+        for token in self._tokenizer.encode(text, add_special=False):
+            if not self.allows(token):
+                return False
+            self.advance(token)
+        return True
