@@ -14,7 +14,7 @@ from lahar.protocol.graph.turboquant import random_rotation
 from lahar.protocol.steps import Limits, Run, pages_for
 from lahar.worker.executor import Executor
 from lahar.worker.gpu.backend import Gpu, open_gpu
-from lahar.worker.jobs import Job
+from lahar.worker.steps import StageStep
 from lahar.worker.vulkan.info import choose_device
 
 HEAD_DIM, HEADS, KV_HEADS, LAYERS = 128, 32, 8, 8
@@ -62,7 +62,7 @@ async def measure(gpu: Gpu, graph: Graph, depth: int, prompt: int, repeats: int)
         async def step_us(tokens: int, end: int) -> float:
             run = Run(position=end - tokens, count=tokens, pages=tuple(range(pages_for(end))))
             values = {name: rows[:tokens] for name, rows in inputs.items()}
-            job = Job(0, [run], values, frozenset(), timed=True)
+            job = StageStep(0, [run], values, frozenset(), timed=True)
             await (await executor.launch(job))()
             return sum(job.dispatch_ns) / 1e3 / LAYERS
 

@@ -11,7 +11,7 @@ from itertools import product
 from lahar import Sampling
 from lahar.protocol.steps import Limits, feed_source, pages_for, steps_in_flight
 from lahar.scheduler.serving.batching import Batcher
-from lahar.scheduler.serving.streams import Stream
+from lahar.scheduler.serving.sequences import TokenSequence
 
 STREAMS, OUTPUT = 32, 128
 STAGES = (2, 4, 8)
@@ -39,13 +39,13 @@ def tokens_per_s(stages: int, costs: Costs, prompt: int) -> float:
     )
     batcher = Batcher(limits, stages)
     for request in range(STREAMS):
-        batcher.add(Stream(request, [request] * prompt, context, frozenset(), Sampling()))
+        batcher.add(TokenSequence(request, [request] * prompt, context, frozenset(), Sampling()))
     now, free_at = 0.0, [0.0] * stages
     done_at: list[float] = []
     flights: deque[tuple[int, int]] = deque()
     while batcher:
         step = len(done_at)
-        if len(flights) < steps_in_flight(stages) and (batch := batcher.next_batch(step)):
+        if len(flights) < steps_in_flight(stages) and (batch := batcher.plan_step(step)):
             fed = (
                 done_at[feed_source(~token, step, limits)[0]] for token in batch.tokens if token < 0
             )

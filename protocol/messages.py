@@ -301,7 +301,7 @@ class WantBatches(StageMessage):
     count: Annotated[int, Field(gt=0, le=64)]
 
 
-class Batch(StageMessage):
+class NodeBatch(StageMessage):
     nodes: tuple[Node, ...]
     buffers: tuple[Buffer, ...]
 
@@ -407,6 +407,6 @@ MESSAGE_TYPES: tuple[type[Message], ...] = (
     *(Loading, Loaded, StepResult, Tokens, Done, Status, Survey, Failed, Lost, Interrupted, Moved),
     *(Timed, Followed, Register, Welcome, Heartbeat, Ping, Rejoin, Dismiss),
     *(MeasureLink, LinkMeasured, Echo, Echoed),
-    *(BeginStage, WantBatches, Batch, WantWeight, WeightData, WeightInFile, WeightCached),
+    *(BeginStage, WantBatches, NodeBatch, WantWeight, WeightData, WeightInFile, WeightCached),
     *(StageReady, StageFailed, LinkBroken, DropStage, Step, StageDone, Activations, Sampled),
 )

@@ -35,6 +35,9 @@ class ServingStatus(Frozen):
     kv_tokens_used: Count
     """Without those that only the prefix cache holds."""
     preemptions: Count
+    recurrent_slots: Count = 0
+    recurrent_slots_used: Count = 0
+    """Without those that only the prefix cache holds."""
 
 
 class ClusterStatus(Frozen):

@@ -14,6 +14,10 @@ MAX_SHORT_RUN = 16
 """A longer run saves recurrent state only after its last token, and where a page ends."""
 NO_TOKEN = -1
 """What is sampled from logits that are not finite."""
+NOT_FINITE = (
+    "the model's logits are not finite; its file may be damaged, or its values may overflow on "
+    "this device"
+)
 
 TokenId: TypeAlias = Annotated[int, Field(ge=0, lt=2**31)]
 

@@ -19,11 +19,11 @@ from lahar.protocol.scattered import WeightReader
 from lahar.protocol.sockets import DEFAULT_PATIENCE_S, Socket
 from lahar.scheduler.cluster.roster import Roster
 from lahar.scheduler.config import SchedulerConfig
-from lahar.scheduler.post import Post
+from lahar.scheduler.outbox import Outbox
 from lahar.scheduler.reports.outlet import TimingOutlet
 from lahar.scheduler.serving.followers import Followers
 from lahar.scheduler.serving.placer import Placer
-from lahar.scheduler.serving.program import Outlets, Program
+from lahar.scheduler.serving.program import LoadedProgram, Outlets
 from lahar.scheduler.serving.programs import Programs
 
 MAX_GRAPHS_PER_CLIENT = 64
@@ -88,12 +88,12 @@ class Scheduler:
         self._nursery = nursery
         self._log = log
         self._warn = Throttled(log.warning)
-        self._post = post = Post(socket)
-        self.roster = Roster(config.worker_timeout_s, post, log, self._worker_lost)
+        self._outbox = outbox = Outbox(socket)
+        self.roster = Roster(config.worker_timeout_s, outbox, log, self._worker_lost)
         self._programs = Programs(self.roster.announce)
-        self._followers = Followers(post.send)
+        self._followers = Followers(outbox.send)
         timings.listeners.append(self._followers.emit)
-        outlets = Outlets(post.send, post.is_congested, timings.emit, self.library)
+        outlets = Outlets(outbox.send, outbox.is_congested, timings.emit, self.library)
         self._placer = Placer(
             config,
             self.roster,
@@ -132,17 +132,17 @@ class Scheduler:
         while True:
             await trio.sleep(_TICK_SECONDS)
             for peer in (*self._clients, *(worker.peer for worker in self.roster.members)):
-                self._post.send(peer, m.Ping())
+                self._outbox.send(peer, m.Ping())
             for peer, farewell in list(self._farewells.items()):
-                self._post.send(peer, farewell)
-                if peer not in self._post.stalled:
+                self._outbox.send(peer, farewell)
+                if peer not in self._outbox.stalled:
                     del self._farewells[peer]
             self._forget_gone()
             self.roster.tick(_TICK_SECONDS)
             for program in self._programs:
                 self._check_progress(program)
                 program.issue_steps()
-            self._post.sweep()
+            self._outbox.sweep()
             self.timings.flush()
 
     def _handle(self, peer: bytes, message: m.Message) -> None:
@@ -161,7 +161,7 @@ class Scheduler:
             case m.LinkMeasured():
                 self.roster.measured(peer, message)
             case m.Echo():
-                self._post.send(peer, m.Echoed(incarnation=None))
+                self._outbox.send(peer, m.Echoed(incarnation=None))
             case m.Request():
                 self._request(peer, message)
             case _:
@@ -186,7 +186,7 @@ class Scheduler:
                 self._programs.cancel(peer, request)
             case m.GetStatus():
                 cluster = self._programs.status(self.roster.fleet({}), self.timings.dropped)
-                self._post.send(peer, m.Status(request=request.request, cluster=cluster))
+                self._outbox.send(peer, m.Status(request=request.request, cluster=cluster))
             case m.GetSurvey():
                 self._start(peer, request.request, partial(self._survey, peer, request))
             case m.Drain():
@@ -206,11 +206,11 @@ class Scheduler:
             links=tuple((*ends, link) for ends, link in fleet.links.items()),
             settings=self._config.planning_settings(),
         )
-        self._post.send(peer, survey)
+        self._outbox.send(peer, survey)
 
     async def _drain(self, peer: bytes, request: m.Drain) -> None:
         await self._placer.drain(request.worker)
-        self._post.send(peer, m.Done(request=request.request))
+        self._outbox.send(peer, m.Done(request=request.request))
 
     def _start(self, peer: bytes, request: int | None, work: Callable[[], Awaitable[None]]) -> None:
         """Runs a request that has to wait, until it ends or its peer is gone."""
@@ -272,7 +272,7 @@ class Scheduler:
             self._log.warning("a link broke", source=stage.worker.name, address=broken.address)
             self._placer.interrupt(program, reason, self._config.recovery_timeout_s)
 
-    def _check_progress(self, program: Program) -> None:
+    def _check_progress(self, program: LoadedProgram) -> None:
         """A GPU can hang while its worker's heart beats. The host can take any time for a step."""
         if not (program.epoch and (waiting := program.epoch.tick(_TICK_SECONDS))):
             return
@@ -291,17 +291,17 @@ class Scheduler:
         if not isinstance(error, LaharError):
             self._log.error("a request failed unexpectedly", exc_info=error)
             reason = f"internal error in the scheduler: {type(error).__name__}: {error}"
-        self._post.send(
+        self._outbox.send(
             peer,
             m.Failed(request=request, reason=reason, blames_graph=isinstance(error, GraphError)),
         )
 
     def _forget_gone(self) -> None:
-        while self._post.gone:
-            peer = self._post.gone.pop()
+        while self._outbox.gone:
+            peer = self._outbox.gone.pop()
             worker = self.roster.members.at(peer)
-            if peer in self._post.stalled:
-                self._post.stalled.remove(peer)
+            if peer in self._outbox.stalled:
+                self._outbox.stalled.remove(peer)
                 self._farewells.setdefault(peer, m.Rejoin() if worker else _STALLED)
             if worker:
                 self.roster.lose(worker, "disconnected")

@@ -12,7 +12,7 @@ import threading
 from lahar.protocol.errors import LaharError
 from lahar.protocol.keys import find_key
 from lahar.protocol.logs import stderr_logger
-from lahar.worker.children import Launch
+from lahar.worker.children import WorkerLaunch
 from lahar.worker.process import run_worker
 from lahar.worker.service import Identity
 
@@ -25,7 +25,7 @@ def _exit_with_parent(folder: str | None) -> None:
     os._exit(0)
 
 
-def main(launch: Launch) -> None:
+def main(launch: WorkerLaunch) -> None:
     threading.Thread(target=_exit_with_parent, args=[launch.folder], daemon=True).start()
     log = stderr_logger(quiet=launch.folder is not None)
     private = f"ipc://{launch.folder}/{launch.turn}" if launch.folder else None
@@ -38,4 +38,4 @@ def main(launch: Launch) -> None:
 
 
 if __name__ == "__main__":
-    main(Launch.model_validate_json(sys.argv[1]))
+    main(WorkerLaunch.model_validate_json(sys.argv[1]))

@@ -17,7 +17,7 @@ from lahar.protocol.steps import Limits, Run
 from lahar.protocol.values import Frozen
 from lahar.worker.executor import Executor
 from lahar.worker.host.machine import free_host_bytes, last_cache_bytes
-from lahar.worker.jobs import Job
+from lahar.worker.steps import StageStep
 
 if TYPE_CHECKING:
     from lahar.worker.gpu.backend import Gpu
@@ -170,10 +170,10 @@ async def _step_ns(
     x, times = np.ones((tokens, width), np.float32), list[tuple[int, int]]()
     deadline = float("inf")
     while len(times) <= _FEWEST_STEPS or time.monotonic() < deadline:
-        job, started_ns = Job(0, [run], {"x": x}, frozenset({"y"})), time.monotonic_ns()
-        await (await executor.launch(job))()
+        step, started_ns = StageStep(0, [run], {"x": x}, frozenset({"y"})), time.monotonic_ns()
+        await (await executor.launch(step))()
         wall_ns = time.monotonic_ns() - started_ns
-        times.append((job.gpu_ns or job.host_ns or wall_ns, wall_ns))
+        times.append((step.gpu_ns or step.host_ns or wall_ns, wall_ns))
         deadline = min(deadline, time.monotonic() + seconds)
     # The first steps compile, and find the clocks low.
     device_ns, whole_ns = np.median(times[len(times) // 2 :], axis=0)

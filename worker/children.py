@@ -14,7 +14,7 @@ from lahar.worker.config import WorkerConfig
 from lahar.worker.host.machine import blas_threads
 
 
-class Launch(Frozen):
+class WorkerLaunch(Frozen):
     """All that a child is told on its command line. The key goes in its environment."""
 
     config: WorkerConfig
@@ -28,7 +28,7 @@ class Launch(Frozen):
 class Child:
     """A worker that can be run again. Leaving the block kills it."""
 
-    def __init__(self, launch: Launch, key: Key | None) -> None:
+    def __init__(self, launch: WorkerLaunch, key: Key | None) -> None:
         self.gave_up = False
         """Whether it last ended with a reason of its own, and not by a crash or a signal."""
         self._launch = launch

@@ -23,7 +23,7 @@ from lahar.worker.weight_cache import WeightCache
 
 _BATCHES_AT_ONCE = 64
 
-Part: TypeAlias = m.Batch | m.WeightData | m.WeightInFile
+Part: TypeAlias = m.NodeBatch | m.WeightData | m.WeightInFile
 _Piece: TypeAlias = tuple[Buffer, int, int]
 
 
@@ -57,7 +57,7 @@ class Download:
         for index in range(self._spec.batch_count):
             if index % _BATCHES_AT_ONCE == 0:
                 self._ask(m.WantBatches(**self._ids, first=index, count=_BATCHES_AT_ONCE))
-            if not isinstance(batch := await self._parts.receive(), m.Batch):
+            if not isinstance(batch := await self._parts.receive(), m.NodeBatch):
                 raise _unexpected(batch)
             nodes += batch.nodes
             buffers |= {buffer.name: buffer for buffer in batch.buffers}

@@ -9,7 +9,7 @@ from lahar.protocol.graph import Buffer, BufferKind, ExecDomain, Node, OpType
 from lahar.protocol.steps import Limits
 from lahar.protocol.values import Array
 from lahar.worker.host.segment import HostSegment, HostStore
-from lahar.worker.jobs import PIECE_BYTES, Finish, Job, Section, Segment
+from lahar.worker.steps import PIECE_BYTES, Finish, Section, Segment, StageStep
 
 if TYPE_CHECKING:
     from lahar.worker.gpu.backend import Gpu
@@ -33,7 +33,7 @@ def sections_of(nodes: Sequence[Node], has_gpu: bool) -> list[Section]:
 
 
 class Executor:
-    """Write every piece of every weight, call `finish_loading`, and then launch jobs."""
+    """Write every piece of every weight, call `finish_loading`, and then launch steps."""
 
     def __init__(
         self,
@@ -95,9 +95,9 @@ class Executor:
     def finish_loading(self) -> None:
         self._loading.close()
 
-    async def launch(self, job: Job) -> Finish:
+    async def launch(self, step: StageStep) -> Finish:
         """Runs every section but the last, and starts that one."""
         for segment in self._segments[:-1]:
-            finish = await segment.launch(job)
+            finish = await segment.launch(step)
             await finish()
-        return await self._segments[-1].launch(job)
+        return await self._segments[-1].launch(step)

@@ -22,7 +22,7 @@ Deliver = Callable[[m.StageMessage], None]
 Send = Callable[[str, m.StageMessage], None]
 
 
-class LinkBroken(LaharError):
+class LinkError(LaharError):
     def __init__(self, address: str) -> None:
         super().__init__(f"the link to {address} broke")
         self.address = address
@@ -61,7 +61,7 @@ class Peers:
 
     @asynccontextmanager
     async def linked(self, addresses: Collection[str], patience_s: float) -> AsyncIterator[Send]:
-        """Raises `LinkBroken` as soon as a message to one of them may have been lost."""
+        """Raises `LinkError` as soon as a message to one of them may have been lost."""
         connections: dict[str, Connection] = {}
 
         def send(address: str, message: m.StageMessage) -> None:
@@ -71,7 +71,7 @@ class Peers:
 
         async def watch(address: str) -> None:
             await connections[address].monitor.disconnected()
-            raise LinkBroken(address)
+            raise LinkError(address)
 
         with ExitStack() as stack:
             for address in addresses:
@@ -79,7 +79,7 @@ class Peers:
                     connection = await dial(address, self.key, patience_s)
                     connections[address] = stack.enter_context(connection)
                 if address not in connections:
-                    raise LinkBroken(address)
+                    raise LinkError(address)
             async with trio.open_nursery() as nursery:
                 for address in addresses:
                     nursery.start_soon(watch, address)

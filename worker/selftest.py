@@ -12,7 +12,7 @@ from lahar.protocol.graph import Buffer, Graph, TensorType
 from lahar.protocol.steps import Limits, Run
 from lahar.protocol.values import Array
 from lahar.worker.executor import Executor
-from lahar.worker.jobs import Job
+from lahar.worker.steps import StageStep
 
 if TYPE_CHECKING:
     from lahar.worker.gpu.backend import Gpu
@@ -31,13 +31,13 @@ _TOLERANCE = 0.06
 async def self_test(gpu: "Gpu") -> None:
     """Prefills and decodes with one tiny layer. Raises `DeviceError` if a result is wrong."""
     expected_jobs = await _run(None)
-    for job, expected in zip(await _run(gpu.untuned()), expected_jobs, strict=True):
-        wrong = [name for name in _COMPARED if not _close(job.values[name], expected.values[name])]
-        if wrong or job.values["token"] != job.values["logits"].argmax():
+    for step, expected in zip(await _run(gpu.untuned()), expected_jobs, strict=True):
+        wrong = [name for name in _COMPARED if not _close(step.values[name], expected.values[name])]
+        if wrong or step.values["token"] != step.values["logits"].argmax():
             info = gpu.device.info
             raise DeviceError(
                 f"{info.name} ({info.driver}) failed its self-test: the {[*wrong, 'token'][0]} of "
-                f"a {'decode' if job.step else 'prefill'} step differs from NumPy's. Update the "
+                f"a {'decode' if step.number else 'prefill'} step differs from NumPy's. Update the "
                 'driver, or try disable = ["cooperative_matrix", "int8_dot"] in the worker\'s '
                 "settings, or use --device cpu"
             )
@@ -48,17 +48,19 @@ def _close(actual: Array, expected: Array) -> bool:
         return bool(np.abs(actual - expected).max() <= _TOLERANCE * np.abs(expected).max())
 
 
-async def _run(gpu: "Gpu | None") -> list[Job]:
+async def _run(gpu: "Gpu | None") -> list[StageStep]:
     graph, stored = _layer(quantised=gpu is not None)
-    jobs = []
+    steps = []
     with Executor(gpu, graph.nodes, graph.buffers, _LIMITS) as executor:
         await trio.to_thread.run_sync(_load, executor, {**graph.inline_weights, **stored})
         for step, run in enumerate(_RUNS):
             tokens = np.arange(run.position, run.position + run.count, dtype=np.int32)
-            jobs.append(Job(step, [run], {"tokens": tokens}, frozenset({*_COMPARED, "token"})))
-            finish = await executor.launch(jobs[-1])
+            steps.append(
+                StageStep(step, [run], {"tokens": tokens}, frozenset({*_COMPARED, "token"}))
+            )
+            finish = await executor.launch(steps[-1])
             await finish()
-    return jobs
+    return steps
 
 
 def _load(executor: Executor, weights: Mapping[str, bytes]) -> None:

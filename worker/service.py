@@ -20,7 +20,7 @@ from lahar.worker.config import WorkerConfig
 from lahar.worker.download import Download, Policy
 from lahar.worker.host.machine import cluster_uuid, host_report
 from lahar.worker.link_probe import probe
-from lahar.worker.peers import LinkBroken, Peers, Send
+from lahar.worker.peers import LinkError, Peers, Send
 from lahar.worker.stage import Stage
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ class _Membership:
                 case m.MeasureLink():
                     nursery.start_soon(self._measure, message)
                 case m.BeginStage():
-                    links = _StageLinks(self)
+                    links = _WorkerView(self)
                     entry = Stage(message, self._gpu, links), trio.CancelScope()
                     self._stages[message.epoch, message.stage] = entry
                     nursery.start_soon(self._run_stage, message, links, *entry)
@@ -143,7 +143,7 @@ class _Membership:
         self.scheduler.send(m.LinkMeasured(target=order.target, result=result))
 
     async def _run_stage(
-        self, spec: m.BeginStage, links: "_StageLinks", stage: Stage, scope: trio.CancelScope
+        self, spec: m.BeginStage, links: "_WorkerView", stage: Stage, scope: trio.CancelScope
     ) -> None:
         """A stage that fails takes down its program, and the worker only if the device is gone."""
         try:
@@ -164,7 +164,7 @@ class _Membership:
             self._stage_ended.unpark_all()
 
     def _failure(self, spec: m.BeginStage, error: BaseException) -> m.StageMessage:
-        if isinstance(error, LinkBroken):
+        if isinstance(error, LinkError):
             return m.LinkBroken(epoch=spec.epoch, stage=spec.stage, address=error.address)
         if not isinstance(error, LaharError | MemoryError):
             self._log.error("a stage failed", exc_info=error)
@@ -175,7 +175,7 @@ class _Membership:
         )
 
 
-class _StageLinks:
+class _WorkerView:
     """One stage's view of its worker."""
 
     send: Send

@@ -18,7 +18,7 @@ from lahar.worker.download import Download
 from lahar.worker.executor import Executor
 from lahar.worker.host.ceiling import host_gflops
 from lahar.worker.host.machine import cluster_uuid
-from lahar.worker.jobs import Finish, Job
+from lahar.worker.steps import Finish, StageStep
 
 if TYPE_CHECKING:
     from lahar.worker.gpu.backend import Gpu
@@ -27,7 +27,7 @@ _FIRST_STEPS_TIMED = 3
 _POLLING_NS, _POLLING_SLICE_NS = 10_000_000, 300_000
 
 
-class Links(Protocol):
+class StageLinks(Protocol):
     name: str
     sample_every: int
 
@@ -54,8 +54,8 @@ class _Arrivals:
 
 
 @dataclass
-class _Launched:
-    job: Job
+class _LaunchedStep:
+    step: StageStep
     finish: Finish
     outputs: tuple[str, ...]
     arrivals: _Arrivals
@@ -67,7 +67,7 @@ class _Launched:
 
 
 class Stage:
-    def __init__(self, spec: m.BeginStage, gpu: "Gpu | None", links: Links) -> None:
+    def __init__(self, spec: m.BeginStage, gpu: "Gpu | None", links: StageLinks) -> None:
         self.steps_done = 0
         self.addresses = {route.address for route in (*spec.routes, spec.feed) if route}
         """Of the workers that it sends to."""
@@ -91,7 +91,7 @@ class Stage:
 
     def deliver(self, message: m.StageMessage) -> None:
         match message:
-            case m.Batch() | m.WeightData() | m.WeightInFile():
+            case m.NodeBatch() | m.WeightData() | m.WeightInFile():
                 self._download.deliver(message)
             case m.Step() if self._is_due(message.step):
                 arrivals = self._arrivals[message.step]
@@ -117,7 +117,7 @@ class Stage:
         try:
             await self._download.weights(executor)
             self._links.to_scheduler(m.StageReady(**self._ids))
-            launched, to_retire = trio.open_memory_channel[_Launched](MAX_STEPS_IN_FLIGHT)
+            launched, to_retire = trio.open_memory_channel[_LaunchedStep](MAX_STEPS_IN_FLIGHT)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._retire_steps, to_retire)
                 while True:
@@ -152,22 +152,22 @@ class Stage:
         await self._until(ready)
         self._was_quick = time.monotonic_ns() < deadline_ns
 
-    async def _launch_next(self, executor: Executor) -> _Launched:
+    async def _launch_next(self, executor: Executor) -> _LaunchedStep:
         arrivals = self._arrivals[self._next_step]
         await self._until(lambda: arrivals.step)
         await self._until_passed_on(lambda: arrivals.sources.issuperset(self._spec.sources))
-        step = arrivals.step
-        assert step is not None
-        values = step.inputs | arrivals.arrays
-        if step.fed_input in values and not executor.feeds_itself:
-            values[step.fed_input] = await self._with_fed_tokens(values[step.fed_input], arrivals)
+        order = arrivals.step
+        assert order is not None
+        values, fed = order.inputs | arrivals.arrays, order.fed_input
+        if fed in values and not executor.feeds_itself:
+            values[fed] = await self._with_fed_tokens(values[fed], arrivals)
         started_ns = time.monotonic_ns()
         del self._arrivals[self._next_step]
         self._next_step += 1
-        wanted = self._routed.union(step.outputs)
-        job = Job(step.step, step.runs, values, wanted, self._should_time(step))
-        finish = await executor.launch(job)
-        return _Launched(job, finish, step.outputs, arrivals, started_ns, time.monotonic_ns())
+        wanted = self._routed.union(order.outputs)
+        step = StageStep(order.step, order.runs, values, wanted, self._should_time(order))
+        finish = await executor.launch(step)
+        return _LaunchedStep(step, finish, order.outputs, arrivals, started_ns, time.monotonic_ns())
 
     async def _with_fed_tokens(self, ids: Array, arrivals: _Arrivals) -> Array:
         """Replaces each name of a token by the token, once its step has sampled it."""
@@ -196,22 +196,25 @@ class Stage:
             self._seen[size] <= _FIRST_STEPS_TIMED or self._seen[size] % every == 0
         )
 
-    async def _retire_steps(self, launched: trio.MemoryReceiveChannel[_Launched]) -> None:
-        async for step in launched:
-            await step.finish(partial(self._pass_on, step))
-            self._report(step)
+    async def _retire_steps(self, steps: trio.MemoryReceiveChannel[_LaunchedStep]) -> None:
+        async for launched in steps:
+            await launched.finish(partial(self._pass_on, launched))
+            self._report(launched)
             self.steps_done += 1
             self._news.unpark_all()
 
-    def _pass_on(self, step: _Launched) -> None:
-        step.finished_ns = time.monotonic_ns()
-        step.sent_bytes, step.sent_tokens = self._route(step.job), self._feed(step.job)
+    def _pass_on(self, launched: _LaunchedStep) -> None:
+        launched.finished_ns = time.monotonic_ns()
+        launched.sent_bytes, launched.sent_tokens = (
+            self._route(launched.step),
+            self._feed(launched.step),
+        )
 
-    def _route(self, job: Job) -> int:
-        ids: dict[str, Any] = {"epoch": self._spec.epoch, "step": job.step}
+    def _route(self, step: StageStep) -> int:
+        ids: dict[str, Any] = {"epoch": self._spec.epoch, "step": step.number}
         sent_bytes = 0
         for route in self._spec.routes:
-            arrays = {name: job.values[name] for name in route.buffers}
+            arrays = {name: step.values[name] for name in route.buffers}
             activations = m.Activations(
                 **ids, stage=route.stage, source=self._spec.stage, arrays=arrays
             )
@@ -219,11 +222,13 @@ class Stage:
             sent_bytes += sum(array.nbytes for array in arrays.values())
         return sent_bytes
 
-    def _feed(self, job: Job) -> int:
-        if not ((feed := self._spec.feed) and self._sample_result in job.values):
+    def _feed(self, step: StageStep) -> int:
+        if not ((feed := self._spec.feed) and self._sample_result in step.values):
             return 0
-        tokens = job.values[self._sample_result].tolist()
-        sampled = m.Sampled(epoch=self._spec.epoch, stage=feed.stage, step=job.step, tokens=tokens)
+        tokens = step.values[self._sample_result].tolist()
+        sampled = m.Sampled(
+            epoch=self._spec.epoch, stage=feed.stage, step=step.number, tokens=tokens
+        )
         self._links.to_worker(feed.address, sampled)
         return len(tokens)
 
@@ -232,10 +237,10 @@ class Stage:
         gflops = gpu.ceilings.gflops_for(dispatch.kernel) if gpu else host_gflops()
         return dispatch.model_copy(update={"peak_gflops": gflops})
 
-    def _report(self, step: _Launched) -> None:
-        job, recording, recorded = step.job, None, None
-        if job.timed:
-            key = tuple(job.shapes)
+    def _report(self, launched: _LaunchedStep) -> None:
+        step, recording, recorded = launched.step, None, None
+        if step.timed:
+            key = tuple(step.shapes)
             recording = self._recordings.get(key)
             if recording is None:
                 recording = self._recordings[key] = len(self._recordings)
@@ -243,32 +248,32 @@ class Stage:
                     program=self._spec.epoch,
                     stage=self._spec.stage,
                     recording=recording,
-                    dispatches=tuple(map(self._with_ceiling, job.dispatches)),
+                    dispatches=tuple(map(self._with_ceiling, step.dispatches)),
                     launch_ns=self._gpu.ceilings.launch_ns if self._gpu else 0,
                     device_uuid=cluster_uuid(self._gpu.device.info.uuid) if self._gpu else None,
                 )
         span = StageSpan(
             stage=self._spec.stage,
             worker=self._links.name,
-            received_ns=step.arrivals.received_ns,
-            started_ns=step.started_ns,
-            submitted_ns=step.submitted_ns,
-            finished_ns=step.finished_ns,
-            gpu_ns=job.gpu_ns,
-            host_ns=job.host_ns,
-            setup_ns=job.setup_ns,
-            sent_bytes=step.sent_bytes,
+            received_ns=launched.arrivals.received_ns,
+            started_ns=launched.started_ns,
+            submitted_ns=launched.submitted_ns,
+            finished_ns=launched.finished_ns,
+            gpu_ns=step.gpu_ns,
+            host_ns=step.host_ns,
+            setup_ns=step.setup_ns,
+            sent_bytes=launched.sent_bytes,
             recording=recording,
-            dispatch_ns=tuple(job.dispatch_ns),
-            gpu_runs=tuple(job.gpu_runs),
-            arrived_ns=step.arrivals.arrived_ns,
-            source=step.arrivals.source,
-            fed_by=step.arrivals.fed_by,
-            sent_tokens=step.sent_tokens,
+            dispatch_ns=tuple(step.dispatch_ns),
+            gpu_runs=tuple(step.gpu_runs),
+            arrived_ns=launched.arrivals.arrived_ns,
+            source=launched.arrivals.source,
+            fed_by=launched.arrivals.fed_by,
+            sent_tokens=launched.sent_tokens,
             reported_ns=time.monotonic_ns(),
         )
-        outputs = {name: job.values[name] for name in step.outputs}
+        outputs = {name: step.values[name] for name in launched.outputs}
         done = m.StageDone(
-            **self._ids, step=job.step, outputs=outputs, span=span, recorded=recorded
+            **self._ids, step=step.number, outputs=outputs, span=span, recorded=recorded
         )
         self._links.to_scheduler(done)

@@ -18,7 +18,7 @@ from lahar.protocol.client.arrays import (
     weight_bytes,
 )
 from lahar.protocol.client.feed import CREDIT, AsyncTimingFeed
-from lahar.protocol.client.link import Exchange, Holding, Link, open_link
+from lahar.protocol.client.link import Exchange, Link, LoadedGraph, open_link
 from lahar.protocol.errors import GraphError, LaharError, explain
 from lahar.protocol.graph import Graph
 from lahar.protocol.keys import Key, find_key
@@ -100,7 +100,7 @@ class AsyncClient:
 
     async def attach(self) -> "AsyncProgram":
         """The model that the scheduler serves. It only generates, and stays loaded when closed."""
-        return await self._hold(m.Attach, Graph(), Holding(WeightReader(), None), None)
+        return await self._hold(m.Attach, Graph(), LoadedGraph(WeightReader(), None), None)
 
     async def status(self) -> ClusterStatus:
         return (await _reply(_ask(self._link, m.GetStatus, None), m.Status)).cluster
@@ -124,33 +124,33 @@ class AsyncClient:
         if not (isinstance(graph, Graph) and isinstance(weights, Mapping)):
             raise GraphError("a model is loaded as model.graph, with weights=model.weights")
         graph = graph.copy()
-        holding = Holding(WeightReader(weight_bytes(graph, weights)), on_timing)
+        held = LoadedGraph(WeightReader(weight_bytes(graph, weights)), on_timing)
         fields |= {"graph": graph.to_document(), "wants_timing": on_timing is not None}
-        return await self._hold(m.Load, graph, holding, on_progress, **fields)
+        return await self._hold(m.Load, graph, held, on_progress, **fields)
 
     async def _hold(
         self,
         kind: type[m.Load | m.Attach],
         graph: Graph,
-        holding: Holding,
+        held: LoadedGraph,
         on_progress: Callable[[int, int], object] | None,
         /,
         **fields: Any,
     ) -> "AsyncProgram":
-        with _ask(self._link, kind, holding, **fields) as exchange:
-            self._link.holdings[exchange.request] = holding
+        with _ask(self._link, kind, held, **fields) as exchange:
+            self._link.graphs[exchange.request] = held
             try:
                 while isinstance(answer := await exchange.answer(), m.Loading):
                     if on_progress:
                         on_progress(answer.done_bytes, answer.total_bytes)
                 assert isinstance(answer, m.Loaded)
-                holding.program = answer.placed.program
-                if holding.on_timing:
-                    holding.on_timing(answer.placed)
+                held.program = answer.placed.program
+                if held.on_timing:
+                    held.on_timing(answer.placed)
             except BaseException:
                 self._link.lose(exchange.request, "the load failed")
                 raise
-        return AsyncProgram(self._link, graph, answer, holding)
+        return AsyncProgram(self._link, graph, answer, held)
 
 
 class ServiceClient(AsyncClient):
@@ -169,7 +169,7 @@ class ServiceClient(AsyncClient):
 class AsyncProgram:
     """A loaded graph. Closing it, or leaving its `with` block, frees its memory on the workers."""
 
-    def __init__(self, link: Link, graph: Graph, loaded: m.Loaded, holding: Holding) -> None:
+    def __init__(self, link: Link, graph: Graph, loaded: m.Loaded, held: LoadedGraph) -> None:
         self.stages = loaded.placed.stages
         """Where its parts run."""
         self.context = loaded.limits.context
@@ -181,8 +181,8 @@ class AsyncProgram:
         self._link = link
         self._graph = graph
         self._load_request = loaded.request
-        self._holding = holding
-        holding.on_moved = self._moved
+        self._held = held
+        held.on_moved = self._moved
 
     def _moved(self, moved: m.Moved) -> None:
         self.stages, self.context = moved.placed.stages, moved.limits.context
@@ -191,12 +191,12 @@ class AsyncProgram:
     @property
     def interrupted(self) -> str | None:
         """Why its requests are waiting for it to move to other workers, if they are."""
-        return self._holding.interrupted
+        return self._held.interrupted
 
     @property
     def lost(self) -> str | None:
         """Why it can no longer be used, if it cannot."""
-        return self._link.why_lost(self._holding)
+        return self._link.why_lost(self._held)
 
     def __enter__(self) -> Self:
         return self
@@ -205,7 +205,7 @@ class AsyncProgram:
         self.close()
 
     def close(self) -> None:
-        for request in (self._load_request, *(each.request for each in self._holding.exchanges)):
+        for request in (self._load_request, *(each.request for each in self._held.exchanges)):
             self._link.notify(m.Cancel(request=request))
         self._link.lose(self._load_request, "the program is closed")
 
@@ -257,7 +257,7 @@ class AsyncProgram:
         return AsyncGeneration(self._link, exchange, self.id)
 
     def _ask(self, kind: type[m.Request], **fields: Any) -> Exchange:
-        return _ask(self._link, kind, self._holding, program=self.id, **fields)
+        return _ask(self._link, kind, self._held, program=self.id, **fields)
 
 
 class AsyncGeneration:
@@ -315,9 +315,9 @@ class AsyncGeneration:
         return token
 
 
-def _ask(link: Link, kind: type[m.Request], holding: Holding | None, **fields: Any) -> Exchange:
+def _ask(link: Link, kind: type[m.Request], held: LoadedGraph | None, **fields: Any) -> Exchange:
     try:
-        return link.ask(lambda request: kind(request=request, **fields), holding)
+        return link.ask(lambda request: kind(request=request, **fields), held)
     except ValidationError as error:
         raise LaharError(explain(error)) from None
 

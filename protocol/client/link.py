@@ -21,7 +21,7 @@ Answer: TypeAlias = m.Reply | m.Committed
 
 
 @dataclass(eq=False)
-class Holding:
+class LoadedGraph:
     """What the link keeps for a graph that is loading or loaded."""
 
     reader: WeightReader
@@ -36,11 +36,11 @@ class Holding:
 class Exchange:
     """One request and its answers."""
 
-    def __init__(self, link: "Link", request: int, holding: Holding | None) -> None:
+    def __init__(self, link: "Link", request: int, held: LoadedGraph | None) -> None:
         self.request = request
         self.received = 0
         self._link = link
-        self._holding = holding
+        self._held = held
         # The scheduler sends no more than the request asked for.
         self._sender, self._answers = trio.open_memory_channel[Answer | LaharError](math.inf)
         self._is_open = True
@@ -66,8 +66,8 @@ class Exchange:
         if self._is_open:
             self._is_open = False
             self._link.exchanges.pop(self.request)
-            if self._holding:
-                self._holding.exchanges.discard(self)
+            if self._held:
+                self._held.exchanges.discard(self)
             if cancel:
                 self._link.notify(m.Cancel(request=self.request))
 
@@ -75,25 +75,25 @@ class Exchange:
 class Link:
     def __init__(self, socket: Socket) -> None:
         self.exchanges: dict[int, Exchange] = {}
-        self.holdings: dict[int, Holding] = {}
+        self.graphs: dict[int, LoadedGraph] = {}
         """By the number of the request that loaded each."""
         self._socket = socket
         self._numbers = itertools.count()
         self._broken: str | None = None
 
-    def ask(self, build: Callable[[int], m.Request], holding: Holding | None = None) -> Exchange:
+    def ask(self, build: Callable[[int], m.Request], held: LoadedGraph | None = None) -> Exchange:
         """Sends the request that `build` makes from a fresh number."""
-        if reason := self._broken or (holding and holding.lost):
+        if reason := self._broken or (held and held.lost):
             raise LaharError(reason)
         request = build(next(self._numbers))
         self._socket.send(request)
-        exchange = self.exchanges[request.request] = Exchange(self, request.request, holding)
-        if holding:
-            holding.exchanges.add(exchange)
+        exchange = self.exchanges[request.request] = Exchange(self, request.request, held)
+        if held:
+            held.exchanges.add(exchange)
         return exchange
 
-    def why_lost(self, holding: Holding) -> str | None:
-        return self._broken or holding.lost
+    def why_lost(self, held: LoadedGraph) -> str | None:
+        return self._broken or held.lost
 
     def notify(self, message: m.Message) -> None:
         if not self._broken:
@@ -101,9 +101,9 @@ class Link:
                 self._socket.send(message)
 
     def lose(self, request: int, reason: str, kind: type[LaharError] = LaharError) -> None:
-        if holding := self.holdings.pop(request, None):
-            holding.lost = reason
-            for exchange in holding.exchanges:
+        if held := self.graphs.pop(request, None):
+            held.lost = reason
+            for exchange in held.exchanges:
                 exchange.deliver(kind(reason))
 
     def break_off(self, reason: str) -> None:
@@ -118,9 +118,9 @@ class Link:
                     for item in message.items:
                         self._deliver(item.request, item)
                 case m.Timed():
-                    for holding in self.holdings.values():
-                        if holding.program == message.event.program and holding.on_timing:
-                            holding.on_timing(message.event)
+                    for held in self.graphs.values():
+                        if held.program == message.event.program and held.on_timing:
+                            held.on_timing(message.event)
                             break
                 case m.Reply():
                     self._deliver(message.request, message)
@@ -131,10 +131,10 @@ class Link:
                     self._deliver(request, kind(message.reason))
                 case m.Lost():
                     self.lose(message.request, message.reason)
-                case m.Interrupted() if message.request in self.holdings:
-                    self.holdings[message.request].interrupted = message.reason
-                case m.Moved() if message.request in self.holdings:
-                    self._moved(self.holdings[message.request], message)
+                case m.Interrupted() if message.request in self.graphs:
+                    self.graphs[message.request].interrupted = message.reason
+                case m.Moved() if message.request in self.graphs:
+                    self._moved(self.graphs[message.request], message)
                 case m.WantWeight():
                     self._send_weight(message)
 
@@ -147,15 +147,15 @@ class Link:
             exchange.received += not isinstance(answer, LaharError)
             exchange.deliver(answer)
 
-    def _moved(self, holding: Holding, moved: m.Moved) -> None:
-        holding.interrupted = None
-        if holding.on_moved:
-            holding.on_moved(moved)
-        if holding.on_timing:
-            holding.on_timing(moved.placed)
+    def _moved(self, held: LoadedGraph, moved: m.Moved) -> None:
+        held.interrupted = None
+        if held.on_moved:
+            held.on_moved(moved)
+        if held.on_timing:
+            held.on_timing(moved.placed)
 
     def _send_weight(self, want: m.WantWeight) -> None:
-        for request, graph in self.holdings.items():
+        for request, graph in self.graphs.items():
             if want.sha256 in graph.reader.weights:
                 try:
                     data = graph.reader.read(want.sha256, want.offset, want.size)

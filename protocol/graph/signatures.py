@@ -8,6 +8,7 @@ from lahar.protocol.graph.buffers import Buffer, BufferKind, Extents, Shape
 from lahar.protocol.graph.cache_signatures import CACHE_SIGNATURES, extents_read
 from lahar.protocol.graph.expert_signatures import EXPERT_SIGNATURES
 from lahar.protocol.graph.nodes import Node, OpCost, OpType
+from lahar.protocol.graph.recurrent_signatures import RECURRENT_SIGNATURES
 from lahar.protocol.graph.rules import (
     F32,
     I32,
@@ -162,6 +163,7 @@ SIGNATURES: Mapping[OpType, Signature] = {
     ),
     **CACHE_SIGNATURES,
     **EXPERT_SIGNATURES,
+    **RECURRENT_SIGNATURES,
     OpType.SELECT_ROWS: Signature({"x": F32}, _select_rows, flops(0)),
     OpType.SAMPLE: Signature({"logits": F32}, _sample, flops(1), result_type=TensorType.I32),
     OpType.TOP_LOGPROBS: Signature(
@@ -223,6 +225,8 @@ def infer_cost(node: Node, operands: Sequence[Buffer], result: Buffer, extents: 
         touched[0] = written
     elif node.op is OpType.FLASH_ATTN and node.inputs[1] == node.inputs[2]:
         touched[2] = 0
+    elif node.op in RECURRENT_SIGNATURES:
+        written += sum(x.nbytes(extents) for x in operands if x.is_recurrent)
     elif signature.updates is not None:
         touched[signature.updates] = 0
         written = extents["tokens"] * result.row_bytes

@@ -8,8 +8,8 @@ from lahar.protocol import messages as m
 from lahar.protocol.logs import Logger
 from lahar.scheduler.cluster.links import Links
 from lahar.scheduler.cluster.membership import Member, Membership
+from lahar.scheduler.outbox import Outbox
 from lahar.scheduler.planning.fleet import Fleet
-from lahar.scheduler.post import Post
 
 _RETRY_LINKS_S = 10
 _SETTLING_S = 20
@@ -20,7 +20,7 @@ _NOTICING_S = 0.4
 
 class Roster:
     def __init__(
-        self, timeout_s: float, post: Post, log: Logger, on_loss: Callable[[str, str], None]
+        self, timeout_s: float, outbox: Outbox, log: Logger, on_loss: Callable[[str, str], None]
     ) -> None:
         self.members = Membership(max(1, timeout_s - _NOTICING_S))
         self.links = Links()
@@ -31,7 +31,7 @@ class Roster:
         self.changed = trio.Event()
         """Set, and replaced, when a plan might come out differently."""
         self._timeout_s = timeout_s
-        self._post = post
+        self._outbox = outbox
         self._log = log
         self._on_loss = on_loss
         self._since_retry_s = 0.0
@@ -70,7 +70,7 @@ class Roster:
                 self.expel(namesake, "was replaced by a new connection")
         others = [member.name for member in self.members]
         self.members.join(peer, registration)
-        self._post.send(peer, m.Welcome(patience_s=self._timeout_s))
+        self._outbox.send(peer, m.Welcome(patience_s=self._timeout_s))
         self._log.info("worker joined", name=registration.name, device=registration.device.name)
         self.expected.discard(registration.name)
         self.links.add(registration.name, others, to_scheduler=not registration.reads_files)
@@ -79,7 +79,7 @@ class Roster:
 
     def expel(self, worker: Member, how: str) -> None:
         """For one that may still be there."""
-        self._post.send(worker.peer, m.Rejoin())
+        self._outbox.send(worker.peer, m.Rejoin())
         self.lose(worker, how)
 
     def give_up_on(self, worker: Member, how: str) -> None:
@@ -130,4 +130,4 @@ class Roster:
             if target is not None:
                 offer = self.members[target].registration
                 order = m.MeasureLink(target=offer.incarnation, addresses=offer.addresses)
-            self._post.send(self.members[source].peer, order)
+            self._outbox.send(self.members[source].peer, order)

@@ -6,21 +6,21 @@ from typing import TypeAlias
 
 from lahar.protocol.graph import BufferKind, Graph, Node
 
-NodeBatch: TypeAlias = Sequence[Node]
+Nodes: TypeAlias = Sequence[Node]
 """Consecutive nodes, in topological order, with one domain and one layer."""
 
-Unit: TypeAlias = list[NodeBatch]
+Unit: TypeAlias = list[Nodes]
 
 
-def node_batches(graph: Graph) -> list[NodeBatch]:
+def node_batches(graph: Graph) -> list[Nodes]:
     return batches_of(graph.nodes[id] for id in graph.topological_order())
 
 
-def batches_of(ordered: Iterable[Node]) -> list[NodeBatch]:
+def batches_of(ordered: Iterable[Node]) -> list[Nodes]:
     return [list(nodes) for _, nodes in groupby(ordered, lambda n: (n.domain, n.layer_index))]
 
 
-def units_of(graph: Graph, batches: Sequence[NodeBatch], workers: int) -> list[Unit]:
+def units_of(graph: Graph, batches: Sequence[Nodes], workers: int) -> list[Unit]:
     """Joins the batches between the first and last use of a state, which has a single home."""
     uses = [
         {

@@ -8,10 +8,10 @@ from typing import TypeAlias
 from lahar.protocol.graph import Buffer, BufferKind, Graph, Node
 from lahar.protocol.messages import Register, Route
 from lahar.protocol.timing import StagePlacement
-from lahar.scheduler.planning.batches import NodeBatch
+from lahar.scheduler.planning.batches import Nodes
 from lahar.scheduler.planning.fleet import Fleet
 
-Part: TypeAlias = tuple[Register, Sequence[NodeBatch], int]
+Part: TypeAlias = tuple[Register, Sequence[Nodes], int]
 """A stage's worker, batches and memory."""
 
 
@@ -19,7 +19,7 @@ Part: TypeAlias = tuple[Register, Sequence[NodeBatch], int]
 class StagePlan:
     index: int
     worker: Register
-    batches: Sequence[NodeBatch]
+    batches: Sequence[Nodes]
     memory_bytes: int
     weights: Sequence[Buffer]
     reads: frozenset[str]

@@ -18,7 +18,7 @@ from lahar.protocol.timing import DispatchInfo
 from lahar.scheduler.reports.costs import is_cost_known, mean_extents, measured_bottleneck
 from lahar.scheduler.reports.distribution import Distribution
 from lahar.scheduler.reports.measured import DispatchTime, DomainTime, KernelTime, LayerTime
-from lahar.scheduler.reports.measurements import Recording, RecordingTotals
+from lahar.scheduler.reports.measurements import DispatchList, RecordingTotals
 
 _Key = TypeVar("_Key")
 
@@ -90,7 +90,7 @@ class _Sum:
 class DispatchTables:
     """One phase's dispatch times, grouped in several ways. Each table sums to the same time."""
 
-    def __init__(self, graph: Graph, recordings: Mapping[Recording, RecordingTotals]) -> None:
+    def __init__(self, graph: Graph, recordings: Mapping[DispatchList, RecordingTotals]) -> None:
         # After a failover, each placement's stages stand for their share of the samples.
         samples: Counter[tuple[int, int]] = Counter()
         for recording, totals in recordings.items():
@@ -229,7 +229,7 @@ class DispatchTables:
 
 
 def _timed(
-    graph: Graph, recording: Recording, totals: RecordingTotals, stage_samples: float
+    graph: Graph, recording: DispatchList, totals: RecordingTotals, stage_samples: float
 ) -> Iterator[_Timed]:
     """A node that several dispatches cover has its bytes divided by their times.
 

@@ -45,7 +45,7 @@ class GapSums:
         self.unexplained_ns += traced.unexplained_ns
 
 
-class Load:
+class Workloads:
     """What the workers of one placement did in its steps."""
 
     def __init__(self) -> None:
@@ -80,7 +80,7 @@ class GapTotals:
         self.slowest: Sequence[Traced] = ()
         """The warm step with the longest gap, after those that led up to it."""
         self._warm, self._cold = GapSums(), GapSums()
-        self._warm_load, self._cold_load = Load(), Load()
+        self._warm_load, self._cold_load = Workloads(), Workloads()
         self._sampled: deque[StepTimed] = deque(maxlen=4)
         self._plain: StepTimed | None = None
         self._extras_ns: deque[int] = deque(maxlen=_PAIRS_KEPT)
@@ -94,7 +94,7 @@ class GapTotals:
         return self._warm if self.is_warm else self._cold
 
     @property
-    def load(self) -> Load:
+    def load(self) -> Workloads:
         return self._warm_load if self._warm_load.steps else self._cold_load
 
     @property
@@ -103,7 +103,7 @@ class GapTotals:
         return median(self._extras_ns) if self._extras_ns else None
 
     def placed_again(self) -> None:
-        self._warm_load, self._cold_load, self._plain = Load(), Load(), None
+        self._warm_load, self._cold_load, self._plain = Workloads(), Workloads(), None
         self._sampled.clear()
 
     def add(self, traced: Traced, lead_up: Sequence[Traced]) -> None:

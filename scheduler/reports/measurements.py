@@ -30,7 +30,7 @@ _LEAD_UP_STEPS = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Recording:
+class DispatchList:
     """A stage's list of dispatches. Equal lists share one instance, which hashes by identity."""
 
     stage: int
@@ -92,7 +92,7 @@ class PhaseTotals:
     setup_ns: int = 0
     """The part of `wall_ns` that setup took."""
     workers: dict[str, WorkerTotals] = field(default_factory=lambda: defaultdict(WorkerTotals))
-    recordings: dict[Recording, RecordingTotals] = field(default_factory=dict)
+    recordings: dict[DispatchList, RecordingTotals] = field(default_factory=dict)
     gaps: GapTotals = field(default_factory=GapTotals)
 
 
@@ -101,7 +101,7 @@ class Kept:
     """A step on the timeline, with the recording of each stage that it sampled."""
 
     traced: Traced
-    recordings: dict[int, Recording]
+    recordings: dict[int, DispatchList]
 
 
 class Measurements:
@@ -119,16 +119,16 @@ class Measurements:
         self.reloads = self.reload_ns = self.missing_steps = 0
         self.device_uuids: dict[str, str] = {}
         self._phases: dict[str, PhaseTotals] = {}
-        self._distinct: dict[object, Recording] = {}
+        self._distinct: dict[object, DispatchList] = {}
         self._opening: list[Kept] = []
         self._closing: deque[Kept] = deque(maxlen=STEPS_KEPT)
         self._lead_up: deque[Traced] = deque(maxlen=_LEAD_UP_STEPS)
-        self._window: list[tuple[StepTimed, dict[int, Recording]]] = []
+        self._window: list[tuple[StepTimed, dict[int, DispatchList]]] = []
         self._span_ids = itertools.count()
         self._start_placement()
 
     @property
-    def recordings(self) -> list[Recording]:
+    def recordings(self) -> list[DispatchList]:
         """The distinct recordings, oldest first."""
         return list(self._distinct.values())
 
@@ -188,7 +188,7 @@ class Measurements:
     def _start_placement(self) -> None:
         """Steps and recordings are numbered afresh, and a worker's name may have a new clock."""
         self._tracer = Tracer(self.placed, self._span_ids)
-        self._recordings: dict[tuple[int, int | None], Recording] = {}
+        self._recordings: dict[tuple[int, int | None], DispatchList] = {}
         self._last_step: int | None = None
         self._lead_up.clear()
         # One clock for all phases: a decode step that is issued behind a prefill step must not
@@ -201,7 +201,7 @@ class Measurements:
         placement = next((stage for stage in stages if stage.stage == event.stage), None)
         self._recordings[event.stage, event.recording] = self._distinct.setdefault(
             (self.reloads, event.stage, event.dispatches),
-            Recording(event.stage, event.dispatches, event.launch_ns, placement, self.reloads),
+            DispatchList(event.stage, event.dispatches, event.launch_ns, placement, self.reloads),
         )
         if placement and event.device_uuid:
             self.device_uuids[placement.worker] = event.device_uuid
@@ -249,7 +249,7 @@ class Measurements:
         if len(self._window) == _WINDOW_STEPS:
             self._trace_window()
 
-    def _sampled_recording(self, span: StageSpan) -> Recording | None:
+    def _sampled_recording(self, span: StageSpan) -> DispatchList | None:
         """None too if the recording is unknown, as it is to a listener who joined late."""
         found = self._recordings.get((span.stage, span.recording)) if span.dispatch_ns else None
         return found if found and len(found.dispatches) == len(span.dispatch_ns) else None

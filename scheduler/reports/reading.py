@@ -18,7 +18,7 @@ class _Excerpt(BaseModel):
     model_config = ConfigDict(extra="ignore", defer_build=True)
 
 
-class _Header(_Excerpt):
+class _Format(_Excerpt):
     format: str = REPORT_FORMAT
     version: int = REPORT_VERSION
 
@@ -57,7 +57,7 @@ def read_graph(path: str | PathLike[str]) -> Graph:
     file = Path(path)
     text = document.read_bounded(file)
     try:
-        header = _Header.model_validate_json(text)
+        header = _Format.model_validate_json(text)
         if header.format == document.FORMAT:
             return Graph.from_document(*document.parse_file(file, text))
         if header.format != REPORT_FORMAT:

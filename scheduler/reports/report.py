@@ -19,7 +19,7 @@ from lahar.scheduler.reports.measured import (
     PlacedStage,
     WorkerTime,
 )
-from lahar.scheduler.reports.measurements import Measurements, PhaseTotals, Recording
+from lahar.scheduler.reports.measurements import DispatchList, Measurements, PhaseTotals
 from lahar.scheduler.reports.paths import critical_nodes, gaps_of
 
 _PHASES = ("prefill", "decode", "graph")
@@ -88,8 +88,8 @@ def _check_nodes_exist(graph: Graph, measurements: Measurements) -> None:
 
 def _launches(measurements: Measurements) -> dict[int, DispatchInfo]:
     """Each node's widest launch in the recording that best stands for its stage."""
-    samples: Counter[Recording] = Counter()
-    prefill_samples: Counter[Recording] = Counter()
+    samples: Counter[DispatchList] = Counter()
+    prefill_samples: Counter[DispatchList] = Counter()
     for name, phase in measurements.phases.items():
         for recording, totals in phase.recordings.items():
             (prefill_samples if name == "prefill" else samples)[recording] += totals.samples

@@ -25,7 +25,7 @@ _STAND_IN = "node {}"
 
 
 @dataclass(frozen=True)
-class Run:
+class LoggedRun:
     graph: Graph
     measurements: Measurements
     graph_file: Path | None
@@ -56,7 +56,7 @@ def write_reports(
                 Path(folder, name).write_text(text, encoding="utf-8")
 
 
-def read_run(path: Path, graph_file: Path | None = None, program: int | None = None) -> Run:
+def read_run(path: Path, graph_file: Path | None = None, program: int | None = None) -> LoggedRun:
     """From a run's folder or a log. Of several programs, it takes the last that ran a step."""
     log = path / LOG if path.is_dir() else path
     if not log.is_file():
@@ -68,7 +68,7 @@ def read_run(path: Path, graph_file: Path | None = None, program: int | None = N
         # An earlier report of a log without a graph must not outlive the log's next model.
         graph = graph_file = None
     measurements = _read_program(log, program)
-    return Run(fitted(graph, measurements), measurements, graph_file)
+    return LoggedRun(fitted(graph, measurements), measurements, graph_file)
 
 
 def fitted(graph: Graph | None, measurements: Measurements) -> Graph:

@@ -12,7 +12,7 @@ from lahar.scheduler.serving.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
-class Site:
+class Assignment:
     """Where an epoch is to run."""
 
     number: int
@@ -22,14 +22,18 @@ class Site:
 
 
 class Epoch:
-    def __init__(self, site: Site, send: Callable[[bytes, m.Message], None]) -> None:
-        self.number, self.placement, self.peers = site.number, site.placement, site.peers
-        self.pipeline = Pipeline(site.number, site.placement, self.to_stage)
+    def __init__(self, assignment: Assignment, send: Callable[[bytes, m.Message], None]) -> None:
+        self.number, self.placement, self.peers = (
+            assignment.number,
+            assignment.placement,
+            assignment.peers,
+        )
+        self.pipeline = Pipeline(assignment.number, assignment.placement, self.to_stage)
         self.loader: Loader | None = None
         self.history: list[Placed | Recorded] = []
         """What a reader of its steps' timings needs first. Empty while it loads."""
         self._send = send
-        self._steps_done = [0] * len(site.peers)
+        self._steps_done = [0] * len(assignment.peers)
         self._stuck_s = 0.0
 
     def uses(self, worker: str) -> bool:

@@ -2,58 +2,59 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping
 
 import numpy as np
 
 from lahar.protocol import messages as m
 from lahar.protocol.errors import GraphError, LaharError
-from lahar.protocol.steps import Limits
+from lahar.protocol.steps import NO_TOKEN, NOT_FINITE, Limits
 from lahar.protocol.values import Array
 from lahar.scheduler.serving.batching import Batcher
-from lahar.scheduler.serving.inputs import Interface
-from lahar.scheduler.serving.pipeline import Flight, Phase, Pipeline
-from lahar.scheduler.serving.streams import Stream
+from lahar.scheduler.serving.inputs import GraphInterface
+from lahar.scheduler.serving.pipeline import IssuedStep, Phase, Pipeline
+from lahar.scheduler.serving.sequences import TokenSequence
 
-MAX_STREAMS = 4096
+MAX_SEQUENCES = 4096
 
 # JSON has no infinity, and OpenAI's API reports this for an impossible token.
 _IMPOSSIBLE = -9999.0
 
 
 class Generator:
-    def __init__(self, interface: Interface, limits: Limits, lanes: int) -> None:
+    def __init__(self, interface: GraphInterface, limits: Limits, lanes: int) -> None:
         assert interface.loop
         self.batcher = Batcher(limits, lanes)
         self._interface, self._loop = interface, interface.loop
         self._context = limits.context
-        self._streams: dict[tuple[bytes, int], Stream] = {}
+        self._sequences: dict[tuple[bytes, int], TokenSequence] = {}
 
     def longest(self) -> int:
-        """The context in which all its streams could finish."""
-        return max((stream.max_length for stream in self._streams.values()), default=0)
+        """The context in which all its sequences could finish."""
+        return max((sequence.max_length for sequence in self._sequences.values()), default=0)
 
     def restart(self, limits: Limits, lanes: int) -> list[tuple[bytes, m.Failed]]:
-        """With an empty KV cache, which the streams' committed tokens fill again.
+        """With an empty KV cache, which the sequences' committed tokens fill again.
 
-        Returns the refusals for streams that are already too long for it.
+        Returns the refusals for sequences that are already too long for it.
         """
         self.batcher = Batcher(limits, lanes, self.batcher.status().preemptions)
         self._context, refusals = limits.context, []
-        for stream in list(self._streams.values()):
-            stream.forget_steps()
-            stream.max_length = min(stream.max_length, limits.context)
-            if len(stream.tokens) < limits.context:
-                self.batcher.add(stream)
+        for sequence in list(self._sequences.values()):
+            sequence.forget_steps()
+            sequence.max_length = min(sequence.max_length, limits.context)
+            if len(sequence.tokens) < limits.context:
+                self.batcher.add(sequence)
             else:
-                del self._streams[stream.client, stream.request]
+                del self._sequences[sequence.client, sequence.request]
                 reason = f"the context shrank to {limits.context:,} tokens when a worker left"
-                refusals.append((stream.client, m.Failed(request=stream.request, reason=reason)))
+                refusals.append(
+                    (sequence.client, m.Failed(request=sequence.request, reason=reason))
+                )
         return refusals
 
     def add(self, client: bytes, request: m.Generate) -> None:
         self._check(client, request)
-        stream = self._streams[client, request.request] = Stream(
+        sequence = self._sequences[client, request.request] = TokenSequence(
             request.request,
             array("i", request.prompt.tobytes()),
             min(len(request.prompt) + request.max_tokens, self._context),
@@ -63,62 +64,69 @@ class Generator:
             request.logprobs,
             None if request.allowed is None else self._mask(request.allowed),
         )
-        self.batcher.add(stream)
+        self.batcher.add(sequence)
 
     def allow(self, client: bytes, allow: m.Allow) -> None:
         """A refusal ends the request, as any other does."""
-        if not (stream := self._streams.get((client, allow.request))):
+        if not (sequence := self._sequences.get((client, allow.request))):
             return
         try:
-            if not stream.is_constrained or stream.allowed is not None:
+            if not sequence.is_constrained or sequence.allowed is not None:
                 raise LaharError("allow follows each token of a generation that began with a mask")
-            stream.allowed = self._mask(allow.allowed)
+            sequence.allowed = self._mask(allow.allowed)
         except LaharError:
             self.cancel(client, allow.request)
             raise
 
     def cancel(self, client: bytes, request: int) -> None:
-        if stream := self._streams.pop((client, request), None):
-            self.batcher.cancel(stream)
+        if sequence := self._sequences.pop((client, request), None):
+            self.batcher.cancel(sequence)
 
     def cancel_all(self, client: bytes) -> None:
-        for key in [key for key in self._streams if key[0] == client]:
+        for key in [key for key in self._sequences if key[0] == client]:
             self.cancel(*key)
 
     def issue(self, pipeline: Pipeline) -> bool:
         """Whether there was a step to issue."""
-        if not (batch := self.batcher.next_batch(pipeline.next_step)):
+        if not (plan := self.batcher.plan_step(pipeline.next_step)):
             return False
         loop, outputs = self._loop, [self._loop.sampled]
-        if loop.logprobs and any(stream.logprobs is not None for stream in batch.sampled):
+        if loop.logprobs and any(sequence.logprobs is not None for sequence in plan.sampled):
             outputs.append(loop.logprobs)
-        phase: Phase = "prefill" if batch.prefilled else "decode"
+        phase: Phase = "prefill" if plan.prefilled else "decode"
         pipeline.issue(
-            phase, batch.runs, {loop.input: np.array(batch.tokens, np.int32)}, outputs, loop.input
+            phase, plan.runs, {loop.input: np.array(plan.tokens, np.int32)}, outputs, loop.input
         )
         return True
 
-    def retire(self, flight: Flight) -> Mapping[bytes, m.Tokens]:
-        """The step's tokens, by client."""
+    def retire(self, issued: IssuedStep) -> list[tuple[bytes, m.Message]]:
+        """The step's tokens, and its failures, each with its client."""
         items: dict[bytes, list[m.Committed]] = defaultdict(list)
-        tokens = flight.outputs[self._loop.sampled].tolist()
-        for stream, row, token, finish in self.batcher.finish(flight.step, tokens):
+        failures: list[tuple[bytes, m.Message]] = []
+        tokens = issued.outputs[self._loop.sampled].tolist()
+        for sequence, row, token, finish in self.batcher.finish(issued.step, tokens):
+            if token == NO_TOKEN:
+                del self._sequences[sequence.client, sequence.request]
+                failures.append(
+                    (sequence.client, m.Failed(request=sequence.request, reason=NOT_FINITE))
+                )
+                continue
             logprobs = None
-            if stream.logprobs is not None and self._loop.logprobs:
-                logprobs = _logprobs(flight.outputs[self._loop.logprobs][row], stream.logprobs)
-            cached = stream.cached_tokens or 0
-            items[stream.client].append(
-                m.Committed(stream.request, token, finish, cached, logprobs)
+            if sequence.logprobs is not None and self._loop.logprobs:
+                logprobs = _logprobs(issued.outputs[self._loop.logprobs][row], sequence.logprobs)
+            cached = sequence.cached_tokens or 0
+            items[sequence.client].append(
+                m.Committed(sequence.request, token, finish, cached, logprobs)
             )
             if finish:
-                del self._streams[stream.client, stream.request]
-        return {client: m.Tokens(items=tuple(own)) for client, own in items.items()}
+                del self._sequences[sequence.client, sequence.request]
+        return [(client, m.Tokens(items=tuple(own))) for client, own in items.items()] + failures
 
     def _check(self, client: bytes, request: m.Generate) -> None:
         loop, prompt = self._loop, request.prompt
-        if len(self._streams) >= MAX_STREAMS:
-            raise LaharError(f"a program takes at most {MAX_STREAMS:,} requests at once")
-        if (client, request.request) in self._streams:
+        if len(self._sequences) >= MAX_SEQUENCES:
+            raise LaharError(f"a program takes at most {MAX_SEQUENCES:,} requests at once")
+        if (client, request.request) in self._sequences:
             raise LaharError(f"request {request.request} is already in use")
         if prompt.ndim != 1 or prompt.dtype != np.int32:
             raise GraphError("a prompt is a flat int32 array")

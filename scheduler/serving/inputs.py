@@ -20,7 +20,7 @@ class TokenLoop(NamedTuple):
     top_count: int = 0
 
 
-class Interface:
+class GraphInterface:
     """A graph's inputs and outputs."""
 
     def __init__(self, graph: Graph) -> None:
@@ -31,6 +31,7 @@ class Interface:
         for ids, table in (node.inputs for node in graph.nodes if node.op is OpType.EMBED):
             rows = buffers[table].rows({})
             self._id_limits[ids] = min(rows, self._id_limits.get(ids, rows))
+        self.sampled = next((n.outputs[0] for n in graph.nodes if n.op is OpType.SAMPLE), None)
         self.loop = self._find_loop(graph)
 
     def count_tokens(self, values: Mapping[str, Array]) -> int:
@@ -61,7 +62,7 @@ class Interface:
         readers = [node for node in graph.nodes if not self.inputs.keys().isdisjoint(node.inputs)]
         samplers = [node for node in graph.nodes if node.op is OpType.SAMPLE]
         shapes = [buffer.shape for buffer in self.inputs.values()]
-        if shapes != [("tokens",)] or [n.op for n in readers] != [OpType.EMBED] or not samplers:
+        if shapes != [("tokens",)] or {n.op for n in readers} != {OpType.EMBED} or not samplers:
             return None
         (logits,), (sampled,) = samplers[0].inputs, samplers[0].outputs
         loop = TokenLoop(readers[0].inputs[0], sampled, graph.buffers[logits].width)

@@ -69,7 +69,7 @@ class Loader:
             names = dict.fromkeys(name for node in batch for name in (*node.inputs, *node.outputs))
             buffers = tuple(self._graph.buffers[name] for name in names)
             self._to_stage(
-                m.Batch(epoch=want.epoch, stage=want.stage, nodes=tuple(batch), buffers=buffers)
+                m.NodeBatch(epoch=want.epoch, stage=want.stage, nodes=tuple(batch), buffers=buffers)
             )
 
     def fetch_weight(self, want: m.WantWeight) -> None:

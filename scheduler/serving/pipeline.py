@@ -16,7 +16,7 @@ ToStage: TypeAlias = Callable[[m.StageMessage], None]
 
 
 @dataclass
-class Flight:
+class IssuedStep:
     """A step that has been issued."""
 
     step: int
@@ -53,11 +53,11 @@ class Pipeline:
         self._stages = placement.stages
         self._to_stage = to_stage
         self._depth = steps_in_flight(placement.devices)
-        self._flights: dict[int, Flight] = {}
+        self._issued: dict[int, IssuedStep] = {}
 
     @property
     def has_room(self) -> bool:
-        return len(self._flights) < self._depth
+        return len(self._issued) < self._depth
 
     def issue(
         self,
@@ -67,7 +67,7 @@ class Pipeline:
         outputs: Sequence[str],
         fed_input: str | None = None,
     ) -> None:
-        self._flights[self.next_step] = Flight(self.next_step, phase, runs, time.monotonic_ns())
+        self._issued[self.next_step] = IssuedStep(self.next_step, phase, runs, time.monotonic_ns())
         for stage in self._stages:
             wanted = tuple(name for name in outputs if name in stage.writes)
             self._to_stage(
@@ -83,13 +83,13 @@ class Pipeline:
             )
         self.next_step += 1
 
-    def stage_done(self, done: m.StageDone) -> Flight | None:
+    def stage_done(self, done: m.StageDone) -> IssuedStep | None:
         """The step, if this was its last stage."""
-        flight = self._flights[done.step]
-        flight.returned_ns[done.stage] = time.monotonic_ns()
-        flight.outputs |= done.outputs
-        flight.spans[done.stage] = done.span
-        return self._flights.pop(done.step) if len(flight.spans) == len(self._stages) else None
+        issued = self._issued[done.step]
+        issued.returned_ns[done.stage] = time.monotonic_ns()
+        issued.outputs |= done.outputs
+        issued.spans[done.stage] = done.span
+        return self._issued.pop(done.step) if len(issued.spans) == len(self._stages) else None
 
 
 def _unsteered(run: Run) -> Run:

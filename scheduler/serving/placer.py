@@ -21,8 +21,8 @@ from lahar.scheduler.planning.memory import Demand
 from lahar.scheduler.planning.placement import Placement
 from lahar.scheduler.planning.planner import is_model, plan
 from lahar.scheduler.reports.units import counted
-from lahar.scheduler.serving.epoch import Site
-from lahar.scheduler.serving.program import Outlets, Program, demand_of
+from lahar.scheduler.serving.epoch import Assignment
+from lahar.scheduler.serving.program import LoadedProgram, Outlets, demand_of
 from lahar.scheduler.serving.programs import Programs
 
 MAX_SETBACKS = 5
@@ -58,17 +58,19 @@ class Placer:
                 if load.served and self.programs.served:
                     raise LaharError("this scheduler already serves a model")
                 await self.roster.settled()
-                if site := await self._site(graph, demand_of(load), self._fleet()):
-                    program = Program(next(self._ids), owner, load, graph, site, self.outlets)
+                if assignment := await self._assignment(graph, demand_of(load), self._fleet()):
+                    program = LoadedProgram(
+                        next(self._ids), owner, load, graph, assignment, self.outlets
+                    )
                     self.programs.add(program)
-                    self._say("loading", program, site.placement)
+                    self._say("loading", program, assignment.placement)
                     return
 
     def worker_lost(self, name: str, reason: str) -> None:
         for program in self._on(name):
             self.interrupt(program, reason, self.config.recovery_timeout_s)
 
-    def stage_failed(self, program: Program, name: str, reason: str) -> None:
+    def stage_failed(self, program: LoadedProgram, name: str, reason: str) -> None:
         """A client that chose nothing but the graph hears of it. A service tries other workers."""
         reason = f"worker {name!r} failed: {reason}"
         if not (program.is_served or program.is_moving):
@@ -78,7 +80,7 @@ class Placer:
         program.failed_on.append(self.roster.members[name])
         self.interrupt(program, reason, 0)
 
-    def interrupt(self, program: Program, reason: str, patience_s: float) -> None:
+    def interrupt(self, program: LoadedProgram, reason: str, patience_s: float) -> None:
         program.setbacks += not (program.is_running and program.is_idle)
         if not program.can_move:
             self.fail(program, f"{reason}, and with it the state of the stepped sequence")
@@ -88,7 +90,7 @@ class Placer:
             program.interrupt(reason)
             self.nursery.start_soon(self._recover, program, reason, patience_s)
 
-    def fail(self, program: Program, reason: str) -> None:
+    def fail(self, program: LoadedProgram, reason: str) -> None:
         self.log.info("a program failed", program=program.id, reason=reason)
         self.programs.unload(program, reason)
 
@@ -132,21 +134,21 @@ class Placer:
             if program and not await self._improve(program):
                 changed = news
 
-    async def _improve(self, program: Program) -> bool:
+    async def _improve(self, program: LoadedProgram) -> bool:
         """False if it has to be tried again."""
         async with self._planning:
             try:
                 await self.roster.settled()
-                site = await self._new_site(program)
+                assignment = await self._new_assignment(program)
             except LaharError:
                 return True
-            if not (site and (epoch := program.epoch) and program.is_idle):
+            if not (assignment and (epoch := program.epoch) and program.is_idle):
                 return False
-            if self._is_better(program, site.placement, epoch.placement):
-                self._start(program, site, "it is moving to a better placement")
+            if self._is_better(program, assignment.placement, epoch.placement):
+                self._start(program, assignment, "it is moving to a better placement")
             return True
 
-    def _is_better(self, program: Program, new: Placement, old: Placement) -> bool:
+    def _is_better(self, program: LoadedProgram, new: Placement, old: Placement) -> bool:
         wishes, fleet = self.config.wishes, self._fleet()
         gained = {s.worker.name for s in new.stages} - {s.worker.name for s in old.stages}
         if (
@@ -160,24 +162,24 @@ class Placer:
         is_longer = new.limits.context > _WORTH_A_MOVE * old.limits.context
         return (is_longer and bool(gained)) or after > _WORTH_A_MOVE * before
 
-    async def _move(self, program: Program, reason: str) -> None:
+    async def _move(self, program: LoadedProgram, reason: str) -> None:
         await self.roster.settled()
-        site = await self._new_site(program)
+        assignment = await self._new_assignment(program)
         if not program.can_move:
             raise LaharError(f"{program.graph.name} would lose the state of its stepped sequence")
-        if site and program.epoch:
-            self._start(program, site, reason)
+        if assignment and program.epoch:
+            self._start(program, assignment, reason)
 
-    async def _recover(self, program: Program, reason: str, seconds: float) -> None:
+    async def _recover(self, program: LoadedProgram, reason: str, seconds: float) -> None:
         deadline = trio.current_time() + seconds
         has_warned = False
         while program in self.programs:
             changed = self.roster.changed
             try:
                 async with self._planning:
-                    site = await self._any_site(program)
-                    if site and program in self.programs:
-                        self._start(program, site, reason)
+                    assignment = await self._any_assignment(program)
+                    if assignment and program in self.programs:
+                        self._start(program, assignment, reason)
                         return
             except LaharError as error:
                 if trio.current_time() >= deadline and program in self.programs:
@@ -193,29 +195,29 @@ class Placer:
                 with trio.move_on_at(deadline):
                     await changed.wait()
 
-    async def _any_site(self, program: Program) -> Site | None:
+    async def _any_assignment(self, program: LoadedProgram) -> Assignment | None:
         """Streams are waiting, so it does without a newcomer's unmeasured links if it can.
 
         As a last resort it takes a worker that is being drained.
         """
         await self.roster.reassured()
         with suppress(LaharError):
-            return await self._new_site(program)
+            return await self._new_assignment(program)
         await self.roster.settled()
-        return await self._site(
+        return await self._assignment(
             program.graph, program.demand(), self._fleet(program, is_last_resort=True)
         )
 
-    async def _new_site(self, program: Program) -> Site | None:
-        return await self._site(program.graph, program.demand(), self._fleet(program))
+    async def _new_assignment(self, program: LoadedProgram) -> Assignment | None:
+        return await self._assignment(program.graph, program.demand(), self._fleet(program))
 
-    def _start(self, program: Program, site: Site, reason: str) -> None:
+    def _start(self, program: LoadedProgram, assignment: Assignment, reason: str) -> None:
         if program.epoch:
             program.interrupt(reason)
-        program.start(site)
-        self._say("moving", program, site.placement)
+        program.start(assignment)
+        self._say("moving", program, assignment.placement)
 
-    async def _site(self, graph: Graph, demand: Demand, fleet: Fleet) -> Site | None:
+    async def _assignment(self, graph: Graph, demand: Demand, fleet: Fleet) -> Assignment | None:
         """None if a worker left in the meantime. Hold the planning lock."""
         members = {member.name: member for member in self.roster.members}
         planning: Callable[[], Placement] = partial(plan, graph, demand, fleet, self.config.wishes)
@@ -230,14 +232,14 @@ class Placer:
         chosen = [members[stage.worker.name] for stage in placement.stages]
         if not all(member in self.roster.members for member in chosen):
             return None
-        return Site(next(self._epochs), placement, [member.peer for member in chosen])
+        return Assignment(next(self._epochs), placement, [member.peer for member in chosen])
 
-    def _fleet(self, moving: Program | None = None, *, is_last_resort: bool = False) -> Fleet:
+    def _fleet(self, moving: LoadedProgram | None = None, *, is_last_resort: bool = False) -> Fleet:
         failed = {w.name for w in (moving.failed_on if moving else ()) if w in self.roster.members}
         shunned = failed if is_last_resort else failed | self._draining
         return self.roster.fleet(self.programs.used_bytes(but=moving), shunned)
 
-    def _on(self, worker: str) -> list[Program]:
+    def _on(self, worker: str) -> list[LoadedProgram]:
         return [
             program for program in self.programs if program.epoch and program.epoch.uses(worker)
         ]
@@ -260,7 +262,7 @@ class Placer:
         if absent():
             raise LaharError(f"{waited} the pinned worker {absent()[0]!r} has not joined")
 
-    def _say(self, event: str, program: Program, placement: Placement) -> None:
+    def _say(self, event: str, program: LoadedProgram, placement: Placement) -> None:
         workers = [stage.worker.name for stage in placement.stages]
         self.log.info(event, graph=program.graph.name, program=program.id, workers=workers)
         for name, reason in placement.unused.items() if program.is_served else ():

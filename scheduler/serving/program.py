@@ -1,6 +1,6 @@
 """A loaded graph and its requests. It outlives its placements."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
@@ -13,11 +13,11 @@ from lahar.protocol.status import ServingStatus
 from lahar.protocol.timing import Placed, TimingEvent
 from lahar.scheduler.cluster.membership import Member
 from lahar.scheduler.planning.memory import Demand
-from lahar.scheduler.serving.epoch import Epoch, Site
+from lahar.scheduler.serving.epoch import Assignment, Epoch
 from lahar.scheduler.serving.generating import Generator
-from lahar.scheduler.serving.inputs import Interface
+from lahar.scheduler.serving.inputs import GraphInterface
 from lahar.scheduler.serving.loading import Loader
-from lahar.scheduler.serving.pipeline import Flight
+from lahar.scheduler.serving.pipeline import IssuedStep
 from lahar.scheduler.serving.stepping import Stepper
 
 MAX_ATTACHMENTS = 1024
@@ -39,11 +39,17 @@ def demand_of(load: m.Load) -> Demand:
     return Demand(load.context, load.sequences, load.step_tokens)
 
 
-class Program:
+class LoadedProgram:
     """It either generates tokens for many requests, or steps one sequence that its owner feeds."""
 
     def __init__(
-        self, id: int, owner: bytes, load: m.Load, graph: Graph, site: Site, outlets: Outlets
+        self,
+        id: int,
+        owner: bytes,
+        load: m.Load,
+        graph: Graph,
+        assignment: Assignment,
+        outlets: Outlets,
     ) -> None:
         self.id = id
         self.graph = graph
@@ -59,15 +65,15 @@ class Program:
         self._to_owner = partial(outlets.send, owner)
         self._holders = {(owner, load.request)}
         self._wants_timing = load.wants_timing
-        self._limits = site.placement.limits
-        self._interface = Interface(graph)
+        self._limits = assignment.placement.limits
+        self._interface = GraphInterface(graph)
         self._generator: Generator | None = None
         if self._interface.loop:
-            self._generator = Generator(self._interface, self._limits, site.placement.devices)
+            self._generator = Generator(self._interface, self._limits, assignment.placement.devices)
         self._stepper = Stepper(self._interface)
         self._placed: Placed | None = None
         self._interruption = ""
-        self.start(site)
+        self.start(assignment)
 
     @property
     def is_running(self) -> bool:
@@ -109,17 +115,19 @@ class Program:
 
     # Placements
 
-    def start(self, site: Site) -> None:
-        epoch = self.epoch = Epoch(site, self._outlets.send)
-        self._limits = site.placement.limits
+    def start(self, assignment: Assignment) -> None:
+        epoch = self.epoch = Epoch(assignment, self._outlets.send)
+        self._limits = assignment.placement.limits
         if self._generator:
-            for client, failed in self._generator.restart(self._limits, site.placement.devices):
+            for client, failed in self._generator.restart(
+                self._limits, assignment.placement.devices
+            ):
                 self._outlets.send(client, failed)
         epoch.loader = Loader(
-            site.number,
+            assignment.number,
             self.load_request,
             self.graph,
-            site.placement,
+            assignment.placement,
             self._outlets.library,
             epoch.to_stage,
             self._to_owner,
@@ -148,8 +156,8 @@ class Program:
                 if message.recorded:
                     epoch.history.append(message.recorded.model_copy(update={"program": self.id}))
                     self._emit(epoch.history[-1])
-                if flight := epoch.pipeline.stage_done(message):
-                    self._retire(flight)
+                if issued := epoch.pipeline.stage_done(message):
+                    self._retire(issued)
             case m.WantBatches() if epoch.loader:
                 epoch.loader.send_batches(message)
             case m.WantWeight() if epoch.loader:
@@ -223,7 +231,7 @@ class Program:
                 self._stepper.add(message, self._limits)
                 if self._generator:
                     # A stepped sequence writes to the first pages, whatever they have cached.
-                    self._generator.batcher.pool.forget_all()
+                    self._generator.batcher.forget_prefixes()
             case m.Reset():
                 self._stepper.position = 0
                 self._to_owner(m.Done(request=message.request))
@@ -232,7 +240,7 @@ class Program:
         if not self._generator:
             raise GraphError(
                 "to generate, a graph needs a sample node and one input, shaped ('tokens',), "
-                "that only an embed node reads"
+                "that only embed nodes read"
             )
         if self._stepper.position or self._stepper.queued:
             raise LaharError("this program holds a stepped sequence; reset it before generating")
@@ -256,18 +264,18 @@ class Program:
             elif not (self._generator and self._generator.issue(pipeline)):
                 return
 
-    def _retire(self, flight: Flight) -> None:
-        replies: Mapping[bytes, m.Message]
-        if self._generator and flight.phase != "graph":
-            replies = self._generator.retire(flight)
+    def _retire(self, issued: IssuedStep) -> None:
+        replies: list[tuple[bytes, m.Message]]
+        if self._generator and issued.phase != "graph":
+            replies = self._generator.retire(issued)
         else:
-            replies = {self.owner: self._stepper.retire(flight)}
+            replies = [(self.owner, self._stepper.retire(issued))]
         if replies:
             self.setbacks = 0
         self.issue_steps()
         # A client that has its result has also had the step's timing.
-        self._emit(flight.timed(self.id))
-        for client, reply in replies.items():
+        self._emit(issued.timed(self.id))
+        for client, reply in replies:
             self._outlets.send(client, reply)
 
     def _emit(self, event: TimingEvent) -> None:

@@ -9,31 +9,31 @@ from lahar.protocol.measures import LinkSpeed
 from lahar.protocol.status import ClusterStatus, LinkStatus, WorkerStatus
 from lahar.protocol.timing import TimingEvent
 from lahar.scheduler.planning.fleet import Ends, Fleet
-from lahar.scheduler.serving.program import Program
+from lahar.scheduler.serving.program import LoadedProgram
 
 
 class Programs:
     def __init__(self, on_unload: Callable[[], None]) -> None:
         self._on_unload = on_unload
-        self._by_id: dict[int, Program] = {}
+        self._by_id: dict[int, LoadedProgram] = {}
 
-    def __iter__(self) -> Iterator[Program]:
+    def __iter__(self) -> Iterator[LoadedProgram]:
         return iter(list(self._by_id.values()))
 
-    def __contains__(self, program: Program) -> bool:
+    def __contains__(self, program: LoadedProgram) -> bool:
         return program.id in self._by_id
 
     @property
-    def served(self) -> Program | None:
+    def served(self) -> LoadedProgram | None:
         return next((program for program in self if program.is_served), None)
 
-    def add(self, program: Program) -> None:
+    def add(self, program: LoadedProgram) -> None:
         self._by_id[program.id] = program
 
-    def in_epoch(self, number: int) -> Program | None:
+    def in_epoch(self, number: int) -> LoadedProgram | None:
         return next((p for p in self._by_id.values() if p.epoch and p.epoch.number == number), None)
 
-    def held_by(self, client: bytes, id: int) -> Program:
+    def held_by(self, client: bytes, id: int) -> LoadedProgram:
         if not ((program := self._by_id.get(id)) and program.is_held_by(client)):
             raise LaharError(f"program {id} is not loaded")
         return program
@@ -52,11 +52,11 @@ class Programs:
             else:
                 program.forget(client)
 
-    def unload(self, program: Program, reason: str) -> None:
+    def unload(self, program: LoadedProgram, reason: str) -> None:
         self._by_id.pop(program.id).close(reason)
         self._on_unload()
 
-    def used_bytes(self, but: Program | None = None) -> Counter[str]:
+    def used_bytes(self, but: LoadedProgram | None = None) -> Counter[str]:
         """By worker."""
         used: Counter[str] = Counter()
         for program in self:

@@ -4,15 +4,15 @@ from collections import deque
 
 from lahar.protocol import messages as m
 from lahar.protocol.errors import GraphError, LaharError
-from lahar.protocol.steps import Limits, Run, lone_run
-from lahar.scheduler.serving.inputs import Interface
-from lahar.scheduler.serving.pipeline import Flight, Pipeline
+from lahar.protocol.steps import NO_TOKEN, NOT_FINITE, Limits, Run, lone_run
+from lahar.scheduler.serving.inputs import GraphInterface
+from lahar.scheduler.serving.pipeline import IssuedStep, Pipeline
 
 MAX_QUEUED_STEPS = 64
 
 
 class Stepper:
-    def __init__(self, interface: Interface) -> None:
+    def __init__(self, interface: GraphInterface) -> None:
         self.position = 0
         """Stays 0 for a graph without state."""
         self.queued: deque[tuple[m.RunStep, Run]] = deque()
@@ -55,8 +55,11 @@ class Stepper:
         outputs = self._interface.outputs if request.outputs is None else request.outputs
         pipeline.issue("graph", [run], request.inputs, outputs)
 
-    def retire(self, flight: Flight) -> m.StepResult:
-        return m.StepResult(request=self._in_flight.popleft()[0].request, outputs=flight.outputs)
+    def retire(self, issued: IssuedStep) -> m.StepResult | m.Failed:
+        request, tokens = self._in_flight.popleft()[0].request, self._interface.sampled
+        if tokens in issued.outputs and NO_TOKEN in issued.outputs[tokens]:
+            return m.Failed(request=request, reason=NOT_FINITE)
+        return m.StepResult(request=request, outputs=issued.outputs)
 
     def restart(self) -> None:
         """The steps in flight are lost, and go first again."""

@@ -15,7 +15,7 @@ from lahar.protocol.restarts import keep_running
 from lahar.scheduler.cluster.membership import MAX_WORKERS
 from lahar.scheduler.config import SchedulerConfig
 from lahar.scheduler.service import Scheduler, open_scheduler
-from lahar.worker.children import Child, Launch
+from lahar.worker.children import Child, WorkerLaunch
 from lahar.worker.config import WorkerConfig
 
 
@@ -89,7 +89,7 @@ async def start_cluster(
             with ExitStack() as children:
                 async with trio.open_nursery() as nursery:
                     for turn, worker in enumerate(workers):
-                        launch = Launch(
+                        launch = WorkerLaunch(
                             config=_joining(worker, scheduler),
                             turn=turn,
                             siblings=len(workers),

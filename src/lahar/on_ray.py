@@ -15,7 +15,7 @@ from lahar.protocol.keys import Key
 from lahar.protocol.logs import Logger
 from lahar.protocol.restarts import keep_running
 from lahar.scheduler.service import Scheduler
-from lahar.worker.children import Child, Launch
+from lahar.worker.children import Child, WorkerLaunch
 from lahar.worker.config import WorkerConfig
 from lahar.worker.devices import SOFTWARE_ONLY, list_devices
 from lahar.worker.vulkan.info import physical_gpus
@@ -103,7 +103,7 @@ def _work(config_json: str, is_device_chosen: bool, key: Key | None) -> str | No
         update["device"] = _vulkan_uuid(gpu)
     number = int(gpu) if gpu.isdecimal() else 0
     config = WorkerConfig.model_validate_json(config_json).numbered(number)
-    launch = Launch(config=config.model_copy(update=update), turn=number)
+    launch = WorkerLaunch(config=config.model_copy(update=update), turn=number)
     with Child(launch, key) as child:
         return trio.run(child.run)
 

@@ -63,7 +63,9 @@ def outcome(frames):
 
 @given(messages | st.just(LOAD))
 def test_messages_survive(message):
-    assert over_the_wire(message) == message
+    received = over_the_wire(message)
+    assert type(received) is type(message)
+    np.testing.assert_equal(received.model_dump(), message.model_dump())
 
 
 @given(arrays(st.sampled_from(["<f4", "<i4", "u1"]), array_shapes(min_dims=0, min_side=0)))

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from lahar.models import Model
 from lahar.server.errors import ApiError
 from lahar.server.xml_call_parser import XmlCallParser
-from lahar.server.xml_parameters import Signature
+from lahar.server.xml_parameters import ToolSignature
 from support.answers import Chat, total
 from support.servers import calling_checkpoint
 from support.texts import cut
@@ -67,7 +67,7 @@ def read(parser, text, cuts=()):
 
 
 def parser_of(schema=SCHEMA, only_one=False):
-    return XmlCallParser({"f": Signature(schema, is_held=False).spellings()}, only_one=only_one)
+    return XmlCallParser({"f": ToolSignature(schema, is_held=False).spellings()}, only_one=only_one)
 
 
 @given(st.sampled_from(["", "So: a < b"]), st.lists(ARGUMENTS, min_size=1, max_size=3), CUTS)
@@ -173,7 +173,7 @@ def test_a_definition_is_read_once_however_many_refer_to_it():
 
     shared = Counted(type="string")
     properties = {str(number): {"$ref": "#/$defs/a"} for number in range(50)}
-    signature = Signature(
+    signature = ToolSignature(
         {"properties": properties, "$defs": {"a": shared}}, is_held=False
     ).spellings()
     assert (signature["49"].is_text, shared.reads) == (True, 1)

@@ -14,7 +14,7 @@ import trio
 from lahar.protocol.graph import BufferKind, Graph, TensorType
 from lahar.protocol.steps import Limits, Run, pages_for
 from lahar.worker.executor import Executor
-from lahar.worker.jobs import Job
+from lahar.worker.steps import StageStep
 
 LIMITS = Limits(context=1024, kv_pages=32, recurrent_slots=8, step_tokens=512, step_rows=16)
 MATRIX_TYPES = [type for type in TensorType if type is not TensorType.I32]
@@ -165,7 +165,7 @@ class Loaded:
         self._steps = count()
 
     def job(self, runs, inputs, timed=True):
-        return Job(next(self._steps), runs, dict(inputs), frozenset(self.outputs), timed)
+        return StageStep(next(self._steps), runs, dict(inputs), frozenset(self.outputs), timed)
 
     def step(self, runs, inputs, timed=True):
         """The finished job."""
@@ -220,7 +220,7 @@ def assert_close(actual, expected, tolerance, subject=""):
 def assert_same_outputs(jobs, expected_jobs, tolerance, names=None, subject=""):
     for job, expected in zip(jobs, expected_jobs, strict=True):
         for name in names or expected.wanted:
-            where = f"{subject} step {job.step}: {name!r}"
+            where = f"{subject} step {job.number}: {name!r}"
             assert_close(job.values[name], expected.values[name], tolerance, where)
 
 

@@ -179,7 +179,7 @@ def test_a_graph_that_hangs_every_worker_fails_in_the_end(services, tmp_path):
 def test_a_lost_device_is_a_lost_worker(services, tmp_path, tiny_folder):
     services.scheduler('placement = "spread"')
     services.worker("a")
-    lose = "if job.step == 3: raise DeviceError('the device was lost')"
+    lose = "if job.number == 3: raise DeviceError('the device was lost')"
     lost = patched_worker(services, tmp_path, "b", lose)
     services.wait_for("a", "b")
     expected = reference.greedy(tiny_folder, PROMPT, 8)

@@ -7,7 +7,7 @@ from lahar import Graph, LaharError
 from lahar.protocol import messages as m
 from lahar.worker.download import Download, Policy
 from lahar.worker.executor import Executor
-from lahar.worker.jobs import Job
+from lahar.worker.steps import StageStep
 from support.gpu import LIMITS, run_of
 
 VALUES = np.arange(4, dtype=np.float32)
@@ -24,7 +24,7 @@ async def copy_of_a_weight_in(path, reads_files):
     download = Download(spec, lambda _: download.deliver(reply), Policy(reads_files))
     with Executor(None, graph.nodes, graph.buffers, LIMITS) as executor:
         await download.weights(executor)
-        await executor.launch(job := Job(0, [run_of(1)], {}, frozenset("y")))
+        await executor.launch(job := StageStep(0, [run_of(1)], {}, frozenset("y")))
     return job.values["y"]
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from lahar.worker.vulkan.api import vk
-from lahar.worker.vulkan.heaps import Flag, Heap, Layout, MemoryType
+from lahar.worker.vulkan.heaps import Flag, Heap, HeapLayout, MemoryType
 from lahar.worker.vulkan.memory import Home, Pool
 
 GIB = 2**30
@@ -14,7 +14,7 @@ HOST = Flag.VISIBLE | Flag.COHERENT
 
 
 def layout(heaps, *types):
-    return Layout(
+    return HeapLayout(
         [Heap(int(size * GIB), int(free * GIB)) for size, free in heaps],
         [MemoryType(*kind) for kind in types],
     )
@@ -58,7 +58,7 @@ def test_an_integrated_gpu_has_all_its_heaps():
 
 
 def test_without_a_budget_some_of_the_heap_is_left_alone():
-    size, free = Layout([Heap(8 * GIB, None)], [MemoryType(Flag.LOCAL, 0)]).capacity(False)
+    size, free = HeapLayout([Heap(8 * GIB, None)], [MemoryType(Flag.LOCAL, 0)]).capacity(False)
     assert free == pytest.approx(0.85 * size)
 
 
@@ -71,8 +71,8 @@ def test_an_allocation_that_one_type_refuses_comes_from_the_next(gpu, monkeypatc
             raise vk.VkErrorOutOfDeviceMemory
         return allocate(device, request, callbacks)
 
-    ranked = Layout.for_device
-    monkeypatch.setattr(Layout, "for_device", lambda *arguments: 2 * ranked(*arguments))
+    ranked = HeapLayout.for_device
+    monkeypatch.setattr(HeapLayout, "for_device", lambda *arguments: 2 * ranked(*arguments))
     monkeypatch.setattr(vk, "vkAllocateMemory", refuse_the_first)
     with Pool(allocator, Home.DEVICE) as pool:
         assert pool.region(2**20).size == 2**20

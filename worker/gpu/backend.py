@@ -14,8 +14,8 @@ from lahar.worker.gpu.probes import bandwidth_gbps, fragments_work
 from lahar.worker.gpu.segment import GpuSegment
 from lahar.worker.gpu.store import GpuStore, Uploader
 from lahar.worker.host.machine import free_host_bytes
-from lahar.worker.jobs import Section
 from lahar.worker.kernels.tuning import Tuner
+from lahar.worker.steps import Section
 from lahar.worker.vulkan.device import Device
 from lahar.worker.vulkan.info import DeviceInfo
 from lahar.worker.vulkan.instance import Instance

@@ -15,12 +15,12 @@ from lahar.protocol.graph.tensor_types import NUMPY_TYPES
 from lahar.protocol.steps import Limits
 from lahar.protocol.timing import GpuRun
 from lahar.worker.gpu.store import GpuStore
-from lahar.worker.jobs import Finish, Job, Section
 from lahar.worker.kernels.attention import can_tile
 from lahar.worker.kernels.dispatch import Chooser, Target
 from lahar.worker.kernels.plan import Plan
 from lahar.worker.kernels.tables import StepShape, fill_tables, shape_of
 from lahar.worker.kernels.tuning import Timer
+from lahar.worker.steps import Finish, Section, StageStep
 from lahar.worker.vulkan.memory import Home, Pool, Region
 from lahar.worker.vulkan.recording import Recording
 
@@ -97,27 +97,27 @@ class GpuSegment:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    async def launch(self, job: Job) -> Finish:
+    async def launch(self, step: StageStep) -> Finish:
         try:
             self._has_idle.acquire_nowait()
         except trio.WouldBlock:
             await self._has_idle.acquire()
         slot = self._idle.pop()
-        shape = shape_of(job.runs, self._limits, self._can_tile)
-        key = shape, self._made & (job.wanted | self._section.passes_on)
-        replay = slot.replays.get((key, job.timed))
+        shape = shape_of(step.runs, self._limits, self._can_tile)
+        key = shape, self._made & (step.wanted | self._section.passes_on)
+        replay = slot.replays.get((key, step.timed))
         if replay is None or replay.arena is not self._arena:
             started_ns = time.monotonic_ns()
-            replay = await trio.to_thread.run_sync(self._record, key, slot, job)
-            job.setup_ns += time.monotonic_ns() - started_ns
-        self._fill(replay.plan, replay.upload, shape, job)
+            replay = await trio.to_thread.run_sync(self._record, key, slot, step)
+            step.setup_ns += time.monotonic_ns() - started_ns
+        self._fill(replay.plan, replay.upload, shape, step)
         submitted_ns = time.monotonic_ns()
         replay.recording.submit()
-        return partial(self._finish, job, key, slot, replay, submitted_ns)
+        return partial(self._finish, step, key, slot, replay, submitted_ns)
 
     async def _finish(
         self,
-        job: Job,
+        step: StageStep,
         key: _Key,
         slot: _Slot,
         replay: _Replay,
@@ -127,51 +127,51 @@ class GpuSegment:
         while not replay.recording.wait(self._wait_slice_ns):
             await trio.lowlevel.checkpoint()
         signalled_ns = time.monotonic_ns()
-        extents, download = job.extents, replay.download.view()
+        extents, download = step.extents, replay.download.view()
         for name in key[1]:
             buffer = self._buffers[name]
             data = download[replay.plan.exports.get(name, slice(0))][: buffer.nbytes(extents)]
-            job.values[name] = (
+            step.values[name] = (
                 data.view(NUMPY_TYPES[buffer.type]).reshape(buffer.sized(extents)).copy()
             )
         if pass_on:
             pass_on()
         if intervals_ns := replay.recording.intervals_ns():
             began_ns, gpu_ns = replay.recording.began_ns(), sum(intervals_ns)
-            job.gpu_ns = (job.gpu_ns or 0) + gpu_ns
-            job.gpu_runs.append(GpuRun(submitted_ns, began_ns, began_ns + gpu_ns, signalled_ns))
-            if job.timed:
-                job.dispatch_ns += intervals_ns[1:-1]
-                job.dispatches += replay.plan.infos
-                job.shapes.append(key)
+            step.gpu_ns = (step.gpu_ns or 0) + gpu_ns
+            step.gpu_runs.append(GpuRun(submitted_ns, began_ns, began_ns + gpu_ns, signalled_ns))
+            if step.timed:
+                step.dispatch_ns += intervals_ns[1:-1]
+                step.dispatches += replay.plan.infos
+                step.shapes.append(key)
         self._idle.append(slot)
         self._has_idle.release()
 
-    def _fill(self, plan: Plan, upload: Region, shape: StepShape, job: Job) -> None:
+    def _fill(self, plan: Plan, upload: Region, shape: StepShape, step: StageStep) -> None:
         view = upload.view().data
         if plan.tables:
-            tables = fill_tables(plan.tables, job.step, job.runs, shape, self._limits)
+            tables = fill_tables(plan.tables, step.number, step.runs, shape, self._limits)
             for table, place in plan.tables.items():
                 view[place] = tables[table]
         for name, place in plan.imports.items():
-            data = np.ascontiguousarray(job.values[name]).reshape(-1).view(np.uint8).data
+            data = np.ascontiguousarray(step.values[name]).reshape(-1).view(np.uint8).data
             view[place][: len(data)] = data
 
-    def _record(self, key: _Key, slot: _Slot, job: Job) -> _Replay:
+    def _record(self, key: _Key, slot: _Slot, step: StageStep) -> _Replay:
         if key not in self._plans:
             if len(self._plans) >= _MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
-            timers = partial(self._timers, key[0], job)
+            timers = partial(self._timers, key[0], step)
             self._plans[key] = self._gpu.tuner.plan(partial(self._lower, key), timers)
         plan = self._plans[key]
         upload = slot.uploads.at_least(plan.upload_bytes)
         download = slot.downloads.at_least(plan.download_bytes)
         arena = self._arena_of(plan.arena_bytes)
-        recording = self._recording(plan, arena, upload, download, job.timed)
-        if outdated := slot.replays.pop((key, job.timed), None):
+        recording = self._recording(plan, arena, upload, download, step.timed)
+        if outdated := slot.replays.pop((key, step.timed), None):
             outdated.recording.close()
         slot.forget(keep=_MAX_REPLAYS_PER_SLOT - 1)
-        slot.replays[key, job.timed] = replay = _Replay(plan, recording, arena, upload, download)
+        slot.replays[key, step.timed] = replay = _Replay(plan, recording, arena, upload, download)
         return replay
 
     def _arena_of(self, size: int) -> Region:
@@ -203,12 +203,14 @@ class GpuSegment:
         )
 
     @contextmanager
-    def _timers(self, shape: StepShape, job: Job, plans: Sequence[Plan]) -> Iterator[list[Timer]]:
-        """Trials run the job itself, since a step that runs twice writes the same keys and values.
+    def _timers(
+        self, shape: StepShape, step: StageStep, plans: Sequence[Plan]
+    ) -> Iterator[list[Timer]]:
+        """Trials run the step itself, since a step that runs twice writes the same keys and values.
 
         Recurrent state would move on with each trial, so they do not save it.
         """
-        job = replace(job, runs=[run.model_copy(update={"saves": ()}) for run in job.runs])
+        step = replace(step, runs=[run.model_copy(update={"saves": ()}) for run in step.runs])
         device = self._gpu.device
         device.pipelines.compile(d.kernel for plan in plans for d in plan.dispatches if d.kernel)
         arena = self._arena_of(max(plan.arena_bytes for plan in plans))
@@ -218,7 +220,7 @@ class GpuSegment:
             )
 
             def run(plan: Plan, recording: Recording) -> list[int]:
-                self._fill(plan, upload, shape, job)
+                self._fill(plan, upload, shape, step)
                 recording.run()
                 return recording.intervals_ns()[1:-1]
 

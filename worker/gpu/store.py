@@ -13,9 +13,9 @@ from lahar.protocol.graph import Buffer, BufferKind, Extents
 from lahar.protocol.graph.tensor_types import device_row_bytes
 from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, PAGE_TOKENS, Limits
 from lahar.protocol.values import Array
-from lahar.worker.jobs import PIECE_BYTES
 from lahar.worker.kernels.dispatch import ceil_div, kernel, long_x
 from lahar.worker.kernels.matrices import TYPE_CODES, Slice, experts_in, slice_bytes, slice_rows
+from lahar.worker.steps import PIECE_BYTES
 from lahar.worker.vulkan.commands import Command, Copy, Launch
 from lahar.worker.vulkan.device import Device
 from lahar.worker.vulkan.memory import Home, Pool, Region, round_up

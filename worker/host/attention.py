@@ -11,7 +11,7 @@ from lahar.protocol.steps import Run
 from lahar.protocol.values import Array
 from lahar.worker.host.activations import softmax
 from lahar.worker.host.turboquant import compress, expand, rotate
-from lahar.worker.jobs import slots_of
+from lahar.worker.steps import slots_of
 
 Runs: TypeAlias = Sequence[Run]
 

@@ -10,8 +10,9 @@ from lahar.protocol.values import Array
 from lahar.worker.host.activations import geglu, sigmoid, softmax, swiglu
 from lahar.worker.host.attention import CACHE_OPS, Runs, positions_of
 from lahar.worker.host.experts import EXPERT_OPS
+from lahar.worker.host.recurrent import RECURRENT_OPS
 from lahar.worker.host.sampling import draw, top_logprobs
-from lahar.worker.jobs import sampled_rows
+from lahar.worker.steps import sampled_rows
 
 
 def _head_matmul(_: Runs, x: Array, stack: Array) -> Any:
@@ -70,6 +71,7 @@ HOST_OPS: Mapping[OpType, Callable[..., Array]] = {
     OpType.ROPE: _rope,
     **EXPERT_OPS,
     **CACHE_OPS,
+    **RECURRENT_OPS,
     OpType.SELECT_ROWS: lambda runs, x: x[[row.token for row in sampled_rows(runs)]],
     OpType.SAMPLE: _sample,
     OpType.TOP_LOGPROBS: lambda _, logits, chosen, count: top_logprobs(logits, chosen, count),

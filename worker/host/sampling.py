@@ -8,7 +8,7 @@ import numpy as np
 
 from lahar.protocol.steps import NO_TOKEN
 from lahar.protocol.values import Array
-from lahar.worker.jobs import SampledRow
+from lahar.worker.steps import SampledRow
 
 MIN_TEMPERATURE = 1e-6
 """Below this, sampling is greedy."""

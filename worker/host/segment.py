@@ -13,7 +13,7 @@ from lahar.protocol.steps import Limits, Run
 from lahar.protocol.timing import DispatchInfo
 from lahar.protocol.values import Array
 from lahar.worker.host.ops import HOST_OPS
-from lahar.worker.jobs import Finish, Job, Section
+from lahar.worker.steps import Finish, Section, StageStep
 
 # Below this many bytes of operands, a hop to a thread costs more than the ops.
 _INLINE_BYTES = 2**18
@@ -70,12 +70,12 @@ class HostSegment:
         self._store = store
         self._operands = {name for node in section.nodes for name in node.inputs}
 
-    async def launch(self, job: Job) -> Finish:
-        known = self._store.arrays | job.values
+    async def launch(self, step: StageStep) -> Finish:
+        known = self._store.arrays | step.values
         if sum(known[name].nbytes for name in self._operands & known.keys()) < _INLINE_BYTES:
-            self._run(job, known)
+            self._run(step, known)
         else:
-            await trio.to_thread.run_sync(self._run, job, known)
+            await trio.to_thread.run_sync(self._run, step, known)
         return _finish
 
     def _runs_for(self, node: Node, runs: Sequence[Run]) -> Sequence[Run]:
@@ -83,29 +83,29 @@ class HostSegment:
         window = next(filter(None, map(self._store.windows.get, node.inputs)), None)
         return [run.in_window(window) for run in runs] if window else runs
 
-    def _run(self, job: Job, known: dict[str, Array]) -> None:
-        nodes = self._section.nodes_for(job.wanted)
+    def _run(self, step: StageStep, known: dict[str, Array]) -> None:
+        nodes = self._section.nodes_for(step.wanted)
         last_reader = {name: node.id for node in nodes for name in node.inputs}
         for node in nodes:
             started_ns = time.monotonic_ns()
             with np.errstate(all="ignore"):
                 operands = [known[name] for name in node.inputs]
                 result = HOST_OPS[node.op](
-                    self._runs_for(node, job.runs), *operands, **params_of(node)
+                    self._runs_for(node, step.runs), *operands, **params_of(node)
                 )
             known[name := node.outputs[0]] = result
-            if name in job.wanted or name in self._section.passes_on:
-                job.values[name] = result
+            if name in step.wanted or name in self._section.passes_on:
+                step.values[name] = result
             for spent in {name for name in node.inputs if last_reader[name] == node.id}:
                 del known[spent]
             elapsed_ns = time.monotonic_ns() - started_ns
-            job.host_ns += elapsed_ns
-            if job.timed:
-                job.dispatch_ns.append(elapsed_ns)
-                job.dispatches.append(
+            step.host_ns += elapsed_ns
+            if step.timed:
+                step.dispatch_ns.append(elapsed_ns)
+                step.dispatches.append(
                     DispatchInfo(
                         kernel=f"numpy.{node.op}", domain=ExecDomain.CPU_HOST, nodes=(node.id,)
                     )
                 )
-        if job.timed:
-            job.shapes.append(tuple(node.id for node in nodes))
+        if step.timed:
+            step.shapes.append(tuple(node.id for node in nodes))

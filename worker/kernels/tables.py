@@ -14,7 +14,7 @@ import numpy as np
 from lahar.protocol.graph import Extents
 from lahar.protocol.steps import PAGE_TOKENS, Limits, Run, feed_index
 from lahar.worker.host.sampling import MIN_TEMPERATURE
-from lahar.worker.jobs import sampled_rows
+from lahar.worker.steps import sampled_rows
 
 TILE_RUN_TOKENS = 64
 

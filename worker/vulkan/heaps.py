@@ -40,7 +40,7 @@ class MemoryType(NamedTuple):
     heap: int
 
 
-class Layout(NamedTuple):
+class HeapLayout(NamedTuple):
     heaps: Sequence[Heap]
     types: Sequence[MemoryType]
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from lahar.protocol.errors import LaharError
 from lahar.worker.vulkan.api import ffi, translated, vk
-from lahar.worker.vulkan.heaps import Flag, Heap, Layout, MemoryType
+from lahar.worker.vulkan.heaps import Flag, Heap, HeapLayout, MemoryType
 from lahar.worker.vulkan.info import MAX_BINDINGS, DeviceInfo
 
 COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
@@ -171,7 +171,7 @@ def _compute_units(physical: Any, extensions: frozenset[str]) -> int:
     return 0
 
 
-def memory_layout(physical: Any, has_budget: bool) -> Layout:
+def memory_layout(physical: Any, has_budget: bool) -> HeapLayout:
     budget = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
     root = chained(vk.VkPhysicalDeviceMemoryProperties2(), *([budget] if has_budget else []))
     vk.lib.vkGetPhysicalDeviceMemoryProperties2(physical, ffi.addressof(root))
@@ -184,4 +184,4 @@ def memory_layout(physical: Any, has_budget: bool) -> Layout:
         MemoryType(Flag(kind.propertyFlags & 0xFF), kind.heapIndex)
         for kind in found.memoryTypes[0 : found.memoryTypeCount]
     ]
-    return Layout(heaps, types)
+    return HeapLayout(heaps, types)

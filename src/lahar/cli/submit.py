@@ -21,7 +21,7 @@ from lahar.protocol.graph import Graph
 from lahar.protocol.graph.text import printable
 from lahar.protocol.paths import expanded
 from lahar.protocol.values import Array
-from lahar.scheduler.serving.inputs import Interface
+from lahar.scheduler.serving.inputs import GraphInterface
 
 _PATH_MARKS = re.compile(r"\.\.(?=[/\\])|^/|(?<=^[A-Za-z]):|[\\\0]")
 
@@ -62,7 +62,7 @@ def submit(
     )
     graph.validate()
     arrays = input_arrays(graph, _read_inputs(inputs or []))
-    tokens = Interface(graph).count_tokens(arrays)
+    tokens = GraphInterface(graph).count_tokens(arrays)
     model = Model(weights) if weights else None
     weight_bytes(graph, model.weights if model else {})
 

@@ -14,7 +14,7 @@ from lahar.protocol.keys import Key, find_key
 from lahar.protocol.logs import Logger, stderr_logger
 from lahar.protocol.restarts import keep_running
 from lahar.protocol.sockets import require_key
-from lahar.worker.children import Child, Launch
+from lahar.worker.children import Child, WorkerLaunch
 from lahar.worker.config import WorkerConfig
 from lahar.worker.devices import SOFTWARE_ONLY, list_devices
 from lahar.worker.process import run_worker
@@ -103,5 +103,5 @@ async def _supervise(configs: list[WorkerConfig], key: Key | None, log: Logger) 
     with ExitStack() as children, sole_error():
         async with trio.open_nursery() as nursery:
             for config in configs:
-                child = Child(Launch(config=config, siblings=len(configs)), key)
+                child = Child(WorkerLaunch(config=config, siblings=len(configs)), key)
                 nursery.start_soon(supervise, children.enter_context(child), config.name)

@@ -18,7 +18,7 @@ from lahar.server.gate import Body
 from lahar.server.metrics import Metrics, Outcome
 from lahar.server.prepared import Prepared
 from lahar.server.preparing import Preparer
-from lahar.server.replies import Reply
+from lahar.server.replies import ApiReply
 from lahar.server.sandboxes import Sandboxes
 
 _PART_CHARACTERS = 2**18
@@ -34,7 +34,7 @@ class Completions:
     """An ASGI endpoint: a starlette response would put more layers on each token's path."""
 
     prepare: Callable[[Preparer, bytearray, int], Prepared]
-    reply: type[Reply]
+    reply: type[ApiReply]
     engine: Engine
     sandboxes: Sandboxes
     metrics: Metrics
@@ -119,7 +119,7 @@ class _Output:
 
 
 async def _stream(
-    program: AsyncProgram, choices: list[Choice], reply: Reply, output: _Output
+    program: AsyncProgram, choices: list[Choice], reply: ApiReply, output: _Output
 ) -> list[str]:
     async def emit(choice: Choice, deltas: list[Delta]) -> None:
         if events := reply.events(choice.index, deltas):
@@ -134,7 +134,7 @@ async def _stream(
 
 
 async def _gather(
-    program: AsyncProgram, choices: list[Choice], reply: Reply, _: _Output
+    program: AsyncProgram, choices: list[Choice], reply: ApiReply, _: _Output
 ) -> list[str]:
     async def emit(choice: Choice, deltas: list[Delta]) -> None:
         reply.gather(choice.index, deltas)

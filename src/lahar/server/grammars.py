@@ -16,7 +16,7 @@ from lahar.server.call_formats import MARKERS, XML, CallFormat
 from lahar.server.errors import ApiError
 from lahar.server.reasoning import TAGS, Reasoning
 from lahar.server.schemas import Function, Schema
-from lahar.server.xml_parameters import Parameter, Signature, check_enforceable
+from lahar.server.xml_parameters import Parameter, ToolSignature, check_enforceable
 
 # Given free whitespace, a model can write it until the tokens run out.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -122,7 +122,7 @@ class Grammars:
         if format is not XML:
             arguments = _json({**(function.parameters if is_held else {}), "type": "object"})
         elif is_held:
-            arguments = _xml_arguments(Signature(function.parameters, is_held=True))
+            arguments = _xml_arguments(ToolSignature(function.parameters, is_held=True))
         else:
             arguments = f"({_ANY_XML_KEY} VALUE)*"
         before = before.replace("NAME", function.name)
@@ -183,7 +183,7 @@ def _json(schema: Schema) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
 
 
-def _xml_arguments(signature: Signature) -> str:
+def _xml_arguments(signature: ToolSignature) -> str:
     """An element for each property, in the schema's order. Without any, it takes other keys."""
 
     def value(parameter: Parameter) -> str:

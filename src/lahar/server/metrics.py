@@ -70,6 +70,12 @@ class _Snapshot(Collector):
                 ("sequences_waiting", "Sequences that wait for their turn.", serving.waiting),
                 ("kv_tokens", "Tokens that the KV pool has room for.", serving.kv_tokens),
                 ("kv_tokens_used", "The room that sequences hold.", serving.kv_tokens_used),
+                ("recurrent_slots", "Slots for recurrent state.", serving.recurrent_slots),
+                (
+                    "recurrent_slots_used",
+                    "Those that sequences hold.",
+                    serving.recurrent_slots_used,
+                ),
             ):
                 yield GaugeMetricFamily(f"lahar_{name}", meaning, value)
             meaning = "Sequences that had to give up their pages."

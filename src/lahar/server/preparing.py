@@ -25,15 +25,15 @@ from lahar.server.reasoning import reasoning_of
 from lahar.server.schemas import (
     MAX_CHOICES,
     Call,
+    ChatMessage,
     ChatRequest,
     CompletionRequest,
     Function,
     GenerationRequest,
-    Message,
     Tool,
 )
 from lahar.server.xml_call_parser import XmlCallParser
-from lahar.server.xml_parameters import Signature, check_size
+from lahar.server.xml_parameters import ToolSignature, check_size
 
 _READING = Budget("reading the body", None, 5, 512)
 _RENDERING = Budget("the model's chat template", "messages", 5, 256)
@@ -131,7 +131,7 @@ class Preparer:
         if format is XML:
             check_size(functions)
             signatures = {
-                each.name: Signature(each.parameters, is_required or each.strict).spellings()
+                each.name: ToolSignature(each.parameters, is_required or each.strict).spellings()
                 for each in functions
             }
             parser = partial(XmlCallParser, signatures, may_be_json=schema is not None)
@@ -224,7 +224,7 @@ def _callable(request: ChatRequest) -> list[Function]:
     return [] if choice == "none" else functions
 
 
-def _for_template(message: Message, has_short_ids: bool) -> dict[str, Any]:
+def _for_template(message: ChatMessage, has_short_ids: bool) -> dict[str, Any]:
     """Templates test whether a key is there, and take arguments as an object."""
 
     def id_of(id: str) -> str:

@@ -43,7 +43,7 @@ class Answer:
         return Delta(text, calls, (), self._finish_reason, reasoning)
 
 
-class Reply(ABC):
+class ApiReply(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -150,7 +150,7 @@ class Reply(ABC):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-class CompletionReply(Reply):
+class CompletionReply(ApiReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     text_choice = '{"index":%d,"text":%s,"logprobs":null,"finish_reason":null}'
@@ -173,7 +173,7 @@ class CompletionReply(Reply):
         }
 
 
-class ChatReply(Reply):
+class ChatReply(ApiReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

@@ -153,7 +153,7 @@ class ToolCall(_Fields):
     function: Call
 
 
-class Message(_Fields):
+class ChatMessage(_Fields):
     role: Annotated[
         Literal["system", "developer", "user", "assistant", "tool"],
         AfterValidator(_system_for_developer),
@@ -165,7 +165,7 @@ class Message(_Fields):
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
-    def _has_its_content(self) -> "Message":
+    def _has_its_content(self) -> "ChatMessage":
         if self.role == "user" and "content" not in self.model_fields_set:
             raise ValueError("a user's message needs content")
         return self
@@ -190,7 +190,7 @@ class TemplateOptions(_Fields):
 
 
 class ChatRequest(GenerationRequest):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     logprobs: bool = False
     top_logprobs: _Alternatives = 0
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []

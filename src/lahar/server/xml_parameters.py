@@ -85,7 +85,7 @@ class Spellings:
         return self.named.get(name, self.other)
 
 
-class Signature:
+class ToolSignature:
     """A function's parameters. If it `is_held`, a grammar holds them to the schema."""
 
     def __init__(self, schema: Schema, is_held: bool) -> None:

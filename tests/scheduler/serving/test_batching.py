@@ -3,16 +3,24 @@ from copy import deepcopy
 from itertools import count
 
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from lahar import Sampling
-from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, PAGE_TOKENS, Limits
+from lahar.protocol.steps import (
+    MAX_SHORT_RUN,
+    MAX_STEPS_IN_FLIGHT,
+    NO_TOKEN,
+    PAGE_TOKENS,
+    Limits,
+    pages_for,
+)
 from lahar.scheduler.serving.batching import Batcher
-from lahar.scheduler.serving.streams import Stream
+from lahar.scheduler.serving.sequences import TokenSequence
 
 MASK = np.array([-1], np.int32)
-CONTEXT = 3 * PAGE_TOKENS
+CONTEXT = 5 * PAGE_TOKENS
 
 
 def next_token(history):
@@ -29,8 +37,13 @@ def alone(prompt, max_length, stops):
     return tokens[len(prompt) :]
 
 
+def drafter(right, wrong=0):
+    """Guesses so many tokens rightly, and then some wrongly."""
+    return lambda tokens: alone(tokens, len(tokens) + right, ()) + [77] * wrong
+
+
 class Rig:
-    """A batcher, and a worker that knows a sequence only by what its pages hold."""
+    """A batcher, and a worker that knows a sequence only by what its state holds."""
 
     def __init__(self, limits, lanes=1, depth=3):
         self.limits, self.depth = limits, depth
@@ -38,17 +51,17 @@ class Rig:
         self.flights = deque()
         self.owed = {}
         self.batches = []
+        self.most_commits = 0
         self._requests = count()
-        self._cache, self._feed = {}, {}
+        self._cache, self._slots, self._feed = {}, {}, {}
 
-    def add(self, prompt, max_length, stops=frozenset(), sampling=None, allowed=None):
-        stream = Stream(
-            next(self._requests),
-            list(prompt),
-            max_length,
-            stops,
-            sampling or Sampling(),
-            allowed=allowed,
+    @property
+    def computed(self):
+        return sum(len(batch.tokens) for batch in self.batches)
+
+    def add(self, prompt, max_length, stops=frozenset(), sampling=None, **extra):
+        stream = TokenSequence(
+            next(self._requests), list(prompt), max_length, stops, sampling or Sampling(), **extra
         )
         self.owed[stream] = deque(alone(prompt, max_length, stops))
         self.batcher.add(stream)
@@ -62,18 +75,24 @@ class Rig:
 
     def issue(self):
         step = len(self.batches)
-        if len(self.flights) == self.depth or not (batch := self.batcher.next_batch(step)):
+        if len(self.flights) == self.depth or not (batch := self.batcher.plan_step(step)):
             return False
         assert sum(run.count for run in batch.runs) == len(batch.tokens) <= self.limits.step_tokens
-        assert len(batch.runs) <= self.limits.step_rows
-        pages = [page for run in batch.runs for page in run.pages]
-        assert set(pages) <= set(range(self.limits.kv_pages))
+        assert max(len(batch.runs), len(batch.sampled)) <= self.limits.step_rows
+        for window, size in {None: self.limits.kv_pages, **self.limits.window_pages}.items():
+            tables = [run.window_pages[window] if window else run.pages for run in batch.runs]
+            pages = [page for table in tables for page in table]
+            assert set(pages) <= set(range(size))
+            for run in batch.runs:
+                written = run.in_window(window).pages[run.position // PAGE_TOKENS :]
+                assert all(pages.count(page) == 1 for page in written)
+        saved = [slot for run in batch.runs for _, slot in run.saves]
+        assert len(set(saved)) == len(saved)
+        assert set(saved) <= set(range(self.limits.recurrent_slots))
         for run in batch.runs:
-            assert all(pages.count(page) == 1 for page in run.pages[run.position // PAGE_TOKENS :])
-            if run.position % PAGE_TOKENS == 0:
-                # A step in flight must not touch a page that changes hands.
-                touched = (r.pages for earlier in self.flights for r in self.batches[earlier].runs)
-                assert all(run.pages[-1] not in others for others in touched)
+            assert run.source not in saved or run.source == run.saves[-1].slot
+            inner = [length % PAGE_TOKENS for length, _ in run.saves[:-1]]
+            assert run.count <= MAX_SHORT_RUN or not any(inner)
         for stream in batch.sampled:
             if stream.is_constrained or stream.sampling.presence_penalty:
                 assert len(stream.awaited) == 1
@@ -84,7 +103,9 @@ class Rig:
 
     def finish(self):
         step = self.flights.popleft()
-        for stream, _, token, finish in self.batcher.finish(step, self._compute(step)):
+        commits = self.batcher.finish(step, self._compute(step))
+        self.most_commits = max(self.most_commits, len(commits))
+        for stream, _, token, finish in commits:
             tokens = self.owed[stream]
             assert token == tokens.popleft()
             assert finish == (
@@ -101,8 +122,8 @@ class Rig:
                 elif not self.allow_all():
                     break
         assert (self.owed, len(self.batcher)) == ({}, 0)
-        pool = deepcopy(self.batcher.pool)
-        assert sorted(pool.take(pool.free)) == [*range(self.limits.kv_pages)]
+        for pool in (deepcopy(manager.pool) for manager in self.batcher.managers):
+            assert sorted(pool.take(pool.free)) == [*range(pool.size)]
 
     def _compute(self, step):
         batch, sampled = self.batches[step], []
@@ -111,32 +132,68 @@ class Rig:
             end = run.position + run.count
             slots = [(run.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(end)]
             self._cache |= {slot: next(tokens) for slot in slots[run.position :]}
-            sampled += [next_token(self._cache[slot] for slot in slots)] * run.sampled
+            history = [self._cache[slot] for slot in slots]
+            self._check_windows(run, history)
+            self._check_recurrent(run, history)
+            sampled += [next_token(history[: end - back]) for back in range(run.sampled)[::-1]]
         self._feed |= enumerate(sampled, step % MAX_STEPS_IN_FLIGHT * self.limits.step_rows)
         return sampled
+
+    def _check_windows(self, run, history):
+        """A row of keys depends on every token up to its own."""
+        for window in self.limits.window_pages:
+            pages = run.in_window(window).pages
+            for at in range(max(0, run.position + 1 - window), len(history)):
+                slot = window, pages[at // PAGE_TOKENS], at % PAGE_TOKENS
+                if at >= run.position:
+                    self._cache[slot] = history, at + 1
+                writer, length = self._cache[slot]
+                assert length == at + 1
+                assert writer is history or writer[:length] == history[:length]
+
+    def _check_recurrent(self, run, history):
+        if self.limits.recurrent_slots:
+            assert ([] if run.source is None else self._slots[run.source]) == history[
+                : run.position
+            ]
+            assert run.saves[-1].length == len(history)
+            self._slots |= {slot: history[:length] for length, slot in run.saves}
 
 
 class AnyOrder(RuleBasedStateMachine):
     rig = streams = None
 
     @initialize(
-        pages=st.integers(3, 6),
-        rows=st.integers(1, 4),
+        pages=st.integers(5, 9),
+        rows=st.sampled_from([1, 2, 3, 4, 8]),
         tokens=st.sampled_from([4, 50, 512]),
         lanes=st.integers(1, 3),
         depth=st.sampled_from([1, 3, MAX_STEPS_IN_FLIGHT - 1]),
+        windows=st.dictionaries(st.sampled_from([1, 20, 64, 70]), st.integers(0, 3), max_size=2),
+        slots=st.sampled_from([0, 1, 2, 3, 5, 12]),
     )
-    def load(self, pages, rows, tokens, lanes, depth):
-        limits = Limits(context=CONTEXT, kv_pages=pages, step_tokens=tokens, step_rows=rows)
+    def load(self, pages, rows, tokens, lanes, depth, windows, slots):
+        limits = Limits(
+            context=CONTEXT,
+            kv_pages=pages,
+            step_tokens=tokens,
+            step_rows=rows,
+            window_pages={
+                window: min(pages, pages_for(window) + 1 + pages_for(tokens) + spare)
+                for window, spare in windows.items()
+            },
+            recurrent_slots=slots,
+        )
         self.rig, self.streams = Rig(limits, lanes, depth), []
 
     @rule(
-        length=st.sampled_from([1, 60, 63, 64, 65, 126, 128, CONTEXT - 1]),
+        length=st.sampled_from([1, 60, 63, 64, 65, 126, 128, 200, CONTEXT - 1]),
         first=st.integers(0, 2),
         more=st.sampled_from([1, 2, 8, 70]),
         stops=st.frozensets(st.integers(0, 49), max_size=3),
         extra=st.sampled_from(
             [{}, {}, {"sampling": Sampling(presence_penalty=1)}, {"allowed": MASK}]
+            + [{"drafter": drafter(*how)} for how in [(3, 0), (1, 2), (0, 1), (30, 0)]]
         ),
     )
     def arrive(self, length, first, more, stops, extra):
@@ -217,7 +274,7 @@ def test_a_stream_that_lacks_a_page_waits_and_repeats_no_work():
 def test_the_oldest_stream_takes_the_pages_of_the_youngest():
     rig = Rig(limits(3))
     for first in range(3):
-        rig.add(range(first, first + 60), CONTEXT)
+        rig.add(range(first, first + 60), 3 * PAGE_TOKENS)
     rig.drain()
     assert rig.batcher.status().preemptions > 0
 
@@ -278,3 +335,64 @@ def test_a_stream_that_waits_for_its_mask_stalls_no_other():
         rig.finish()
     assert (len(held.tokens), len(free.tokens)) == (2, 30)
     rig.drain()
+
+
+def test_logits_that_are_not_finite_end_only_their_sequence():
+    rig = Rig(limits(6))
+    broken, sound = rig.add([1], 30), rig.add([2], 30)
+    rig.issue()
+    commits = rig.batcher.finish(0, [NO_TOKEN, 5])
+    assert [(each.sequence, each.token) for each in commits] == [(broken, NO_TOKEN), (sound, 5)]
+    assert (broken.tokens, len(rig.batcher)) == ([1], 1)
+
+
+KINDS = {"windowed": {"window_pages": {128: 24}}, "recurrent": {"recurrent_slots": 6}}
+each_kind = pytest.mark.parametrize("state", KINDS.values(), ids=KINDS)
+
+
+def roomy(state):
+    return Limits(context=8192, kv_pages=256, step_tokens=512, step_rows=16, **state)
+
+
+@each_kind
+def test_one_step_commits_the_right_part_of_a_draft(state):
+    rig = Rig(roomy(state))
+    rig.add(range(50), 150, drafter=drafter(3, 1))
+    rig.drain()
+    assert (rig.most_commits, len(rig.batches)) == (4, 1 + 25)
+
+
+@each_kind
+@pytest.mark.parametrize("keeps_answers", [False, True], ids=["chat", "tool loop"])
+def test_each_turn_computes_little_more_than_what_is_new(state, keeps_answers):
+    """A chat's template drops the reasoning, and the three tokens that opened it."""
+    rig, history = Rig(roomy(state)), [*range(100, 700)]
+    for turn in range(10):
+        new = [1000 + turn] * 97
+        prompt = [*history, *new, 51, 52, 53]
+        stream = rig.add(prompt, len(prompt) + 210)
+        rig.drain()
+        if turn:
+            assert len(prompt) - stream.cached_tokens < 97 + 3 + 30 + PAGE_TOKENS + 8
+        history = stream.tokens if keeps_answers else [*history, *new, *stream.tokens[-30:]]
+
+
+@each_kind
+@pytest.mark.parametrize("gap", [0, 2, None], ids=["at once", "in its prefill", "in turn"])
+def test_ten_clients_compute_a_shared_prompt_about_once(state, gap):
+    rig = Rig(roomy(state))
+    for client in range(10):
+        rig.add([*range(100, 4100), *[5000 + client] * 90], 4100)
+        if gap is None:
+            rig.drain()
+        for _ in range(gap or 0):
+            rig.issue() or rig.finish()
+    rig.drain()
+    assert rig.computed < 4000 + 10 * (100 + PAGE_TOKENS) + 2 * PAGE_TOKENS
+
+
+def test_a_window_holds_only_its_last_pages():
+    rig = Rig(roomy({"window_pages": {128: 2 + 1 + 8}}))
+    rig.add(range(4000), 4200)
+    rig.drain()
+    assert rig.computed == 4199

@@ -53,10 +53,10 @@ def slots_of(run: Run, positions: Array) -> Array:
 
 
 @dataclass
-class Job:
+class StageStep:
     """Segments read `values`, and add their results and their timings."""
 
-    step: int
+    number: int
     runs: Sequence[Run]
     values: dict[str, Array]
     wanted: frozenset[str]
@@ -69,7 +69,7 @@ class Job:
     dispatch_ns: list[int] = field(default_factory=list)
     dispatches: list[DispatchInfo] = field(default_factory=list)
     shapes: list[Hashable] = field(default_factory=list)
-    """Timed jobs with equal shapes ran the same dispatches."""
+    """Timed steps with equal shapes ran the same dispatches."""
 
     @property
     def extents(self) -> Extents:
@@ -98,11 +98,11 @@ class Section:
 
 class Finish(Protocol):
     async def __call__(self, pass_on: Callable[[], None] | None = None) -> None:
-        """Waits for the job. `pass_on` is called once it has its values, ahead of its timings."""
+        """Waits for the step. `pass_on` is called once it has its values, ahead of its timings."""
 
 
 class Segment(Protocol):
     """Runs a section."""
 
-    async def launch(self, job: Job) -> Finish:
-        """Starts the job. Later jobs may be launched before it is finished."""
+    async def launch(self, step: StageStep) -> Finish:
+        """Starts the step. Later steps may be launched before it is finished."""

@@ -1,20 +1,31 @@
 """One request for tokens, and how far its steps have come."""
 
+import hashlib
+from array import array
+from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import MutableSequence
+from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from lahar.protocol.messages import FinishReason
 from lahar.protocol.steps import PAGE_TOKENS, Sampling, Steering
 from lahar.protocol.values import Array
-from lahar.scheduler.serving.pages import page_key
+
+
+class Awaited(NamedTuple):
+    """Where a token is being sampled. The tokens after each of `draft` are in the next rows."""
+
+    step: int
+    row: int
+    draft: Sequence[int] = ()
 
 
 @dataclass(eq=False)
-class Stream:
+class TokenSequence:
     request: int
     tokens: MutableSequence[int]
     """The prompt, then the committed tokens."""
@@ -27,13 +38,13 @@ class Stream:
     """The mask on its next token, if it has come."""
     cached_tokens: int | None = None
     """Of the prompt, once it has been admitted."""
-    pages: list[int] = field(default_factory=list)
-    remembered: int = 0
-    """Pages that have been offered to the prefix cache."""
+    drafter: Callable[[Sequence[int]], Sequence[int]] | None = None
+    """Guesses the tokens that come next, so that one step can commit several."""
+    checkpoints: set[int] = field(default_factory=set)
+    """Prefixes, in pages, after which later requests are likely to resume."""
     issued: int = 0
     """Positions that steps have covered."""
-    awaited: deque[tuple[int, int]] = field(default_factory=deque)
-    """The step and row of each token that is being sampled."""
+    awaited: deque[Awaited] = field(default_factory=deque)
     last_step: int = -1
     is_decoding: bool = False
 
@@ -42,6 +53,17 @@ class Stream:
         self._is_penalised = bool(self.sampling.presence_penalty or self.sampling.frequency_penalty)
         self._counts: Counter[int] = Counter()
         self._keys: list[bytes] = []
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def settled(self) -> int:
+        """Positions whose state is final. A token that is not committed may lie past a stop."""
+        return min(self.issued, len(self.tokens))
+
+    @property
+    def needs_each_token(self) -> bool:
+        """Whether a draw depends on the host's having seen the token before it."""
+        return self._is_penalised or self.is_constrained
 
     @property
     def length(self) -> int:
@@ -50,8 +72,8 @@ class Stream:
 
     @property
     def backlog(self) -> int:
-        """Positions for the next step. A draw that depends on the last token cannot run ahead."""
-        if self.awaited and (self._is_penalised or self.is_constrained):
+        """Positions for the next step."""
+        if self.awaited and (self.needs_each_token or self.drafter):
             return 0
         return 0 if self.is_constrained and self.allowed is None else self.length - self.issued
 
@@ -75,7 +97,6 @@ class Stream:
         return Steering(ids=ids, changes=values, allowed=self.allowed)
 
     def commit(self, token: int) -> FinishReason | None:
-        self.awaited.popleft()
         self.tokens.append(token)
         self.allowed = None
         if self._is_penalised:
@@ -85,12 +106,29 @@ class Stream:
         return "length" if len(self.tokens) == self.max_length else None
 
     def forget_steps(self) -> None:
-        self.pages, self.issued, self.is_decoding, self.last_step = [], 0, False, -1
+        self.issued, self.is_decoding, self.last_step = 0, False, -1
         self.awaited.clear()
 
     def key(self, page: int) -> bytes:
-        """Names the content of a page whose tokens are all committed."""
+        """Names the content of a full page, which depends on its tokens and on all before them."""
         while (index := len(self._keys)) <= page:
-            tokens = self.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS]
-            self._keys.append(page_key(self._keys[-1] if index else b"", tokens))
+            tokens = array("i", self.tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])
+            content = (self._keys[-1] if index else b"") + tokens.tobytes()
+            self._keys.append(hashlib.blake2b(content, digest_size=16).digest())
         return self._keys[page]
+
+    def keys(self, pages: int) -> list[bytes]:
+        if pages:
+            self.key(pages - 1)
+        return self._keys[:pages]
+
+    @property
+    def resumable_pages(self) -> int:
+        """The longest prefix that could come from the cache. The last token gives the logits."""
+        return (len(self.tokens) - 1) // PAGE_TOKENS
+
+    def pages_shared_with(self, other: "TokenSequence") -> int:
+        pages = range(min(len(self.tokens) // PAGE_TOKENS, other.resumable_pages))
+        if not pages or self.key(0) != other.key(0):
+            return 0
+        return bisect_left(pages, True, key=lambda page: self.key(page) != other.key(page))

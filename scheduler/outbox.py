@@ -33,7 +33,7 @@ class _Backlog:
         return self._bytes
 
 
-class Post:
+class Outbox:
     def __init__(self, socket: Socket) -> None:
         self.gone: set[bytes] = set()
         """Peers that have disconnected or stopped reading. The owner empties it."""
