@@ -206,10 +206,12 @@ class Batcher:
         ready = []
         for sequence in self._running:
             while not self._reserve(sequence, sequence.length - sequence.issued):
-                if self._unpin():
+                youngest = self._running[-1]
+                if self._next and self._is_cheaper_to_lose(self._next, youngest):
+                    self._unpin()
                     continue
                 # The youngest waits with its state, since giving it up would only repeat its work.
-                if (youngest := self._running[-1]) is sequence:
+                if youngest is sequence:
                     return ready, False
                 self._preemptions += 1
                 self._waiting.appendleft(youngest)
@@ -253,12 +255,14 @@ class Batcher:
         for manager in self.managers:
             manager.resume(sequence)
 
-    def _unpin(self) -> bool:
-        """Whether a waiting sequence had a prefix to let go of."""
-        pinned, self._next = self._next, None
-        if pinned:
-            self._release(pinned)
-        return pinned is not None
+    def _unpin(self) -> None:
+        if self._next:
+            self._release(self._next)
+        self._next = None
+
+    def _is_cheaper_to_lose(self, waiting: TokenSequence, youngest: TokenSequence) -> bool:
+        own_work = youngest.issued - (youngest.cached_tokens or 0)
+        return len(self._running) == 1 or waiting.issued <= own_work
 
     def _commit_state(self, sequence: TokenSequence) -> None:
         for manager in self.managers:

@@ -1,6 +1,6 @@
-from collections import deque
+from collections import defaultdict, deque
 from copy import deepcopy
-from itertools import count
+from itertools import chain, count
 
 import numpy as np
 import pytest
@@ -53,6 +53,7 @@ class Rig:
         self.batches = []
         self.most_commits = 0
         self._requests = count()
+        self._pages = defaultdict(lambda: [None] * PAGE_TOKENS)
         self._cache, self._slots, self._feed = {}, {}, {}
 
     @property
@@ -130,9 +131,9 @@ class Rig:
         tokens = iter([self._feed[~token] if token < 0 else token for token in batch.tokens])
         for run in batch.runs:
             end = run.position + run.count
-            slots = [(run.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(end)]
-            self._cache |= {slot: next(tokens) for slot in slots[run.position :]}
-            history = [self._cache[slot] for slot in slots]
+            for at in range(run.position, end):
+                self._pages[run.pages[at // PAGE_TOKENS]][at % PAGE_TOKENS] = next(tokens)
+            history = [*chain.from_iterable(self._pages[page] for page in run.pages)][:end]
             self._check_windows(run, history)
             self._check_recurrent(run, history)
             sampled += [next_token(history[: end - back]) for back in range(run.sampled)[::-1]]
@@ -141,6 +142,7 @@ class Rig:
 
     def _check_windows(self, run, history):
         """A row of keys depends on every token up to its own."""
+        writers = {}
         for window in self.limits.window_pages:
             pages = run.in_window(window).pages
             for at in range(max(0, run.position + 1 - window), len(history)):
@@ -149,7 +151,8 @@ class Rig:
                     self._cache[slot] = history, at + 1
                 writer, length = self._cache[slot]
                 assert length == at + 1
-                assert writer is history or writer[:length] == history[:length]
+                writers[window, id(writer)] = writer, length
+        assert all(writer[:length] == history[:length] for writer, length in writers.values())
 
     def _check_recurrent(self, run, history):
         if self.limits.recurrent_slots:
