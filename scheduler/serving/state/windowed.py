@@ -17,6 +17,7 @@ class _Window:
     first: int
     """Where the first of them is in the sequence."""
     remembered: int
+    has_begun: bool = False
 
 
 class WindowedState:
@@ -42,8 +43,12 @@ class WindowedState:
 
     def reserve(self, sequence: TokenSequence, end: int, is_drafted: bool = False) -> bool:
         held = self._held[sequence]
-        if (missing := pages_for(end) - held.first - len(held.pages)) > self.pool.free:
+        missing = pages_for(end) - held.first - len(held.pages)
+        # A preempted sequence may lose its whole prompt, so a newcomer leaves each room to grow.
+        spare = len(self._held) if not held.has_begun and len(self._held) > 1 else 0
+        if missing + spare > self.pool.free:
             return False
+        held.has_begun = True
         if missing > 0:
             held.pages += self.pool.take(missing)
         return True
