@@ -18,7 +18,7 @@ layout(binding = 1) readonly buffer Pages { uint pages[]; };
 layout(binding = 2) readonly buffer Queries { vec4 queries[]; };
 layout(binding = 5) writeonly buffer Result { vec4 result[]; };
 
-const uint QUADS = HEAD_DIM / 4, OCTETS_EACH = CEIL_DIV(OCTETS, TEAM);
+const uint QUADS = VALUE_DIM / 4, OCTETS_EACH = CEIL_DIV(OCTETS, TEAM), VALUES_EACH = CEIL_DIV(VALUE_OCTETS, TEAM);
 const uint TEAMS = THREADS / TEAM, BANDS = THREADS / LANES;
 
 shared vec4 band_sums[BANDS][HEADS][QUADS];
@@ -33,33 +33,32 @@ void main() {
     const uint first = oldest + split * share, end = min(first + share, query.keys);
     prepare_to_decode();
 
-    vec4 q[HEADS][OCTETS_EACH][2], sums[HEADS][OCTETS_EACH][2];
+    vec4 q[HEADS][OCTETS_EACH][2], sums[HEADS][VALUES_EACH][2];
     float top[HEADS], total[HEADS];
     UNROLLED(h, HEADS) {
         top[h] = LOWEST;
         total[h] = 0.0;
         UNROLLED(o, OCTETS_EACH) UNROLLED(i, 2) {
             const uint octet = o * TEAM + member;
-            const uint at = (query.token * QUERY_HEADS + first_head + h) * QUADS + 2 * octet + i;
+            const uint at = (query.token * QUERY_HEADS + first_head + h) * 2 * OCTETS + 2 * octet + i;
             q[h][o][i] = octet < OCTETS ? queries[at] * SCALE : vec4(0);
-            sums[h][o][i] = vec4(0);
         }
+        UNROLLED(o, VALUES_EACH) UNROLLED(i, 2) sums[h][o][i] = vec4(0);
     }
 
     for (uint start = first; start < end; start += TEAMS * UNROLL) {
-        uvec4 k[UNROLL][OCTETS_EACH], v[UNROLL][OCTETS_EACH];
+        uvec4 k[UNROLL][OCTETS_EACH], v[UNROLL][VALUES_EACH];
         UNROLLED(u, UNROLL) {
             const uint key = min(start + u * TEAMS + THREAD / TEAM, end - 1);
             const uint slot = pages[query.pages + key / PAGE_TOKENS] * PAGE_TOKENS + key % PAGE_TOKENS;
-            UNROLLED(o, OCTETS_EACH) fetch_octet(slot, kv_head, min(o * TEAM + member, OCTETS - 1), k[u][o], v[u][o]);
+            UNROLLED(o, OCTETS_EACH) k[u][o] = fetch_key(slot, kv_head, min(o * TEAM + member, OCTETS - 1));
+            UNROLLED(o, VALUES_EACH) v[u][o] = ONE_CACHE ? k[u][o] : fetch_value(slot, kv_head, min(o * TEAM + member, OCTETS - 1));
         }
         vec2 factors[UNROLL];
         UNROLLED(u, UNROLL) {
             factors[u] = vec2(octet_factor(k[u][0]), octet_factor(v[u][0]));
-            UNROLLED(o, OCTETS_EACH) {
-                k[u][o] = octet_halves(k[u][o]);
-                v[u][o] = octet_halves(v[u][o]);
-            }
+            UNROLLED(o, OCTETS_EACH) k[u][o] = octet_halves(k[u][o]);
+            UNROLLED(o, VALUES_EACH) v[u][o] = octet_halves(v[u][o]);
         }
         UNROLLED(h, HEADS) {
             float scores[UNROLL], new_top = top[h];
@@ -76,11 +75,11 @@ void main() {
             const float fade = exp2(top[h] - new_top);
             top[h] = new_top;
             total[h] *= fade;
-            UNROLLED(o, OCTETS_EACH) UNROLLED(i, 2) sums[h][o][i] *= fade;
+            UNROLLED(o, VALUES_EACH) UNROLLED(i, 2) sums[h][o][i] *= fade;
             UNROLLED(u, UNROLL) {
                 const float weight = start + u * TEAMS + THREAD / TEAM < end ? exp2(scores[u] - new_top) : 0.0;
                 total[h] += weight;
-                UNROLLED(o, OCTETS_EACH) {
+                UNROLLED(o, VALUES_EACH) {
                     unpack_halves(v[u][o], low, high);
                     sums[h][o][0] += weight * factors[u].y * low;
                     sums[h][o][1] += weight * factors[u].y * high;
@@ -94,19 +93,21 @@ void main() {
         const float band_top = team_max(top[h], LANES), fade = exp2(top[h] - band_top);
         const float band_total = team_sum(total[h] * fade, LANES) / TEAM;
         if (THREAD % LANES == 0) band_softmax[THREAD / LANES][h] = vec2(band_top, band_total);
-        UNROLLED(o, OCTETS_EACH) UNROLLED(i, 2) {
+        UNROLLED(o, VALUES_EACH) UNROLLED(i, 2) {
             vec4 sum = sums[h][o][i] * fade;
             UNROLLED(bit, 6) if ((TEAM << bit) < LANES) sum += subgroupShuffleXor(sum, TEAM << bit);
             const uint octet = o * TEAM + member;
-            if (THREAD % LANES < TEAM && octet < OCTETS) band_sums[THREAD / LANES][h][2 * octet + i] = sum;
+            if (THREAD % LANES < TEAM && octet < VALUE_OCTETS) band_sums[THREAD / LANES][h][2 * octet + i] = sum;
         }
     }
     barrier();
     for (uint item = THREAD; item < HEADS * QUADS; item += THREADS) {
         const uint h = item / QUADS, quad = item % QUADS;
-        float all_top = LOWEST, all_total = 0.0;
+        const bool has_sink = SINKS && split == 0;
+        float all_top = has_sink ? sink_score(first_head + h) : LOWEST;
         vec4 sum = vec4(0);
         UNROLLED(band, BANDS) all_top = max(all_top, band_softmax[band][h].x);
+        float all_total = has_sink ? exp2(sink_score(first_head + h) - all_top) : 0.0;
         UNROLLED(band, BANDS) {
             const float fade = exp2(band_softmax[band][h].x - all_top);
             all_total += fade * band_softmax[band][h].y;

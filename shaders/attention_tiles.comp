@@ -13,6 +13,8 @@ layout(constant_id = 6) const uint KEYS = 64;  // Divides PAGE_TOKENS.
 // Lavapipe counts a subgroup barrier as a workgroup barrier, so one that only some subgroups reach
 // lets the others run ahead. Its subgroups run in lockstep, and need only the memory barrier.
 layout(constant_id = 7) const bool LOCKSTEP = false;
+// The sums of a long value would not fit the registers, so a workgroup takes SPAN of its elements.
+layout(constant_id = 8) const uint SPAN = 64;
 
 // `count` is 0 in padding.
 struct Run { uint token; uint count; uint position; uint pages; };
@@ -25,27 +27,28 @@ layout(binding = 5) writeonly buffer Result { uvec4 result[]; };
 const float HEADROOM = 8.0;  // In powers of two.
 const float MASKED = -1.0e30;
 const uint PITCH = OCTETS + 1, OCTETS_EACH = CEIL_DIV(KEYS * OCTETS, THREADS);
-const uint DIM_TILES = HEAD_DIM / TILE, KEY_TILES = KEYS / TILE, TILE_QUADS = TILE / 4;
-const uint DESK_PITCH = (KEYS / 8 > TILE_QUADS ? KEYS / 8 : TILE_QUADS) + 1;
+const uint SPAN_OCTETS = SPAN / 8, VALUE_PITCH = SPAN_OCTETS + 1, VALUES_EACH = CEIL_DIV(KEYS * SPAN_OCTETS, THREADS);
+const uint DIM_TILES = HEAD_DIM / TILE, SPAN_TILES = SPAN / TILE, KEY_TILES = KEYS / TILE, TILE_QUADS = TILE / 4;
+const uint SCRATCH_PITCH = (KEYS / 8 > TILE_QUADS ? KEYS / 8 : TILE_QUADS) + 1;
 
 shared uvec4 key_tile[KEYS * PITCH];
-shared uvec4 value_tile[KEYS * PITCH];
-shared uvec4 desks[THREADS / LANES * TILE * DESK_PITCH];  // TILE rows for each subgroup.
+shared uvec4 value_tile[KEYS * VALUE_PITCH];
+shared uvec4 scratch[THREADS / LANES * TILE * SCRATCH_PITCH];  // TILE rows for each subgroup.
 
-#define DESK (gl_SubgroupID * TILE * DESK_PITCH)
+#define SCRATCH (gl_SubgroupID * TILE * SCRATCH_PITCH)
 #define EACH_LANE(item, count) for (uint item = gl_SubgroupInvocationID; item < (count); item += LANES)
 #define EACH_ELEMENT(i, tile) [[unroll]] for (int i = 0; i < tile.length(); i++)
 
-void share_desk() {
+void share_scratch() {
     if (LOCKSTEP) subgroupMemoryBarrierShared();
     else subgroupBarrier();
 }
 
-Sums load_desk() {
+Sums load_scratch() {
     Sums tile;
-    share_desk();
-    coopMatLoad(tile, desks, DESK, DESK_PITCH, BY_ROW);
-    share_desk();
+    share_scratch();
+    coopMatLoad(tile, scratch, SCRATCH, SCRATCH_PITCH, BY_ROW);
+    share_scratch();
     return tile;
 }
 
@@ -53,22 +56,22 @@ Sums load_desk() {
 Sums diagonals() {
     EACH_LANE(item, TILE * TILE_QUADS) {
         const uint row = item / TILE_QUADS, quad = item % TILE_QUADS;
-        desks[DESK + row * DESK_PITCH + quad] = floatBitsToUint(vec4(0, 1, 2, 3) + 4.0 * quad - float(row));
+        scratch[SCRATCH + row * SCRATCH_PITCH + quad] = floatBitsToUint(vec4(0, 1, 2, 3) + 4.0 * quad - float(row));
     }
-    return load_desk();
+    return load_scratch();
 }
 
 // Each row's maximum, in every element of the row.
 Sums row_maxima(Sums tile) {
-    coopMatStore(tile, desks, DESK, DESK_PITCH, BY_ROW);
-    share_desk();
+    coopMatStore(tile, scratch, SCRATCH, SCRATCH_PITCH, BY_ROW);
+    share_scratch();
     EACH_LANE(row, TILE) {
         vec4 tops = vec4(MASKED);
-        UNROLLED(quad, TILE_QUADS) tops = max(tops, uintBitsToFloat(desks[DESK + row * DESK_PITCH + quad]));
+        UNROLLED(quad, TILE_QUADS) tops = max(tops, uintBitsToFloat(scratch[SCRATCH + row * SCRATCH_PITCH + quad]));
         const float top = max(max(tops.x, tops.y), max(tops.z, tops.w));
-        UNROLLED(quad, TILE_QUADS) desks[DESK + row * DESK_PITCH + quad] = uvec4(floatBitsToUint(top));
+        UNROLLED(quad, TILE_QUADS) scratch[SCRATCH + row * SCRATCH_PITCH + quad] = uvec4(floatBitsToUint(top));
     }
-    return load_desk();
+    return load_scratch();
 }
 
 Left load_queries(Run run, uint first_row, uint dim_tile) {
@@ -82,12 +85,12 @@ Left load_queries(Run run, uint first_row, uint dim_tile) {
             halves[2 * i] = packHalf2x16(q.xy);
             halves[2 * i + 1] = packHalf2x16(q.zw);
         }
-        desks[DESK + row * DESK_PITCH + octet] = halves;
+        scratch[SCRATCH + row * SCRATCH_PITCH + octet] = halves;
     }
     Left tile;
-    share_desk();
-    coopMatLoad(tile, desks, DESK, DESK_PITCH, BY_ROW);
-    share_desk();
+    share_scratch();
+    coopMatLoad(tile, scratch, SCRATCH, SCRATCH_PITCH, BY_ROW);
+    share_scratch();
     return tile;
 }
 
@@ -106,31 +109,39 @@ void stage_keys(Run run, uint start) {
     const uint first_slot = pages[run.pages + start / PAGE_TOKENS] * PAGE_TOKENS + start % PAGE_TOKENS;
     const uint first = max(first_seen(run.position + 1), start) - start;
     const uint last = min(run.position + run.count - 1 - start, KEYS - 1);
-    uvec4 k[OCTETS_EACH], v[OCTETS_EACH];
+    uvec4 k[OCTETS_EACH], v[VALUES_EACH];
     UNROLLED(i, OCTETS_EACH) {
         const uint item = i * THREADS + THREAD;
-        fetch_octet(first_slot + clamp(item / OCTETS, first, last), kv_head, item % OCTETS, k[i], v[i]);
+        k[i] = fetch_key(first_slot + clamp(item / OCTETS, first, last), kv_head, item % OCTETS);
+    }
+    UNROLLED(i, VALUES_EACH) {
+        const uint item = i * THREADS + THREAD, octet = gl_WorkGroupID.z * SPAN_OCTETS + item % SPAN_OCTETS;
+        v[i] = fetch_value(first_slot + clamp(item / SPAN_OCTETS, first, last), kv_head, octet);
     }
     barrier();
     UNROLLED(i, OCTETS_EACH) {
         const uint item = i * THREADS + THREAD;
         if (KEYS * OCTETS % THREADS != 0 && item >= KEYS * OCTETS) continue;
         key_tile[item / OCTETS * PITCH + item % OCTETS] = decoded(k[i]);
-        value_tile[item / OCTETS * PITCH + item % OCTETS] = decoded(v[i]);
+    }
+    UNROLLED(i, VALUES_EACH) {
+        const uint item = i * THREADS + THREAD;
+        if (KEYS * SPAN_OCTETS % THREADS != 0 && item >= KEYS * SPAN_OCTETS) continue;
+        value_tile[item / SPAN_OCTETS * VALUE_PITCH + item % SPAN_OCTETS] = decoded(v[i]);
     }
     barrier();
 }
 
 void store_results(Run run, uint first_row, uint dim_tile, Sums tile) {
-    coopMatStore(tile, desks, DESK, DESK_PITCH, BY_ROW);
-    share_desk();
+    coopMatStore(tile, scratch, SCRATCH, SCRATCH_PITCH, BY_ROW);
+    share_scratch();
     EACH_LANE(item, TILE * TILE_QUADS) {
         const uint row = item / TILE_QUADS, quad = item % TILE_QUADS;
         const uint head = (run.token + first_row + row) * QUERY_HEADS + gl_WorkGroupID.x;
-        const uint at = head * (HEAD_DIM / 4) + dim_tile * TILE_QUADS + quad;
-        if (first_row + row < run.count) result[at] = desks[DESK + row * DESK_PITCH + quad];
+        const uint at = (head * VALUE_DIM + gl_WorkGroupID.z * SPAN) / 4 + dim_tile * TILE_QUADS + quad;
+        if (first_row + row < run.count) result[at] = scratch[SCRATCH + row * SCRATCH_PITCH + quad];
     }
-    share_desk();
+    share_scratch();
 }
 
 void main() {
@@ -142,11 +153,9 @@ void main() {
     prepare_to_decode();
     const Sums diagonal = diagonals();
     Left q[DIM_TILES];
-    Sums sums[DIM_TILES], totals = Sums(0.0), shift = Sums(0.0);  // `shift` is minus the reference.
-    UNROLLED(d, DIM_TILES) {
-        q[d] = load_queries(run, first_row, d);
-        sums[d] = Sums(0.0);
-    }
+    Sums sums[SPAN_TILES], totals = Sums(0.0), shift = Sums(0.0);  // `shift` is minus the reference.
+    UNROLLED(d, DIM_TILES) q[d] = load_queries(run, first_row, d);
+    UNROLLED(d, SPAN_TILES) sums[d] = Sums(0.0);
 
     [[dont_unroll]] for (uint start = first_seen(run.position + 1) / KEYS * KEYS; start < run.position + run.count; start += KEYS) {
         stage_keys(run, start);
@@ -174,26 +183,27 @@ void main() {
                 shift[i] -= rise;
                 totals[i] *= fade;
                 UNROLLED(k, KEY_TILES) scores[k][i] -= rise;
-                UNROLLED(d, DIM_TILES) sums[d][i] *= fade;
+                UNROLLED(d, SPAN_TILES) sums[d][i] *= fade;
             }
         }
         UNROLLED(k, KEY_TILES) {
             EACH_ELEMENT(i, tops) scores[k][i] = exp2(scores[k][i]);
-            coopMatStore(HalfSums(scores[k]), desks, DESK + k * TILE_OCTETS, DESK_PITCH, BY_ROW);
+            coopMatStore(HalfSums(scores[k]), scratch, SCRATCH + k * TILE_OCTETS, SCRATCH_PITCH, BY_ROW);
         }
-        share_desk();
+        share_scratch();
         UNROLLED(k, KEY_TILES) {
             Left weights;
-            coopMatLoad(weights, desks, DESK + k * TILE_OCTETS, DESK_PITCH, BY_ROW);
+            coopMatLoad(weights, scratch, SCRATCH + k * TILE_OCTETS, SCRATCH_PITCH, BY_ROW);
             totals = coopMatMulAdd(weights, Right(1.0), totals);
-            UNROLLED(d, DIM_TILES) {
+            UNROLLED(d, SPAN_TILES) {
                 Right value;
-                coopMatLoad(value, value_tile, k * TILE * PITCH + d * TILE_OCTETS, PITCH, BY_ROW);
+                coopMatLoad(value, value_tile, k * TILE * VALUE_PITCH + d * TILE_OCTETS, VALUE_PITCH, BY_ROW);
                 sums[d] = coopMatMulAdd(weights, value, sums[d]);
             }
         }
-        share_desk();
+        share_scratch();
     }
 
-    UNROLLED(d, DIM_TILES) store_results(run, first_row, d, sums[d] / totals);
+    if (SINKS) EACH_ELEMENT(i, totals) totals[i] += exp2(min(sink_score(gl_WorkGroupID.x) + shift[i], 100.0));
+    UNROLLED(d, SPAN_TILES) store_results(run, first_row, d, sums[d] / totals);
 }

@@ -11,13 +11,13 @@ layout(binding = 1) readonly buffer Factors { float factors[]; };
 
 void main() {
     const uint token = min(long_y(), token_count - 1);
-    if (SEATED && seats[token].live == 0) return;
+    if (SORTED && sorted[token].live == 0) return;
     Tail tails[PAIRS_EACH];
     vec2 sums[PAIRS_EACH];
     uint parts[PAIRS_EACH];
     UNROLLED(i, PAIRS_EACH) {
         uint pair = (gl_WorkGroupID.x * PAIRS_EACH + i) * THREADS + THREAD, part = 0;
-        if (THREE_PARTS) UNROLLED(before, 2) if (part == before && pair >= pairs_of(before)) {
+        UNROLLED(before, PARTS - 1) if (part == before && pair >= pairs_of(before)) {
             pair -= pairs_of(before);
             part++;
         }

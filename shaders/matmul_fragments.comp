@@ -25,7 +25,7 @@ layout(constant_id = 20) const bool AHEAD = true;
 layout(binding = 8) readonly buffer Rounded { uvec4 rounded[]; };
 layout(binding = 9) readonly buffer Factors { float factors[]; };
 
-const uint STRIDES = BLOCKS / 4, SPANS = STRIDES / UNROLL, BANDS = PAIR_BANDS * TOKEN_BANDS;
+const uint STRIDES = CEIL_DIV(BLOCKS, 4), SPANS = STRIDES / UNROLL, BANDS = PAIR_BANDS * TOKEN_BANDS;
 const uint GROUP_TILES = TOKEN_BANDS * TOKEN_TILES;
 #define LANE gl_SubgroupInvocationID
 #define SPLIT (SPLITS == 1 ? 0 : gl_SubgroupID / BANDS)
@@ -40,7 +40,8 @@ uint expert_row;
 void fetch_span(uint part, uint first_pair, uint span) {
     UNROLLED(u, UNROLL) UNROLLED(p, PAIR_TILES) {
         const uvec2 rows = pair_rows(part, first_pair + 8 * p + CREW) + expert_row;
-        const uint index = (span * UNROLL + u) * 4 + MEMBER;
+        // Past the row's end, x is zeros.
+        const uint wanted = (span * UNROLL + u) * 4 + MEMBER, index = BLOCKS % 4 == 0 ? wanted : min(wanted, BLOCKS - 1);
         next[u][p][0] = fetch_block(part, rows.x, index);
         next[u][p][1] = fetch_block(partner_of(part), rows.y, index);
     }
@@ -107,11 +108,11 @@ void multiply(const uint part, uint group) {
 
 void main() {
     if (PER_TOKEN && tokens[gl_WorkGroupID.x * GROUP_TILES * 8].live == 0) return;
-    expert_row = SEATED ? seats[gl_WorkGroupID.x * GROUP_TILES * 8].expert * ROWS0 : 0;
+    expert_row = SORTED ? sorted[gl_WorkGroupID.x * GROUP_TILES * 8].expert * ROWS0 : 0;
     fill_codebook();
     const uint per_group = PAIR_BANDS * PAIR_TILES * 8, group = gl_WorkGroupID.y;
     const uint groups0 = CEIL_DIV(pairs_of(0), per_group), groups1 = CEIL_DIV(pairs_of(1), per_group);
-    if (!THREE_PARTS || group < groups0) multiply(0, group);
-    else if (group < groups0 + groups1) multiply(1, group - groups0);
+    if (PARTS == 1 || group < groups0) multiply(0, group);
+    else if (PARTS == 2 || group < groups0 + groups1) multiply(1, group - groups0);
     else multiply(2, group - groups0 - groups1);
 }

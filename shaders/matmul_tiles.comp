@@ -21,7 +21,7 @@ layout(constant_id = 18) const uint TOKEN_TILES = 2;
 layout(constant_id = 19) const bool PER_TOKEN = false;
 
 layout(binding = 3) readonly buffer Tokens { Token tokens[]; };
-layout(binding = 3) readonly buffer Seats { Seat seats[]; };
+layout(binding = 3) readonly buffer SortedRoutes { SortedRoute sorted[]; };
 layout(binding = 4) readonly buffer Rounded { uvec4 rounded[]; };
 layout(binding = 5) writeonly buffer Partials { float partials[]; };
 layout(push_constant) uniform Push { uint padded_tokens; };
@@ -92,7 +92,7 @@ void stage(uint type) {
 void multiply(const uint part, uint first_row, uint part_at) {
     const uint first_token = gl_WorkGroupID.x * GROUP_TOKENS, split = gl_WorkGroupID.z;
     if (PER_TOKEN && first_token > 0 && tokens[first_token].live == 0) return;
-    expert_row = SEATED ? seats[first_token].expert * ROWS0 : 0;
+    expert_row = SORTED ? sorted[first_token].expert * ROWS0 : 0;
     fill_codebook();
     const uint ROW_SUBGROUPS = GROUP_ROWS / (ROW_TILES * TILE);
     const uint my_row = gl_SubgroupID % ROW_SUBGROUPS * ROW_TILES * TILE;

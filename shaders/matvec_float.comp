@@ -79,6 +79,7 @@ void add_singly(uint part, uint first_pair) {
 }
 
 void multiply(const uint part, uint first_pair) {
+    fill_codebook();
     for (uint round = 0; round < ROUNDS; round++, first_pair += PAIRS_PER_ROUND) {
         begin_round(part, first_pair);
         UNROLLED(t, TOKENS) squares[t] = 0.0;

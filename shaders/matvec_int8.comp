@@ -59,7 +59,7 @@ float block_dot(uint type, Block block, ivec4 low, ivec4 high, vec2 factor) {
         second += dotPacked4x8EXT(int(block_quad(type, block, 4 + i)), high[i]);
     }
     const vec2 scales = block_scales(type, block);
-    if (type == Q6_K) return factor.x * dot(scales, vec2(first, second));
+    if (IS(type, TWO_SCALES)) return factor.x * dot(scales, vec2(first, second));
     const vec2 minimums = block_minimums(type, block);
     if (IS(type, NARROW)) {
         // Each half has a minimum of its own, and `factor` has only the sum of both.
@@ -104,6 +104,7 @@ void add_span(uint part, uint start) {
 void multiply(const uint part, uint first_pair) {
     // The first weights are on their way while x is rounded.
     fetch_span(part, first_pair, 0);
+    fill_codebook();
     if (ROUNDS_X) norms[0] = round_x();
     [[dont_unroll]] for (uint round = 1; round <= ROUNDS; round++) {
         begin_round(part, first_pair);

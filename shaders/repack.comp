@@ -54,12 +54,58 @@ uint interleaved(uint block, uint first, uint count, uint shift) {
     return bytes & 0xFF0000FFu | bytes >> 8 & 0xFF00u | bytes << 8 & 0xFF0000u;
 }
 
+// IQ2_XS has two bytes for each eight weights: nine bits of an index, and seven signs.
+uint iq2_xs_fields(uint block, uint shift, uint bits, uint stride) {
+    uint fields = 0;
+    for (uint i = 0; i < 4; i++) {
+        fields |= bitfieldExtract(two_bytes(gguf_block(block) + 2 + 8 * (block % 8) + 2 * i), int(shift), int(bits)) << stride * i;
+    }
+    return fields;
+}
+
+// The XXS types have a word of four times seven signs, and then a scale.
+uint xxs_word(uint block) { return four_bytes(gguf_block(block) + (TYPE == IQ2_XXS ? 6 + 8 * (block % 8) : 66 + 4 * (block % 8))); }
+
+uint grid_indices(uint block, uint j) {
+    if (TYPE == IQ2_XS) return iq2_xs_fields(block, 0, 8, 8);
+    const uint stride = TYPE == IQ2_XXS ? 8 : low_bytes(TYPE);
+    return four_bytes(gguf_block(block) + (TYPE == IQ1_M ? 0 : 2) + stride * (block % 8) + 4 * j);
+}
+
+// Where a file has seven signs, the eighth makes their count even.
+uint grid_signs(uint block) {
+    uint in_order = 0, signs = 0;
+    if (TYPE == IQ3_S || TYPE == IQ2_S) {
+        in_order = four_bytes(gguf_block(block) + (TYPE == IQ3_S ? 74 : 34) + 4 * (block % 8));
+    } else {
+        const uint sevens = TYPE == IQ2_XS ? iq2_xs_fields(block, 9, 7, 7) : xxs_word(block);
+        for (uint i = 0; i < 4; i++) {
+            const uint seven = sevens >> 7 * i & 127;
+            in_order |= (seven | (bitCount(seven) & 1) << 7) << 8 * i;
+        }
+    }
+    for (uint i = 0; i < 32; i++) signs |= (in_order >> i & 1) << 8 * (i % 2 * 2 + i / 2 % 2) + i / 4;
+    return signs;
+}
+
+uint grid_scales_of(uint block) {
+    const uint at = gguf_block(block), sub = block % 8;
+    if (TYPE == IQ3_S) return one_byte(at + 66 + sub) | (one_byte(at + 106 + sub / 2) >> 4 * (sub % 2) & 15) << 8;
+    if (TYPE == IQ2_S) return one_byte(at + 66 + sub) | one_byte(at + 74 + sub) << 8;
+    if (TYPE == IQ2_XS) return iq2_xs_fields(block, 8, 1, 2) | one_byte(at + 66 + sub) << 8;
+    if (TYPE == IQ1_S) return two_bytes(at + 34 + 2 * sub);
+    if (TYPE == IQ1_M) return two_bytes(at + 48 + sub / 2 * 2) >> 6 * (sub % 2) & 63;
+    return xxs_word(block) >> 28;
+}
+
 uint low_word(uint block, uint j) {
+    if (IS(TYPE, GRID)) return grid_indices(block, j);
     const uint COUNT = TYPE == Q8_0 ? 1 : IS(TYPE, NARROW) ? 4 : 2;
     return interleaved(block, COUNT * j, COUNT, 8 - 8 / COUNT);
 }
 
 uint extra_word(uint block, uint j) {
+    if (IS(TYPE, GRID)) return TYPE == IQ1_M ? four_bytes(gguf_block(block) + 32 + 2 * (block % 8)) : grid_signs(block);
     const uint COUNT = TYPE == Q8_0 ? 1 : TYPE == Q6_K ? 4 : 8;
     return interleaved(block, TYPE == Q8_0 ? 4 + j : COUNT * j, COUNT, TYPE == Q8_0 ? 0 : TYPE == Q6_K ? 2 : 3);
 }
@@ -72,6 +118,7 @@ uint q3_k_scale(uint at, uint i) {
 
 uint scales_of(uint block) {
     const uint at = gguf_block(block), sub = block % 8;
+    if (IS(TYPE, GRID)) return grid_scales_of(block);
     if (TYPE == MXFP4) return one_byte(at);
     if (TYPE == IQ4_XS) return signed_scale(four_bytes(at + 4) >> 4 * sub, two_bytes(at + 2) >> 2 * sub);
     if (TYPE == Q2_K) return two_bytes(at + 2 * sub);
@@ -86,6 +133,11 @@ uint scales_of(uint block) {
 
 uint supers_of(uint block) {
     const uint at = gguf_block(block);
+    if (TYPE == IQ1_M) {
+        uint factor = 0;  // It is spread over the top four bits of the scales.
+        for (uint i = 0; i < 4; i++) factor |= two_bytes(at + 48 + 2 * i) >> 12 << 4 * i;
+        return factor;
+    }
     if (TYPE == Q3_K || TYPE == Q6_K) return two_bytes(at + GGUF_BYTES - 2);
     return four_bytes(TYPE == Q2_K ? at + 80 : at);
 }
@@ -93,13 +145,13 @@ uint supers_of(uint block) {
 uint word_at(uint first, uint at) {
     if (at < extra_at(TYPE)) return low_word(first + at / low_bytes(TYPE), at % low_bytes(TYPE) / 4);
     if (at < scales_at(TYPE)) {
-        const uint each = max(extra_bytes(TYPE), 4), within = at - extra_at(TYPE);
+        const uint each = max(extra_bytes(TYPE), 2), within = at - extra_at(TYPE);
         return extra_word(first + within / each, within % each / 4);
     }
     if (at < supers_at(TYPE)) {
-        const uint each = scale_bytes(TYPE), index = (at - scales_at(TYPE)) / each;
+        const uint each = scale_bits(TYPE), index = 8 * (at - scales_at(TYPE)) / each;
         uint word = 0;
-        for (uint i = 0; i < 4 / each; i++) word |= scales_of(first + min(index + i, BLOCKS - 1)) << 8 * each * i;
+        for (uint i = 0; i < 32 / each; i++) word |= scales_of(first + min(index + i, BLOCKS - 1)) << each * i;
         return word;
     }
     const uint index = 2 * (at - supers_at(TYPE));

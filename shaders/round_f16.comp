@@ -9,7 +9,7 @@ layout(constant_id = 3) const uint COLUMNS = 32;
 layout(constant_id = 4) const bool NORM = false;
 // Whether to write in the order that matmul_fragments reads, rather than row by row.
 layout(constant_id = 5) const bool FRAGMENTS = false;
-// If SEATED, a row goes to the seats of this many routes.
+// If SORTED, a row goes to the places of this many routes.
 layout(constant_id = 6) const uint SHARE = 1;
 
 layout(binding = 0) readonly buffer X { vec4 x[]; };
@@ -19,12 +19,13 @@ layout(binding = 3) writeonly buffer Factors { float factors[]; };
 layout(binding = 4) readonly buffer Places { uint places[]; };
 layout(push_constant) uniform Push { uint token_count; float eps; };
 
-const uint QUADS = COLUMNS / 4, PASSES = CEIL_DIV(QUADS, THREADS);
+// Fragments take whole strides, so zeros fill the last.
+const uint QUADS = COLUMNS / 4, PADDED = FRAGMENTS ? CEIL_DIV(QUADS, 32) * 32 : QUADS, PASSES = CEIL_DIV(PADDED, THREADS);
 const float PEAK = 1024.0;
 
 uint quad_at(uint token, uint quad) {
     if (!FRAGMENTS) return token * QUADS + quad;
-    const uint stride = token / 8 * (QUADS / 32) + quad / 32, octet = quad % 8 / 2, block = quad / 8 % 4;
+    const uint stride = token / 8 * (PADDED / 32) + quad / 32, octet = quad % 8 / 2, block = quad / 8 % 4;
     return ((stride * 4 + octet) * 32 + token % 8 * 4 + block) * 2 + quad % 2;
 }
 
@@ -32,8 +33,8 @@ void main() {
     const uint token = long_x();
     if (token >= token_count) return;
     uint rows[SHARE];
-    UNROLLED(i, SHARE) rows[i] = SEATED ? places[token * SHARE + i] : token;
-    if (SEATED && rows[0] == NO_SEAT) return;
+    UNROLLED(i, SHARE) rows[i] = SORTED ? places[token * SHARE + i] : token;
+    if (SORTED && rows[0] == NO_PLACE) return;
     vec4 values[PASSES], sizes = vec4(1e-30);
     float square = 0.0;
     UNROLLED(pass, PASSES) {
@@ -48,7 +49,7 @@ void main() {
         const uint at = pass * THREADS + THREAD;
         const vec4 scaled = values[pass] * (PEAK / peak);
         const uvec2 halves = uvec2(packHalf2x16(scaled.xy), packHalf2x16(scaled.zw));
-        if (at < QUADS) UNROLLED(i, SHARE) rounded[quad_at(rows[i], at)] = halves;
+        if (at < PADDED) UNROLLED(i, SHARE) rounded[quad_at(rows[i], at)] = halves;
     }
     const float norm = NORM ? inversesqrt(workgroup_sum(square) / COLUMNS + eps) : 1.0;
     if (THREAD == 0) UNROLLED(i, SHARE) factors[rows[i]] = norm * peak / PEAK;

@@ -114,7 +114,7 @@ class Batcher:
         self, sequence: TokenSequence, awaited: Awaited, tokens: Sequence[int]
     ) -> list[Commit]:
         """A drafted token stands if it is the one that was drawn at its position."""
-        commits = []
+        commits: list[Commit] = []
         for row, guess in enumerate((*awaited.draft, None), awaited.row):
             if (token := tokens[row]) == NO_TOKEN:
                 self._evict(sequence)
@@ -203,7 +203,7 @@ class Batcher:
 
     def _reserve_for_running(self) -> tuple[list[TokenSequence], bool]:
         """Oldest first. Returns those that can run now, and whether all had room."""
-        ready = []
+        ready: list[TokenSequence] = []
         for sequence in self._running:
             while not self._reserve(sequence, sequence.length - sequence.issued):
                 youngest = self._running[-1]

@@ -6,6 +6,13 @@ layout(constant_id = 5) const uint KV_HEADS = 1;
 layout(constant_id = 21) const uint WINDOW = 0;  // 0 for all keys.
 layout(constant_id = 22) const float SCALE = 1.0;  // Turns a dot product into a score in powers of two.
 
+// A value is the first VALUE_DIM elements of its head in the cache of values.
+layout(constant_id = 23) const uint VALUE_DIM = 64;
+layout(constant_id = 24) const bool ONE_CACHE = false;  // Whether that is the cache of keys.
+// Whether each head has the score of one more key, whose value is zero.
+layout(constant_id = 25) const bool SINKS = false;
+
+layout(binding = 6) readonly buffer Sinks { float sinks[]; };
 layout(binding = 3) readonly buffer Keys { uvec4 keys[]; };
 layout(binding = 3) readonly buffer KeyWords { uint key_words[]; };
 layout(binding = 4) readonly buffer Values { uvec4 values[]; };
@@ -13,9 +20,11 @@ layout(binding = 4) readonly buffer ValueWords { uint value_words[]; };
 
 #include "turboquant.glsl"
 
-const uint OCTETS = HEAD_DIM / 8, PAIRS = 1u << 2 * BITS;
+const uint OCTETS = HEAD_DIM / 8, VALUE_OCTETS = VALUE_DIM / 8, PAIRS = 1u << 2 * BITS;
 
 shared uint centroid_pairs[PAIRS];
+
+float sink_score(uint head) { return sinks[head] * 1.4426950409; }
 
 // The first key that a token sees, if it is the last of `count`.
 uint first_seen(uint count) { return WINDOW == 0 ? 0 : max(count, WINDOW) - WINDOW; }
@@ -29,19 +38,16 @@ void prepare_to_decode() {
     barrier();
 }
 
-// Eight elements of a key and of its value, as they are stored: halves, or else two words that
-// hold their indices, the bit where those start, and the norm.
-void fetch_octet(uint slot, uint kv_head, uint octet, out uvec4 key, out uvec4 value) {
-    const uint head = slot * KV_HEADS + kv_head;
-    if (BITS == 0) {
-        key = keys[head * OCTETS + octet];
-        value = values[head * OCTETS + octet];
-    } else {
-        const uint bit = 8 * BITS * octet, at = head * RECORD_WORDS + bit / 32, norm = head * RECORD_WORDS + CODE_WORDS;
-        key = uvec4(key_words[at], BITS == 3 ? key_words[at + 1] : 0, bit % 32, key_words[norm]);
-        value = uvec4(value_words[at], BITS == 3 ? value_words[at + 1] : 0, bit % 32, value_words[norm]);
+// Eight elements of a key or of a value, as they are stored: halves, or else two words that hold
+// their indices, the bit where those start, and the norm.
+#define FETCH_OCTET(name, octets, words) \
+    uvec4 name(uint slot, uint kv_head, uint octet) { \
+        const uint head = slot * KV_HEADS + kv_head, bit = 8 * BITS * octet, at = head * RECORD_WORDS + bit / 32; \
+        if (BITS == 0) return octets[head * OCTETS + octet]; \
+        return uvec4(words[at], BITS == 3 ? words[at + 1] : 0, bit % 32, words[head * RECORD_WORDS + CODE_WORDS]); \
     }
-}
+FETCH_OCTET(fetch_key, keys, key_words)
+FETCH_OCTET(fetch_value, values, value_words)
 
 // A fetched octet stands for octet_halves times octet_factor.
 uvec4 octet_halves(uvec4 octet) {

@@ -39,7 +39,9 @@ float team_max(float value, const uint team) {
 
 // Some GPUs turn x / infinity into NaN.
 float sigmoid(float x) { return x < -80.0 ? 0.0 : 1.0 / (1.0 + exp(-x)); }
-float gelu(float x) { return x * sigmoid(1.5957691216 * (x + 0.044715 * x * x * x)); }
+
+// Unlike `clamp`, it keeps a NaN.
+float within_f16(float x) { return abs(x) > F16_MAX ? sign(x) * F16_MAX : x; }
 
 void unpack_halves(uvec4 halves, out vec4 low, out vec4 high) {
     low = vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y));

@@ -32,18 +32,22 @@ uint load2(uint part, uint i) {
 struct Block { uvec4 low; uvec4 extra; uint scales; uint scales_shift; uint supers; };
 
 Block fetch_block(uint part, uint row, uint index) {
-    const uint type = type_of(part), per_word = 4 / scale_bytes(type);
-    const uint start = row * (row_bytes(type) / 16);
-    Block block = Block(uvec4(0), uvec4(0), 0, index % per_word * (32 / per_word), 0);
-    if (IS(type, NARROW)) block.low.xy = load8(part, 2 * start + index);
-    else block.low = load16(part, start + index);
-    if (type == Q8_0) block.extra = load16(part, start + extra_at(type) / 16 + index);
-    if (type == Q6_K) block.extra.xy = load8(part, 2 * start + extra_at(type) / 8 + index);
-    if (IS(type, ONE_MORE_BIT)) block.extra.x = load4(part, 4 * start + extra_at(type) / 4 + index);
-    block.scales = load4(part, 4 * start + scales_at(type) / 4 + index / per_word);
-    if (IS(type, SUPERS)) block.supers = load4(part, 4 * start + supers_at(type) / 4 + index / 8);
+    const uint type = type_of(part), per_word = 32 / scale_bits(type), bytes = row_bytes(type);
+    const uint by16 = row * (bytes / 16), by8 = row * (bytes / 8), by4 = row * (bytes / 4);
+    Block block = Block(uvec4(0), uvec4(0), 0, index % per_word * scale_bits(type), 0);
+    if (low_bytes(type) == 4) block.low.x = load4(part, by4 + index);
+    else if (low_bytes(type) == 8) block.low.xy = load8(part, by8 + index);
+    else block.low = load16(part, by16 + index);
+    if (type == Q8_0) block.extra = load16(part, by16 + extra_at(type) / 16 + index);
+    if (type == Q6_K) block.extra.xy = load8(part, by8 + extra_at(type) / 8 + index);
+    if (extra_bytes(type) == 4) block.extra.x = load4(part, by4 + extra_at(type) / 4 + index);
+    if (extra_bytes(type) == 2) block.extra.xy = uvec2(load4(part, by4 + extra_at(type) / 4 + index / 2), index % 2 * 16);
+    block.scales = load4(part, by4 + scales_at(type) / 4 + index / per_word);
+    if (IS(type, SUPERS)) block.supers = load4(part, by4 + supers_at(type) / 4 + index / 8);
     return block;
 }
+
+#include "grids.glsl"
 
 // The signed bytes that the nibbles of the IQ4 types stand for, and then those of MXFP4. Each has
 // a memory bank to itself.
@@ -52,6 +56,7 @@ shared uint codebook[1 + 31 * HAS_CODES];
 
 // Every thread of the workgroup must call this before it decodes a block.
 void fill_codebook() {
+    fill_grid();
     if (HAS_CODES == 0) return;
     const uvec4 IQ4 = uvec4(0xBFAD9881u, 0xF6EADDCFu, 0x26190D01u, 0x71594535u);
     const uvec4 FP4 = uvec4(0x03020100u, 0x0C080604u, 0xFDFEFF00u, 0xF4F8FAFCu);
@@ -61,6 +66,7 @@ void fill_codebook() {
 
 // A weight is its scale times its signed byte of block_quad(), less its minimum.
 uint block_quad(uint type, Block block, uint quad) {
+    if (IS(type, GRID)) return grid_quad(type, block, quad);
     if (type == Q8_0) return quad < 4 ? block.low[quad % 4] : block.extra[quad % 4];
     const uint word = block.low[quad / 2], one_more = IS(type, ONE_MORE_BIT) ? block.extra.x >> quad : 0;
     if (IS(type, SIGNED)) {
@@ -85,6 +91,7 @@ vec2 block_scales(uint type, Block block) {
     }
     if (!IS(type, SUPERS)) return vec2(unpackHalf2x16(own).x / (type == Q4_0 ? 16 : type == Q5_0 ? 8 : 1));
     const float factor = unpackHalf2x16(block.supers).x;
+    if (IS(type, GRID)) return factor * grid_scales(type, own);
     if (IS(type, BYTE_PAIR)) return vec2(factor * float(own & 0xFF));
     if (type == Q2_K) return factor * vec2(own & 15, own >> 8 & 15);
     const vec2 scales = vec2(bitfieldExtract(int(own), 0, 8), bitfieldExtract(int(own), type == IQ4_XS ? 0 : 8, 8));

@@ -1,7 +1,7 @@
 // The frame of a matrix-vector kernel. A team of threads shares PAIRS pairs of rows and TOKENS
 // tokens, ROUNDS times over. The including file defines `multiply`.
 //
-// With stacks of experts, the kernel's tokens are seats if SEATED, and routes if SPREAD. If GATHERS
+// With stacks of experts, the kernel's tokens are routes if SORTED or SPREAD. If GATHERS
 // they are tokens, and a row is the rows of all a token's experts, joined.
 #include "matrices.glsl"
 #include "epilogue.glsl"
@@ -34,7 +34,7 @@ vec2 sums[PAIRS][TOKENS];
 
 uint token_at(uint t) { return min(long_y() * TOKENS + t, token_count - 1); }
 
-uint x_rows[TOKENS], expert;
+uint x_rows[TOKENS];
 
 // The route of the i-th unit of a row, when each expert has `each` of them.
 vec2 route_of(uint i, uint each) { return routes[token_at(0) * ROUTES + i / each]; }
@@ -57,6 +57,9 @@ void begin_round(uint part, uint first_pair) {
         const uint item = i * TEAM + MEMBER;
         const uint token = item < PAIRS * TOKENS ? long_y() * TOKENS + item / PAIRS : token_count;
         tails[i] = fetch_tail(part, first_pair + item % PAIRS, token);
+        if (!(GATHERS && BIASED)) continue;
+        tails[i].bias = vec2(0);
+        UNROLLED(r, ROUTES) tails[i].bias += route_of(r, 1).y * fetch_bias(expert_of(route_of(r, 1)), first_pair + item % PAIRS);
     }
 }
 
@@ -94,15 +97,14 @@ void multiply(const uint part, uint first_pair);
 void main() {
     const uint first = token_at(0), token = SPREAD ? first / ROUTES : first;
     if (PER_TOKEN && tokens[token].live == 0) return;
-    fill_codebook();
     if (PICKS) rank_experts(token);
-    expert = SEATED ? seats[first].expert : PICKS ? ranked[first % ROUTES] : SPREAD ? expert_of(routes[first]) : 0;
-    UNROLLED(t, TOKENS) x_rows[t] = SEATED ? seats[token_at(t)].x_row : SPREAD ? token : token_at(t);
+    expert = SORTED ? sorted[first].expert : PICKS ? ranked[first % ROUTES] : SPREAD ? expert_of(routes[first]) : 0;
+    UNROLLED(t, TOKENS) x_rows[t] = SORTED ? sorted[token_at(t)].x_row : SPREAD ? token : token_at(t);
     const uint per_group = PAIRS_PER_ROUND * ROUNDS;
     const uint groups0 = CEIL_DIV(pairs_of(0), per_group), groups1 = CEIL_DIV(pairs_of(1), per_group);
     const uint group = gl_WorkGroupID.x, mine = THREAD / TEAM * PAIRS;
-    if (!THREE_PARTS || group < groups0) multiply(0, group * per_group + mine);
-    else if (group < groups0 + groups1) multiply(1, (group - groups0) * per_group + mine);
+    if (PARTS == 1 || group < groups0) multiply(0, group * per_group + mine);
+    else if (PARTS == 2 || group < groups0 + groups1) multiply(1, (group - groups0) * per_group + mine);
     else multiply(2, (group - groups0 - groups1) * per_group + mine);
     if (PICKS && group == 0 && THREAD == 0) write_route(token, first % ROUTES);
 }

@@ -12,6 +12,7 @@ import pytest
 import trio
 
 from lahar.protocol.graph import BufferKind, Graph, TensorType
+from lahar.protocol.graph.tensor_types import GRID_TYPES
 from lahar.protocol.steps import Limits, Run, pages_for
 from lahar.worker.executor import Executor
 from lahar.worker.steps import StageStep
@@ -38,6 +39,7 @@ _SCALES = {
     TensorType.Q5_K: {0: 1, 2: 15.5},
     TensorType.IQ4_NL: {0: 1},
     TensorType.IQ4_XS: {0: 1},
+    **{type: {0: 1} for type in GRID_TYPES},
 }
 
 
@@ -145,6 +147,10 @@ class RandomGraph(Graph):
         def set_scales(scale):
             if type is TensorType.MXFP4:
                 blocks[:, :1] = np.log2(np.abs(sizes) * scale).round() + 127
+                return
+            if type is TensorType.IQ1_M:
+                bits, words = (sizes * scale).astype("<f2").view("<u2"), blocks[:, 48:].view("<u2")
+                words[:] = words & 0xFFF | (bits >> np.arange(0, 16, 4) & 15) << 12
                 return
             for at, ratio in _SCALES[type].items():
                 blocks[:, at : at + 2] = (sizes * scale * ratio).astype("<f2").view(np.uint8)

@@ -182,3 +182,26 @@ def test_the_cache_saturates_instead_of_overflowing(float_gpu):
     inputs["v"][0, :2] = 1e6, -68706
     (job,) = compare(float_gpu, graph, [(runs, inputs)], F32)
     assert job.values["y"][0, :2] == pytest.approx([65504, -65504])
+
+
+@pytest.mark.parametrize("device", TOLERANCES)
+@pytest.mark.parametrize(
+    ("head_dim", "value_dim"), [(48, 32), slow(256, 256), slow(512, 512), slow(576, 512)]
+)
+def test_sinks_and_values_within_the_keys(request, device, head_dim, value_dim):
+    graph = RandomGraph()
+    q, k = graph.input("q", ("tokens", 4 * head_dim)), graph.input("k", ("tokens", head_dim))
+    cache = graph.apply("kv_cache_write", k, graph.state("cache", head_dim))
+    sinks, sizes = (
+        graph.weight("sinks", [-90, 0, 3, 5]),
+        {"head_dim": head_dim, "value_dim": value_dim},
+    )
+    graph.output(graph.apply("flash_attn", q, cache, cache, sinks, **sizes))
+    steps = [
+        (
+            [run_of(count, at, A)],
+            {x.name: graph.normal(count, x.width).astype("f2").astype("f4") for x in (q, k)},
+        )
+        for at, count in [(0, 200), (200, 1)]
+    ]
+    compare_variants(request.getfixturevalue(device), graph, steps, TOLERANCES[device])

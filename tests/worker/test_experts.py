@@ -137,7 +137,7 @@ def test_matvec_variants(request, device, tokens):
     types, columns = MATVECS[device]
     graph, steps = both(tokens, types, 37, columns, over="all")
     (job,) = compare_variants(request.getfixturevalue(device), graph, steps, F32)
-    assert ("moe_seat" in kernels_of(job)) == (tokens > 2)
+    assert ("moe_sort" in kernels_of(job)) == (tokens > 2)
 
 
 @pytest.mark.parametrize(("type", "columns"), [("f32", 13), ("mxfp4", 96)])
@@ -198,3 +198,44 @@ def test_rows_that_are_not_tokens_can_be_routed(gpu):
         hidden = graph.apply("moe_gate", x, routes, stack, stack)
         graph.output(graph.apply("moe_gather", hidden, routes, stack))
     compare(gpu, graph, [(1, inputs)], F32)
+
+
+@pytest.mark.parametrize(
+    ("device", "types", "tokens", "activation", "tolerance"),
+    [
+        ("float_gpu", ["f16", "f16"], 1, "clamped_swiglu", F32),
+        ("float_gpu", ["q8_0", "f16"], 9, "clamped_swiglu", F32),
+        ("float_gpu", ["iq3_s", "iq2_s"], 2, "geglu", F32),
+        ("tile_gpu", ["mxfp4", "mxfp4"], 23, "clamped_swiglu", 3 * F16),
+        ("fragment_gpu", ["iq2_xxs", "iq2_xxs"], 23, "geglu", 3 * F16),
+    ],
+)
+def test_biased_experts_behind_a_sigmoid_router(
+    request, device, types, tokens, activation, tolerance
+):
+    graph = RandomGraph()
+    x, logits = graph.input("x", ("tokens", 256)), graph.input("logits", ("tokens", EXPERTS))
+    vectors = [graph.gain(name, EXPERTS) for name in ("choice", "scales")]
+    routes = graph.apply("sigmoid_topk", logits, *vectors, count=ROUTES)
+    gate, up, down = (
+        (
+            graph.matrix(name, type, 256, 256, experts=EXPERTS),
+            graph.weight(f"{name}.b", graph.normal(EXPERTS, 256)),
+        )
+        for name, type in zip(("gate", "up", "down"), (*types, types[0]), strict=True)
+    )
+    weights = gate[0], up[0], gate[1], up[1]
+    hidden = graph.apply("moe_gate", x, routes, *weights, activation=activation, limit=1.5)
+    graph.output(graph.apply("add", x, graph.apply("moe_gather", hidden, routes, *down)))
+    inputs = {"x": graph.normal(tokens, 256), "logits": graph.normal(tokens, EXPERTS)}
+    compare(request.getfixturevalue(device), graph, [(tokens, inputs)], tolerance)
+
+
+def test_groups_of_experts_and_scales(gpu):
+    graph = RandomGraph()
+    logits, vector = graph.input("logits", ("tokens", 24)), graph.gain("vector", 24)
+    graph.output(graph.apply("softmax_topk", logits, vector, count=5))
+    for renormalise in (0, 1):
+        choice = {"groups": 4, "active_groups": 2, "renormalise": renormalise}
+        graph.output(graph.apply("sigmoid_topk", logits, vector, count=5, **choice))
+    compare(gpu, graph, [(7, {"logits": graph.normal(7, 24)})], F32)

@@ -1,9 +1,11 @@
 """The matrix kernels: each weight type, epilogue and variant."""
 
+import gguf
 import numpy as np
 import pytest
 
 from lahar.protocol.graph import TensorType
+from lahar.protocol.graph.tensor_types import GRID_TYPES, device_row_bytes
 from support.gpu import (
     F16,
     F32,
@@ -69,7 +71,7 @@ def check_variants(gpu, epilogue, types, rows, columns, tokens, tolerance, **opt
     graph, steps = projection(epilogue, types, rows, columns, tokens, **options)
     attends = epilogue in ("qkv", "stacked")
     (job,) = compare_variants(gpu, graph, steps, F16 if attends else tolerance)
-    assert len(groups_of(graph, job)) == 1 + attends
+    assert len(groups_of(graph, job)) == 1 + attends + (epilogue == "stacked")
 
 
 def check_against_gguf(gpu, type, rows, columns, tokens, tolerance):
@@ -165,6 +167,8 @@ def test_each_type_in_fragments(fragment_gpu, type):
     ("epilogue", "types", "columns"),
     [
         ("plain", ["q5_0"], 384),
+        ("gated", ["mxfp4"], 2880),
+        ("gated", ["iq3_s", "q4_k"], 768),
         ("residual", ["q4_0"], 4480),
         ("gated", ["q4_k", "q6_k"], 4864),
         ("qkv", ["q4_k", "q8_0", "q6_k"], 1280),
@@ -251,3 +255,67 @@ def test_rows_that_are_not_tokens_are_never_taken_for_padding(tile_gpu):
     graph.output(graph.apply("matmul", graph.input("cube", ("tokens", 100, 64)), matrix))
     inputs = {"fixed": graph.normal(300, 64), "cube": graph.normal(3, 100, 64)}
     compare(tile_gpu, graph, [(3, inputs)], F16)
+
+
+@pytest.mark.parametrize("type", sorted(GRID_TYPES))
+@pytest.mark.parametrize("columns", [256, 512, 5120])
+def test_a_grid_type_takes_at_most_15_percent_more_than_in_its_file(type, columns):
+    elements, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type.name]]
+    assert device_row_bytes(type, columns) <= 1.15 * (columns // elements * size)
+
+
+def test_each_type_has_the_id_and_the_size_that_gguf_gives_it():
+    for type in TensorType:
+        known = gguf.GGMLQuantizationType[type.name]
+        assert (type.gguf_id, (type.block_elements, type.block_bytes)) == (
+            known,
+            gguf.GGML_QUANT_SIZES[known],
+        )
+
+
+@pytest.mark.parametrize(
+    "types", [["iq2_s", "iq2_s"], ["iq3_s", "q2_k"], ["iq1_m", "iq2_xxs"]], ids=str
+)
+def test_gates_of_grid_types(int8_gpu, types):
+    compare(int8_gpu, *projection("gated", types, 20, 512, 1, norm=True), F32)
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_rounding_keeps_a_nan(int8_gpu, tokens):
+    graph, [(runs, inputs)] = projection("plain", ["q8_0"], 8, 64, tokens)
+    inputs["x"][0, 40] = np.nan
+    (job,) = run_steps(int8_gpu, graph, [(runs, inputs)])
+    assert np.isnan(job.values["matmul_0"]).tolist() == [[True] * 8, [False] * 8][:tokens]
+
+
+@pytest.mark.parametrize(
+    ("device", "type", "tokens", "tolerance"),
+    [
+        ("float_gpu", "f16", 3, F32),
+        ("int8_gpu", "q8_0", 1, F32),
+        ("tile_gpu", "f16", 13, F16),
+        ("fragment_gpu", "q8_0", 13, F16),
+    ],
+)
+def test_a_bias_a_share_and_a_residual(request, device, type, tokens, tolerance):
+    graph = RandomGraph()
+    x, share = graph.input("x", ("tokens", 64)), graph.input("share", ("tokens", 1))
+    y = graph.apply("matmul", x, graph.matrix("w", type, 64, 64))
+    y = graph.apply("sigmoid_mul", share, graph.apply("add", y, graph.gain("bias", 64)))
+    graph.output(graph.apply("add", x, y))
+    inputs = {"x": graph.int8_exact(tokens, 64), "share": graph.normal(tokens, 1)}
+    (job,) = compare(request.getfixturevalue(device), graph, [(tokens, inputs)], tolerance)
+    assert len(groups_of(graph, job)) == 1
+
+
+@pytest.mark.parametrize(
+    ("type", "columns", "rest", "tokens"),
+    [("q8_0", 96, 8, 1), ("iq2_xs", 256, 0, 1), ("f16", 24, 2, 19), ("f32", 7, 3, 2)],
+)
+def test_a_matrix_for_each_head(gpu, type, columns, rest, tokens):
+    graph = RandomGraph()
+    x = graph.input("x", ("tokens", 3 * (columns + rest)))
+    graph.output(graph.apply("head_matmul", x, graph.matrix("w", type, 37, columns, experts=3)))
+    steps = [(tokens, {"x": graph.normal(tokens, x.width)})]
+    compare(gpu, graph, steps, F32)
+    compare(narrowed(gpu, max_binding_bytes=max(4096, 1024 * tokens)), graph, steps, F32)

@@ -157,3 +157,26 @@ def test_a_hugely_negative_gate_gives_zero(gpu, op):
     inputs = {"gate": np.array([-1e30, -3e38], np.float32), "x": np.full(2, 1e30, np.float32)}
     (job,) = compare(gpu, graph, [(1, inputs)], 0)
     assert job.values["y"].tolist() == [0, 0]
+
+
+def test_mul_soft_cap_and_slice(gpu):
+    graph = RandomGraph()
+    x = graph.input("x", ("tokens", 77))
+    for other in (x, graph.gain("row", 77), graph.gain("number", 1)):
+        graph.output(graph.apply("mul", x, other))
+    graph.output(graph.apply("slice", x, start=5, count=61))
+    for cap in (0.01, 2.0, 30.0, 1e6):
+        graph.output(graph.apply("soft_cap", x, cap=cap))
+    compare(gpu, graph, [(3, {"x": graph.normal(3, 77)})], F32)
+
+
+@pytest.mark.parametrize(("style", "offset"), [("halves", 0), ("halves", 6), ("pairs", 16)])
+def test_a_norm_and_a_rotation_of_part_of_each_head(gpu, style, offset):
+    graph = RandomGraph()
+    x, gain = graph.input("x", ("tokens", 72)), graph.gain("gain", 15)
+    turning = {"style": style, "head_dim": 24, "offset": offset, "scale": 1.5}
+    frequencies = graph.frequencies("frequencies", 8)
+    graph.output(graph.apply("rms_norm_mul", x, gain, head_dim=24))
+    for source in (x, graph.apply("rms_norm_mul", x, gain, head_dim=24)):
+        graph.output(graph.apply("rope", source, frequencies, **turning))
+    compare(gpu, graph, [([run_of(3, 40)], {"x": graph.normal(3, 72)})], F16)

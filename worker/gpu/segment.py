@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Self, TypeAlias
+from typing import Protocol, Self, TypeAlias
 
 import numpy as np
 import trio
@@ -19,13 +19,11 @@ from lahar.worker.kernels.attention import can_tile
 from lahar.worker.kernels.dispatch import Chooser, Target
 from lahar.worker.kernels.plan import Plan
 from lahar.worker.kernels.tables import StepShape, fill_tables, shape_of
-from lahar.worker.kernels.tuning import Timer
+from lahar.worker.kernels.tuning import Timer, Tuner
 from lahar.worker.steps import Finish, Section, StageStep
+from lahar.worker.vulkan.device import Device
 from lahar.worker.vulkan.memory import Home, Pool, Region
 from lahar.worker.vulkan.recording import Recording
-
-if TYPE_CHECKING:
-    from lahar.worker.gpu.backend import Gpu
 
 _SLOTS = 3
 _MAX_PLANS = 128
@@ -34,6 +32,14 @@ _MAX_REPLAYS_PER_SLOT = 128
 _WAIT_SLICE_NS, _SOFTWARE_WAIT_SLICE_NS = 200_000, 5_000_000
 
 _Key: TypeAlias = tuple[StepShape, frozenset[str]]
+
+
+class Tuned(Protocol):
+    """A device, and what has been measured of it."""
+
+    device: Device
+    tuner: Tuner
+    bandwidth_gbps: float
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,7 @@ class _Slot:
 class GpuSegment:
     def __init__(
         self,
-        gpu: "Gpu",
+        gpu: Tuned,
         section: Section,
         buffers: Mapping[str, Buffer],
         store: GpuStore,
@@ -188,7 +194,13 @@ class GpuSegment:
         shape, exported = key
         store = self._store
         target = Target(
-            self._gpu.device.info, shape, self._buffers, store.resident, store.feed, choose
+            self._gpu.device.info,
+            shape,
+            self._buffers,
+            store.resident,
+            store.feed,
+            store.grids,
+            choose,
         )
         return Plan(self._section.nodes_for(exported), exported, target)
 

@@ -9,11 +9,12 @@ from typing import Self
 import numpy as np
 
 from lahar.protocol.errors import LaharError
-from lahar.protocol.graph import Buffer, BufferKind, Extents
-from lahar.protocol.graph.tensor_types import device_row_bytes
-from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, PAGE_TOKENS, Limits
+from lahar.protocol.graph import Buffer, BufferKind
+from lahar.protocol.graph.tensor_types import GRID_TYPES, device_row_bytes
+from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, Limits
 from lahar.protocol.values import Array
 from lahar.worker.kernels.dispatch import ceil_div, kernel, long_x
+from lahar.worker.kernels.grids import grid_of
 from lahar.worker.kernels.matrices import TYPE_CODES, Slice, experts_in, slice_bytes, slice_rows
 from lahar.worker.steps import PIECE_BYTES
 from lahar.worker.vulkan.commands import Command, Copy, Launch
@@ -29,14 +30,15 @@ _COPYING_THREADS, _SHARED_COPY_BYTES = 4, 2**20
 class GpuStore:
     def __init__(self, device: Device, buffers: Iterable[Buffer], limits: Limits) -> None:
         self._pool = Pool(device.memory, Home.DEVICE)
-        extents: Extents = {"slots": limits.kv_pages * PAGE_TOKENS}
+        most = device.info.max_binding_bytes
         parts = [
             (buffer, rows)
             for buffer in buffers
             if buffer.kind in (BufferKind.WEIGHT, BufferKind.STATE)
-            for rows in slice_rows(buffer, buffer.rows(extents), device.info.max_binding_bytes)
+            for rows in slice_rows(buffer, buffer.rows(limits.extents_of(buffer)), most)
         ]
         sizes = [slice_bytes(buffer, len(rows)) for buffer, rows in parts]
+        grids = {type: grid_of(type) for type in {b.type for b, _ in parts} & GRID_TYPES}
         with ExitStack() as on_failure:
             on_failure.enter_context(self._pool)
             self.feed, *regions = self._pool.regions(
@@ -49,7 +51,10 @@ class GpuStore:
                 self.resident.setdefault(buffer.name, []).append(
                     Slice(region, rows.start, len(rows))
                 )
-            _zero(device, self.feed)
+            _fill(device, self.feed, np.zeros(self.feed.size, np.uint8))
+            self.grids = {type: self._pool.region(grid.nbytes) for type, grid in grids.items()}
+            for type, grid in grids.items():
+                _fill(device, self.grids[type], grid.reshape(-1))
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
@@ -59,11 +64,11 @@ class GpuStore:
         self._pool.clear()
 
 
-def _zero(device: Device, region: Region) -> None:
+def _fill(device: Device, region: Region, data: Array) -> None:
     with Pool(device.memory, Home.HOST) as staging:
-        zeros = staging.region(region.size)
-        zeros.view()[:] = 0
-        with Recording(device, [Copy(zeros, region)]) as upload:
+        staged = staging.region(region.size)
+        staged.view()[:] = data
+        with Recording(device, [Copy(staged, region)]) as upload:
             upload.run()
 
 

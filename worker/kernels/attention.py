@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-import numpy as np
-
 from lahar.protocol.graph import Buffer, Node, OpType
 from lahar.protocol.graph.cache_signatures import score_scale
 from lahar.protocol.graph.signatures import params_of
@@ -18,6 +16,7 @@ from lahar.worker.kernels.dispatch import (
     Target,
     Temp,
     ceil_div,
+    f32_bits,
     floor_power_of_two,
     kernel,
 )
@@ -30,6 +29,7 @@ _MAX_SPLITS = 64
 # Threads, the most query heads in a workgroup, workgroups per compute unit to aim for, unroll.
 SPREADS = ((256, 4, 2, 4), (1024, 1, 0, 2), (512, 2, 0, 4), (256, 1, 2, 4), (256, 2, 0, 2))
 TILE_KEYS = (64, 32, 16)
+TILE_SPANS = (128, 256)
 
 
 class Attention(NamedTuple):
@@ -42,16 +42,24 @@ class Attention(NamedTuple):
     WINDOW: int
     SCALE: int
     """The bits of an f32."""
+    VALUE_DIM: int
+    ONE_CACHE: bool
+    SINKS: bool
 
     @classmethod
     def of(cls, node: Node, buffers: Mapping[str, Buffer]) -> Self:
         params, widths = params_of(node), [buffers[name].width for name in node.inputs]
         bits = int(params.get("bits", 0))
-        head_dim = widths[-1] if bits else int(params["head_dim"])
+        head_dim = widths[3] if bits else int(params["head_dim"])
         kv_heads = widths[1] // (record_words(head_dim, bits) if bits else head_dim)
-        scale = np.float32(score_scale(float(params["scale"]), head_dim) / math.log(2))
+        scale = f32_bits(score_scale(float(params["scale"]), head_dim) / math.log(2))
         heads, window = widths[0] // head_dim, int(params["window"])
-        return cls(head_dim, heads, kv_heads, bits, window, int(scale.view(np.uint32)))
+        value_dim, is_one = (
+            int(params.get("value_dim", 0)) or head_dim,
+            node.inputs[1] == node.inputs[2],
+        )
+        has_sinks = len(node.inputs) > (4 if bits else 3)
+        return cls(head_dim, heads, kv_heads, bits, window, scale, value_dim, is_one, has_sinks)
 
     @property
     def constants(self) -> dict[str, int]:
@@ -76,53 +84,72 @@ class Spread:
     unroll: int
 
 
-def tile_keys(device: DeviceInfo, attention: Attention) -> list[int]:
-    """How many keys attention_tiles can take at a time. Empty if it cannot run."""
-    if not device.tile or attention.HEAD_DIM % device.tile:
+def tilings(device: DeviceInfo, attention: Attention) -> list[tuple[int, int]]:
+    """The keys, and the elements of a value, that attention_tiles can take at a time."""
+    tile, value_dim = device.tile, attention.VALUE_DIM
+    if not tile or attention.HEAD_DIM % tile or value_dim % tile:
         return []
-    if TILE_RUN_TOKENS // device.tile * device.subgroup_size > device.max_threads:
+    if TILE_RUN_TOKENS // tile * device.subgroup_size > device.max_threads:
         return []
 
-    def shared_bytes(keys: int) -> int:
-        desk_row_bytes = max(2 * keys, 4 * device.tile) + 16
-        tiles = 2 * keys * (2 * attention.HEAD_DIM + 16) + TILE_RUN_TOKENS * desk_row_bytes
-        return tiles + attention.table_bytes
+    def fits(keys: int, span: int) -> bool:
+        scratch_row_bytes = max(2 * keys, 4 * tile) + 16
+        tiles = keys * (2 * (attention.HEAD_DIM + span) + 32) + TILE_RUN_TOKENS * scratch_row_bytes
+        return tiles + attention.table_bytes <= device.max_shared_bytes
 
+    spans = dict.fromkeys(
+        max(span for span in range(tile, most + 1, tile) if value_dim % span == 0)
+        for most in TILE_SPANS
+    )
     # Lavapipe's compile time grows faster than the tiles of keys: to minutes.
-    choices = (device.tile,) if device.kind == "software" else TILE_KEYS
-    return [keys for keys in choices if shared_bytes(keys) <= device.max_shared_bytes][:2]
+    choices = (tile,) if device.kind == "software" else TILE_KEYS
+    return [(keys, span) for span in spans for keys in [k for k in choices if fits(k, span)][:2]]
 
 
 def can_tile(device: DeviceInfo, nodes: Iterable[Node], buffers: Mapping[str, Buffer]) -> bool:
     """Whether all the attention among `nodes` can take long runs in tiles."""
     attending = (node for node in nodes if node.op in (OpType.FLASH_ATTN, OpType.TQ_ATTENTION))
-    return all(tile_keys(device, Attention.of(node, buffers)) for node in attending)
+    return all(tilings(device, Attention.of(node, buffers)) for node in attending)
 
 
 def lower_attention(node: Node, target: Target) -> Iterator[Dispatch]:
     attention = Attention.of(node, target.buffers)
     names = zip(("queries", "keys", "values"), node.inputs, strict=False)
     bindings = {binding: target.operand(name) for binding, name in names}
-    bindings |= {"result": target.operand(node.outputs[0]), "pages": target.table("pages")}
+    bindings |= {
+        "result": target.operand(node.outputs[0]),
+        "pages": target.table("pages", node.inputs[1]),
+    }
+    if attention.SINKS:
+        bindings["sinks"] = target.operand(node.inputs[-1])
     if attention.BITS:
         bindings["queries"] = rotated = Temp(target.elements(node.inputs[0]) * 4)
         yield rotation_of(node, rotated, target)
     if target.shape.tiled:
-        yield _in_tiles(attention, bindings | {"work": target.table("tiled")}, target)
+        yield _in_tiles(
+            attention, bindings | {"work": target.table("tiled", node.inputs[1])}, target
+        )
     if target.shape.lone:
-        yield from _one_at_a_time(attention, bindings | {"work": target.table("lone")}, target)
+        yield from _one_at_a_time(
+            attention, bindings | {"work": target.table("lone", node.inputs[1])}, target
+        )
 
 
 def _in_tiles(attention: Attention, bindings: dict[str, Operand], target: Target) -> Dispatch:
     device = target.device
     problem = f"attention_tiles {tuple(attention)}"
-    keys = target.choose(problem, tile_keys(device, attention))
+    keys, span = target.choose(problem, tilings(device, attention))
     threads = TILE_RUN_TOKENS // device.tile * device.subgroup_size
-    constants = {"TILE": device.tile, "KEYS": keys, "LOCKSTEP": device.kind == "software"}
+    constants = {
+        "TILE": device.tile,
+        "KEYS": keys,
+        "SPAN": span,
+        "LOCKSTEP": device.kind == "software",
+    }
     return Dispatch(
         kernel("attention_tiles", threads, **attention.constants, **constants),
         bindings,
-        (attention.QUERY_HEADS, target.shape.tiled, 1),
+        (attention.QUERY_HEADS, target.shape.tiled, attention.VALUE_DIM // span),
         problem=problem,
     )
 
@@ -130,12 +157,12 @@ def _in_tiles(attention: Attention, bindings: dict[str, Operand], target: Target
 def _one_at_a_time(
     attention: Attention, bindings: dict[str, Operand], target: Target
 ) -> Iterator[Dispatch]:
-    tokens, lanes = target.shape.lone, min(target.device.subgroup_size, 64)
+    tokens, lanes = target.shape.lone, target.lanes
     problem = (
         f"attention {tuple(attention)} tokens={tokens} depth={attention.reach(target.shape.depth)}"
     )
     spread = target.choose(problem, list(dict.fromkeys(_spreads(attention, target))))
-    partials = Temp(tokens * attention.QUERY_HEADS * spread.splits * (attention.HEAD_DIM + 4) * 4)
+    partials = Temp(tokens * attention.QUERY_HEADS * spread.splits * (attention.VALUE_DIM + 4) * 4)
     yield Dispatch(
         kernel(
             "attention",
@@ -152,23 +179,23 @@ def _one_at_a_time(
     )
     if spread.splits > 1:
         threads, team = target.threads(128), min(lanes, max(1, spread.splits // 4))
-        sizes = {"HEAD_DIM": attention.HEAD_DIM, "QUERY_HEADS": attention.QUERY_HEADS}
+        sizes = {"HEAD_DIM": attention.VALUE_DIM, "QUERY_HEADS": attention.QUERY_HEADS}
         yield Dispatch(
             kernel("attention_merge", threads, **sizes, SPLITS=spread.splits, TEAM=team),
             {"work": bindings["work"], "partials": partials, "result": bindings["result"]},
-            (ceil_div(attention.QUERY_HEADS * attention.HEAD_DIM // 4 * team, threads), tokens, 1),
+            (ceil_div(attention.QUERY_HEADS * attention.VALUE_DIM // 4 * team, threads), tokens, 1),
             problem=problem,
         )
 
 
 def _spreads(attention: Attention, target: Target) -> Iterator[Spread]:
     device, shape = target.device, target.shape
-    lanes = min(device.subgroup_size, 64)
+    lanes = target.lanes
     group = attention.QUERY_HEADS // attention.KV_HEADS
     for threads, most_heads, waves, unroll in SPREADS:
         together = max(n for n in range(1, most_heads + 1) if group % n == 0)
         bands = (device.max_shared_bytes - attention.table_bytes) // (
-            together * (attention.HEAD_DIM * 4 + 16)
+            together * (attention.VALUE_DIM * 4 + 16)
         )
         threads = target.threads(min(threads, floor_power_of_two(bands) * lanes))
         wanted = waves * target.compute_units // (shape.lone * attention.QUERY_HEADS // together)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from lahar.protocol.graph import Node, OpType
-from lahar.protocol.graph.signatures import params_of
+from lahar.protocol.graph.signatures import SIGNATURES, params_of
 from lahar.protocol.graph.turboquant import levels
 from lahar.worker.kernels.dispatch import (
     Dispatch,
@@ -30,8 +30,8 @@ def code_constants(bits: int) -> dict[str, int]:
 def rotation_of(
     node: Node, result: Operand, target: Target, *, inverse: bool = False, bits: int = 0
 ) -> Dispatch:
-    """Rotates the heads of the node's first input by its last. With `bits`, compresses them too."""
-    x, rotation = node.inputs[0], node.inputs[-1]
+    """Rotates the heads of the node's first input. With `bits`, compresses them too."""
+    x, rotation = node.inputs[0], node.inputs[list(SIGNATURES[node.op].operands).index("rotation")]
     head_dim = target.buffers[rotation].width
     heads = target.elements(x) // head_dim
     # Heads that go together share their reads of the rotation, but a few must be spread out.
@@ -49,7 +49,7 @@ def rotation_of(
             INVERSE=inverse,
             **code_constants(bits),
         ),
-        bindings | {"tokens": target.table("tokens")} if bits else bindings,
+        bindings | {"tokens": target.table("tokens", node.outputs[0])} if bits else bindings,
         long_x(ceil_div(heads, together)),
         {"heads": heads},
         label="compress" if bits else "back" if inverse else "queries",
@@ -72,7 +72,7 @@ def _read(node: Node, target: Target) -> Iterator[Dispatch]:
     pairs = target.elements(result) // 2
     yield Dispatch(
         kernel("kv_read", threads),
-        bindings | {name: target.table(name) for name in ("tokens", "pages")},
+        bindings | {name: target.table(name, node.inputs[1]) for name in ("tokens", "pages")},
         long_x(ceil_div(pairs, threads)),
         {
             "count": pairs,

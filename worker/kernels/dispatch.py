@@ -1,13 +1,15 @@
 """What lowering works with and what it produces."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import struct
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias, TypeVar
 
 from lahar.protocol.errors import LaharError
-from lahar.protocol.graph import Buffer, ExecDomain, Node
+from lahar.protocol.graph import Buffer, ExecDomain, Node, TensorType
 from lahar.protocol.timing import DispatchInfo
+from lahar.worker.kernels.grids import grid_among
 from lahar.worker.kernels.matrices import Slice
 from lahar.worker.kernels.tables import StepShape, Table
 from lahar.worker.vulkan.commands import Command, Copy, Launch
@@ -75,9 +77,16 @@ class Target:
     buffers: Mapping[str, Buffer]
     resident: Mapping[str, Sequence[Slice]]
     feed: Region
+    grids: Mapping[TensorType, Region]
     choose: Chooser
     temps: dict[str, Temp] = field(default_factory=dict)
     tables: dict[Table, Temp] = field(default_factory=dict)
+    roundings: dict[Hashable, Dispatch] = field(default_factory=dict)
+
+    @property
+    def lanes(self) -> int:
+        """The shaders' LANES."""
+        return min(self.device.subgroup_size, 64)
 
     @property
     def compute_units(self) -> int:
@@ -100,6 +109,22 @@ class Target:
                 raise self._too_large(name, size)
             self.temps[name] = Temp(size)
         return self.temps[name]
+
+    def operands(self, names: Mapping[str, str | None]) -> dict[str, Operand]:
+        """By binding, without those that have no buffer."""
+        return {binding: self.operand(name) for binding, name in names.items() if name}
+
+    def grid(self, types: Sequence[TensorType]) -> dict[str, Operand]:
+        return {"grid": self.grids[found]} if (found := grid_among(types)) else {}
+
+    def shared(self, rounding: Dispatch) -> tuple[Dispatch, bool]:
+        """Matrices of one x share its rounding. Returns the dispatch, and whether it is new."""
+        assert rounding.kernel
+        writes = rounding.kernel.shader.writes
+        reads = tuple(each for name, each in rounding.bindings.items() if name not in writes)
+        sizes = tuple(each.size for each in rounding.bindings.values())
+        key = rounding.kernel, reads, sizes, rounding.push["eps"]
+        return (first := self.roundings.setdefault(key, rounding)), first is rounding
 
     def slices(self, name: str) -> list[tuple[Operand, int, int]]:
         """Each part of a matrix, with its first row and its number of rows."""
@@ -126,6 +151,11 @@ class Target:
 
 def kernel(name: str, threads: int, **constants: int) -> Kernel:
     return Kernel(name, threads, tuple(constants.items()))
+
+
+def f32_bits(value: float) -> int:
+    """For a constant that is a float."""
+    return int.from_bytes(struct.pack("<f", value), "little")
 
 
 def ceil_div(a: int, b: int) -> int:

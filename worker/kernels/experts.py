@@ -7,17 +7,17 @@ from lahar.protocol.graph import Node
 from lahar.protocol.graph.signatures import params_of
 from lahar.worker.kernels.dispatch import Dispatch, Operand, Target, Temp, kernel, long_x
 from lahar.worker.kernels.fragments import Fragments, fitting_fragments
+from lahar.worker.kernels.groups import Epilogue, Router
 from lahar.worker.kernels.matmul import Matmul, matmul_variants
 from lahar.worker.kernels.matvec import Matvec, Recipe, matvec_variants
 from lahar.worker.kernels.products import Product, Routing
-from lahar.worker.kernels.projection import Epilogue
 from lahar.worker.kernels.simple import per_element
 
-_SEAT_BYTES = 16
-# Ranking takes time in the square of the experts, and each workgroup that picks repeats it.
-_MOST_EXPERTS_TO_PICK_FROM = 256
+_SORTED_ROUTE_BYTES = 16
+# Each workgroup that picks ranks the experts for itself.
+_MOST_EXPERTS_TO_PICK_FROM = 512
 _MOST_TOKENS_THAT_PICK = 2
-# With this many routes to an expert, only a measurement tells whether seating them pays.
+# With this many routes to an expert, only a measurement tells whether sorting them pays.
 _BREAK_EVEN = 1
 
 SPREAD_INT8 = (
@@ -61,59 +61,62 @@ class Direct:
 
 
 @dataclass(frozen=True)
-class Seated:
-    """The routes to an expert share the reading of its weights. See shaders/moe_seat.comp."""
+class Sorted:
+    """The routes to an expert share the reading of its weights. See shaders/moe_sort.comp."""
 
     way: Matvec | Matmul | Fragments
 
     def dispatches(self, product: Product, target: Target) -> Iterator[Dispatch]:
-        routing, seated = _routing(product), _seated(product, self.way.bench)
+        routing, by_expert = _routing(product), _sorted(product, self.way.tile_tokens)
         yield from _pick(product, target)
         yield Dispatch(
             kernel(
-                "moe_seat",
+                "moe_sort",
                 target.threads(min(_routes(product), 1024)),
                 **routing.constants,
-                BENCH=self.way.bench,
-                SHARE=seated.share,
+                TILE_TOKENS=self.way.tile_tokens,
+                SHARE=by_expert.share,
                 PER_TOKEN=product.per_token,
             ),
             product.token_table(target, product.per_token)
-            | seated.seating
+            | by_expert.sorting
             | {"routes": routing.routes},
             (routing.experts, 1, 1),
-            {"route_count": _routes(product), "seat_count": seated.tokens},
+            {"route_count": _routes(product), "place_count": by_expert.tokens},
         )
-        yield from self.way.dispatches(seated, target)
+        yield from self.way.dispatches(by_expert, target)
         if routing.gathers:
             width = product.rows[0]
             yield per_element(
                 "moe_sum",
                 target,
-                product.ending | {"routes": routing.routes, "terms": seated.ending["result"]},
+                product.ending | {"routes": routing.routes, "terms": by_expert.ending["result"]},
                 product.push | {"count": product.tokens * width, "width": width},
-                ROUTES=routing.count,
-                RESIDUAL=product.epilogue is Epilogue.RESIDUAL,
+                routing.constants
+                | {
+                    "RESIDUAL": product.epilogue is Epilogue.RESIDUAL,
+                    "BIASED": product.options["BIASED"],
+                },
             )
 
 
-def expert_variants(product: Product, target: Target) -> list[Direct | Seated]:
+def expert_variants(product: Product, target: Target) -> list[Direct | Sorted]:
     routing = _routing(product)
     each = _routes(product) / routing.experts
-    ways: list[Direct | Seated] = []
+    ways: list[Direct | Sorted] = []
     if each >= _BREAK_EVEN and product.tokens > _MOST_TOKENS_THAT_PICK:
-        ways += map(Seated, _seated_ways(product, target, each))
+        ways += map(Sorted, _sorted_ways(product, target, each))
     if not ways or each <= _BREAK_EVEN:
         recipes = GATHER_INT8 if routing.gathers else SPREAD_INT8
         ways[:0] = map(Direct, matvec_variants(_direct(product), target, 1, recipes))
     return list(dict.fromkeys(ways))
 
 
-def _seated_ways(
+def _sorted_ways(
     product: Product, target: Target, each: float
 ) -> Sequence[Matvec | Matmul | Fragments]:
     def fits(way: Matmul | Fragments) -> bool:
-        return way.fits(_seated(product, way.bench), target)
+        return way.fits(_sorted(product, way.tile_tokens), target)
 
     terms_bytes = _routes(product) * product.rows[0] * 4
     if terms_bytes > target.device.max_binding_bytes:
@@ -124,7 +127,7 @@ def _seated_ways(
     return (
         [*filter(fits, fitting_fragments(one_expert, target, suited))]
         or [*filter(fits, tiles)]
-        or [*matvec_variants(_seated(product, 1), target, 8 if each > 4 else 4 if each > 1 else 2)]
+        or [*matvec_variants(_sorted(product, 1), target, 8 if each > 4 else 4 if each > 1 else 2)]
     )
 
 
@@ -147,59 +150,55 @@ def _direct(product: Product) -> Product:
         options["SPREAD"], count = True, _routes(product)
         sized = replace(product, tokens=count, push=product.push | {"token_count": count})
     can_pick = routing.experts <= _MOST_EXPERTS_TO_PICK_FROM
-    if routing.logits and can_pick and product.tokens <= _MOST_TOKENS_THAT_PICK:
-        options |= {"PICKS": True, "OVER_ALL": routing.over_all}
-        ending = {"logits": routing.logits, "picked": routing.routes}
+    if routing.router and can_pick and product.tokens <= _MOST_TOKENS_THAT_PICK:
+        options |= {"PICKS": True, **routing.picking}
+        ending = routing.router | {"picked": routing.routes}
     return replace(sized, options=options, ending=product.ending | ending)
 
 
-def _seated(product: Product, bench: int) -> Product:
-    """There are seats enough for every expert to leave its last bench all but empty."""
+def _sorted(product: Product, tile_tokens: int) -> Product:
+    """Each expert's routes are padded to a whole tile, so each gets `tile_tokens - 1` spare."""
     routing, routes = _routing(product), _routes(product)
-    seats = (routes + min(routes, routing.experts) * (bench - 1)) // bench * bench
-    seated = replace(
+    places = (
+        (routes + min(routes, routing.experts) * (tile_tokens - 1)) // tile_tokens * tile_tokens
+    )
+    by_expert = replace(
         product,
-        tokens=seats,
-        options=product.options | {"SEATED": True},
-        seating={"seats": Temp(seats * _SEAT_BYTES), "places": Temp(routes * 4)},
-        push=product.push | {"token_count": seats},
+        tokens=places,
+        options=product.options | {"SORTED": True},
+        sorting={"sorted": Temp(places * _SORTED_ROUTE_BYTES), "places": Temp(routes * 4)},
+        push=product.push | {"token_count": places},
     )
     if not routing.gathers:
-        return replace(seated, share=routing.count)
+        return replace(by_expert, share=routing.count)
     return replace(
-        seated,
+        by_expert,
         x_rows=routes,
         epilogue=Epilogue.PLAIN,
+        options=by_expert.options | {"BIASED": False},
         ending={"result": Temp(routes * product.rows[0] * 4)},
-        push=seated.push | {"first_row": 0, "result_width": product.rows[0]},
+        push=by_expert.push | {"first_row": 0, "result_width": product.rows[0]},
     )
 
 
 def _pick(product: Product, target: Target) -> Iterator[Dispatch]:
     routing = _routing(product)
-    if routing.logits:
-        constants = routing.constants | {"OVER_ALL": routing.over_all}
-        yield _topk(routing.logits, routing.routes, product.tokens, target, constants)
+    if routing.router:
+        bindings = routing.router | {"picked": routing.routes}
+        yield _topk(bindings, product.tokens, target, routing.constants | routing.picking)
 
 
 def _topk(
-    logits: Operand, routes: Operand, rows: int, target: Target, constants: dict[str, int]
+    bindings: dict[str, Operand], rows: int, target: Target, constants: dict[str, int]
 ) -> Dispatch:
-    threads = target.threads(constants["EXPERTS"] * (4 if rows < target.compute_units else 1))
+    threads = target.threads(1)
     return Dispatch(
-        kernel("softmax_topk", threads, **constants),
-        {"logits": logits, "picked": routes},
-        long_x(rows),
-        {"token_count": rows},
+        kernel("topk", threads, **constants), bindings, long_x(rows), {"token_count": rows}
     )
 
 
 def lower_topk(node: Node, target: Target) -> Iterator[Dispatch]:
-    logits, params = target.buffers[node.inputs[0]], params_of(node)
-    constants = {
-        "ROUTES": int(params["count"]),
-        "EXPERTS": logits.width,
-        "OVER_ALL": params["over"] == "all",
-    }
-    operands = target.operand(logits.name), target.operand(node.outputs[0])
-    yield _topk(*operands, target.rows(logits.name), target, constants)
+    logits, router = target.buffers[node.inputs[0]], Router.of(node)
+    sizes = {"ROUTES": int(params_of(node)["count"]), "EXPERTS": logits.width}
+    bindings = target.operands(router.operands | {"picked": node.outputs[0]})
+    yield _topk(bindings, target.rows(logits.name), target, sizes | router.constants)

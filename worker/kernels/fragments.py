@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from lahar.worker.kernels.dispatch import Dispatch, Target, ceil_div, kernel
 from lahar.worker.kernels.matmul import MAX_COLUMNS, round_to_f16
-from lahar.worker.kernels.matrices import CODEBOOK_BYTES
+from lahar.worker.kernels.matrices import decoding_bytes
 from lahar.worker.kernels.products import Product
 from lahar.worker.vulkan.info import MAX_GROUPS_PER_AXIS
 from lahar.worker.vulkan.memory import round_up
@@ -34,14 +34,14 @@ class Fragments:
         return self.pair_bands * self.token_bands * self.splits
 
     @property
-    def bench(self) -> int:
+    def tile_tokens(self) -> int:
         return _TILE * self.token_tiles * self.token_bands
 
     def padded_tokens(self, product: Product) -> int:
-        return round_up(product.tokens, self.bench)
+        return round_up(product.tokens, self.tile_tokens)
 
     def groups(self, product: Product) -> tuple[int, int, int]:
-        across = ceil_div(product.tokens, self.bench)
+        across = ceil_div(product.tokens, self.tile_tokens)
         per_group = _TILE * self.pair_tiles * self.pair_bands
         return across, sum(ceil_div(pairs, per_group) for pairs in product.pairs), 1
 
@@ -50,21 +50,21 @@ class Fragments:
         return replace(self, unroll=unroll, splits=min(self.splits, strides // unroll))
 
     def fits(self, product: Product, target: Target) -> bool:
-        device = target.device
+        device, columns = target.device, round_up(product.columns, _STRIDE_COLUMNS)
         shared_bytes = self.subgroups * self.token_tiles * _TILE_SUMS_BYTES * (self.splits > 1)
         return (
-            shared_bytes + CODEBOOK_BYTES <= device.max_shared_bytes
+            shared_bytes + decoding_bytes(product.types) <= device.max_shared_bytes
             and self.subgroups * _LANES <= device.max_threads
-            and self.padded_tokens(product) * product.columns * 2 <= device.max_binding_bytes
+            and self.padded_tokens(product) * columns * 2 <= device.max_binding_bytes
             and max(self.groups(product)) <= MAX_GROUPS_PER_AXIS
         )
 
     def dispatches(self, product: Product, target: Target) -> Iterator[Dispatch]:
-        rounding = round_to_f16(product, target, self.padded_tokens(product), fragments=True)
-        yield rounding
-        skips_padding = product.skips_padding(self.bench)
+        rounded = yield from round_to_f16(
+            product, target, self.padded_tokens(product), _STRIDE_COLUMNS
+        )
+        skips_padding = product.skips_padding(self.tile_tokens)
         tokens = product.token_table(target, skips_padding)
-        rounded = {name: rounding.bindings[name] for name in ("rounded", "factors")}
         yield Dispatch(
             kernel(
                 "matmul_fragments",
@@ -119,10 +119,10 @@ def fragment_variants(product: Product, target: Target) -> list[Fragments]:
 def fitting_fragments(
     product: Product, target: Target, suited: Sequence[Fragments]
 ) -> list[Fragments]:
-    strides, left_over = divmod(product.columns, _STRIDE_COLUMNS)
+    strides = ceil_div(product.columns, _STRIDE_COLUMNS)
     if not (target.device.tile and target.device.fragments and product.types[0].is_quantised):
         return []
-    if left_over or product.columns > MAX_COLUMNS:
+    if product.columns > MAX_COLUMNS:
         return []
     found = (variant.for_rows_of(strides) for variant in suited)
     return [variant for variant in found if variant.fits(product, target)]

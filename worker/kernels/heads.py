@@ -1,32 +1,35 @@
-"""QKV with biases or a norm for each head: the matrices first, and then all that follows them."""
+"""Biases, norms, RoPE and cache writes between a projection and attention, in one dispatch."""
 
-from dataclasses import replace
+from collections.abc import Iterator
 
-from lahar.worker.kernels.dispatch import Dispatch, Target, Temp, ceil_div, kernel, long_y
-from lahar.worker.kernels.products import Product
-from lahar.worker.kernels.projection import Epilogue, Heads
+from lahar.worker.kernels.dispatch import Dispatch, Operand, Target, ceil_div, kernel, long_y
+from lahar.worker.kernels.groups import Heads, HeadStep
 
 
-def in_two(product: Product, heads: Heads, target: Target) -> tuple[Product, Dispatch]:
-    width, threads = sum(product.rows), target.threads(128)
-    stacked = Temp(product.tokens * width * 4)
-    first = replace(
-        product,
-        epilogue=Epilogue.STACKED,
-        ending={"result": stacked},
-        options={},
-        push=product.push | {"result_width": width},
-    )
-    weights = {
-        f"{role}{part}": target.operand(name)
-        for role, names in (("bias", heads.biases), ("gain", heads.gains))
-        for part, name in enumerate(names)
-    }
-    lanes = width // product.options["HEAD_DIM"] * min(target.device.subgroup_size, 64)
-    constants = {"BIASED": bool(heads.biases), "NORM": bool(heads.gains)}
-    return first, Dispatch(
-        kernel("heads", threads, **product.epilogue_constants | constants),
-        product.ending | weights | {"stacked": stacked},
-        long_y(ceil_div(lanes, threads), product.tokens),
-        product.push | {"eps": heads.eps},
+def lower_heads(heads: Heads, target: Target) -> Iterator[Dispatch]:
+    """See shaders/heads.comp."""
+    settings, chains = heads.settings, heads.chains
+    sizes = {name: int(settings.get(name) or 0) for name in ("head_dim", "normed", "offset")}
+    constants = {name.upper(): size for name, size in sizes.items() if size}
+    cache = next((chain.result for chain in chains if HeadStep.CACHE in chain.steps), None)
+    bindings: dict[str, Operand] = {"tokens": target.table("tokens", cache)}
+    if frequencies := settings.get("frequencies"):
+        bindings["frequencies"] = target.operand(str(frequencies))
+        constants["TURNED"] = target.elements(str(frequencies))
+        constants["HALVES"] = settings["style"] == "halves"
+    threads, lanes = target.threads(128), target.lanes
+    span, groups = sizes["head_dim"] // 2 if sizes["normed"] else lanes, 0
+    for part, chain in enumerate(chains):
+        width = target.buffers[chain.x].width
+        roles = {"x": chain.x, "bias": chain.bias, "gain": chain.gain, "result": chain.result}
+        bindings |= target.operands({f"{role}{part}": name for role, name in roles.items()})
+        constants |= {f"WIDTH{part}": width, f"STEPS{part}": int(chain.steps)}
+        groups += ceil_div(ceil_div(width // 2, span), threads // lanes)
+    tokens = target.shape.tokens
+    numbers = {name: float(settings.get(name) or 0) for name in ("eps", "scale")}
+    yield Dispatch(
+        kernel("heads", threads, **constants),
+        bindings,
+        long_y(groups, tokens),
+        {"token_count": tokens, **numbers},
     )

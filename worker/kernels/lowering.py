@@ -5,20 +5,24 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from lahar.protocol.graph import Node, OpType
+from lahar.protocol.graph.tensor_types import GRID_TYPES
 from lahar.worker.kernels.attention import ATTENTION_OPS
 from lahar.worker.kernels.custom import lower_custom
 from lahar.worker.kernels.dispatch import Dispatch, Target, Temp
-from lahar.worker.kernels.experts import Direct, Seated, expert_variants, lower_topk
+from lahar.worker.kernels.experts import Direct, Sorted, expert_variants, lower_topk
 from lahar.worker.kernels.fragments import Fragments, fragment_variants
 from lahar.worker.kernels.fusion import fuse
-from lahar.worker.kernels.heads import in_two
+from lahar.worker.kernels.groups import Epilogue, Heads, Norm, Projection
+from lahar.worker.kernels.head_matmul import lower_head_matmul
+from lahar.worker.kernels.heads import lower_heads
 from lahar.worker.kernels.matmul import Matmul, matmul_variants
+from lahar.worker.kernels.matrix_patterns import TOPKS
 from lahar.worker.kernels.matvec import Matvec, matvec_variants
 from lahar.worker.kernels.products import Product, products_of
-from lahar.worker.kernels.projection import Epilogue, Projection
-from lahar.worker.kernels.simple import SIMPLE_OPS, elementwise
+from lahar.worker.kernels.recurrent import RECURRENT_OPS
+from lahar.worker.kernels.simple import SIMPLE_OPS, elementwise, lower_norm
 
-_Way: TypeAlias = Matvec | Matmul | Fragments | Direct | Seated
+_Way: TypeAlias = Matvec | Matmul | Fragments | Direct | Sorted
 
 # Between these token counts, only a measurement tells which kind of kernel is faster.
 _FEWEST_FOR_TILES = 4
@@ -27,7 +31,9 @@ _MOST_FOR_MATVEC = 8
 _LOWERINGS = {
     **SIMPLE_OPS,
     **ATTENTION_OPS,
-    OpType.SOFTMAX_TOPK: lower_topk,
+    **RECURRENT_OPS,
+    **dict.fromkeys(TOPKS, lower_topk),
+    OpType.HEAD_MATMUL: lower_head_matmul,
     OpType.CUSTOM: lower_custom,
 }
 
@@ -38,13 +44,18 @@ def lower(nodes: Sequence[Node], exported: Collection[str], target: Target) -> l
     variants: dict[str, list[_Way]] = {}
     dispatches = []
     for group in fuse(active, target.buffers, exported, lambda found: _fits(found, target)):
-        if isinstance(group, Projection):
-            covered, lowered = group.nodes, list(_lower_projection(group, target, variants))
-        else:
-            covered, lowered = [group], list(_LOWERINGS[group.op](group, target))
+        match group:
+            case Projection():
+                lowered = list(_lower_projection(group, target, variants))
+            case Heads():
+                lowered = list(lower_heads(group, target))
+            case Norm():
+                lowered = list(lower_norm(group, target))
+            case _:
+                lowered = list(_LOWERINGS[group.nodes[0].op](group.nodes[0], target))
         for dispatch in lowered:
-            dispatch.nodes = covered
-        lowered[0].waits = any(node.depends_on for node in covered)
+            dispatch.nodes = group.nodes
+        lowered[0].waits = any(node.depends_on for node in group.nodes)
         dispatches += lowered
     return dispatches
 
@@ -54,11 +65,14 @@ def _fits(projection: Projection, target: Target) -> bool:
     matrices = projection.matrices
     if len(matrices) == 1 or projection.routes:
         return True
+    types = {target.buffers[name].type for name in matrices}
     side_by_side = 4 * target.rows(projection.x) * sum(map(target.rows, matrices))
+    is_stacked = projection.epilogue is Epilogue.STACKED
     return (
-        len({target.buffers[name].type.is_quantised for name in matrices}) == 1
+        len({type.is_quantised for type in types}) == 1
+        and len(types & GRID_TYPES) < 2
         and all(len(target.slices(name)) == 1 for name in matrices)
-        and not (projection.heads and side_by_side > target.device.max_binding_bytes)
+        and not (is_stacked and side_by_side > target.device.max_binding_bytes)
     )
 
 
@@ -76,19 +90,20 @@ def _lower_projection(
     if projection.routes and not _lie_alike(projection.matrices, target):
         count = target.elements(projection.result)
         gate, up = Temp(4 * count), Temp(4 * count)
-        for stack, result in zip(projection.matrices, (gate, up), strict=True):
-            alone = replace(projection, matrices=[stack], epilogue=Epilogue.PLAIN)
+        for part, result in enumerate((gate, up)):
+            alone = replace(
+                projection,
+                matrices=projection.matrices[part:][:1],
+                biases=projection.biases[part:][:1],
+                epilogue=Epilogue.PLAIN,
+            )
             for product in products_of(alone, target, result):
                 yield from multiply(product)
         bindings = {"a": gate, "b": up, "result": target.operand(projection.result)}
-        yield elementwise(OpType.SWIGLU, target, bindings, count, count, count)
+        yield elementwise(projection.nodes[-1], target, bindings, count, count, count)
         return
     for product in products_of(projection, target):
-        if projection.heads:
-            stacked, heads = in_two(product, projection.heads, target)
-            yield from (*multiply(stacked), heads)
-        else:
-            yield from multiply(product)
+        yield from multiply(product)
 
 
 def _lie_alike(stacks: Sequence[str], target: Target) -> bool:
@@ -97,7 +112,9 @@ def _lie_alike(stacks: Sequence[str], target: Target) -> bool:
         (target.buffers[name].type.is_quantised, *(rows for _, _, rows in target.slices(name)))
         for name in stacks
     }
-    return len(layouts) == 1
+    return (
+        len(layouts) == 1 and len({target.buffers[name].type for name in stacks} & GRID_TYPES) < 2
+    )
 
 
 def _variants(product: Product, target: Target) -> list[_Way]:

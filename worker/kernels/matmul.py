@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 from lahar.protocol.graph import TensorType
 from lahar.worker.kernels.dispatch import Dispatch, Target, Temp, ceil_div, kernel, long_x, long_y
-from lahar.worker.kernels.matrices import CODEBOOK_BYTES
-from lahar.worker.kernels.products import Product
+from lahar.worker.kernels.matrices import decoding_bytes
+from lahar.worker.kernels.products import Product, Rounding, rounded_once
 from lahar.worker.vulkan.info import MAX_GROUPS_PER_AXIS
 from lahar.worker.vulkan.memory import round_up
 
@@ -44,7 +44,7 @@ class Matmul:
         return self.group_rows * self.group_tokens // (self.subgroup_rows * self.subgroup_tokens)
 
     @property
-    def bench(self) -> int:
+    def tile_tokens(self) -> int:
         return self.group_tokens
 
     def padded_tokens(self, product: Product) -> int:
@@ -63,7 +63,7 @@ class Matmul:
         rounded_bytes = self.padded_tokens(product) * product.columns * 2
         return (
             product.columns % self.stride == 0
-            and shared_bytes + CODEBOOK_BYTES <= device.max_shared_bytes
+            and shared_bytes + decoding_bytes(product.types) <= device.max_shared_bytes
             and self.subgroups * device.subgroup_size <= device.max_threads
             and max(self.partial_bytes(product), rounded_bytes) <= device.max_binding_bytes
             and max(self.groups(product)) <= MAX_GROUPS_PER_AXIS
@@ -72,10 +72,8 @@ class Matmul:
     def dispatches(self, product: Product, target: Target) -> Iterator[Dispatch]:
         padded = self.padded_tokens(product)
         push = product.push | {"padded_tokens": padded}
-        rounding = round_to_f16(product, target, padded, fragments=False)
-        rounded, factors = rounding.bindings["rounded"], rounding.bindings["factors"]
+        rounded, factors = (yield from round_to_f16(product, target, padded)).values()
         partials = Temp(self.partial_bytes(product))
-        yield rounding
         tile = target.device.tile
         skips_padding = product.skips_padding(self.group_tokens)
         tokens = product.token_table(target, skips_padding)
@@ -92,7 +90,7 @@ class Matmul:
                 ROW_TILES=self.subgroup_rows // tile,
                 TOKEN_TILES=self.subgroup_tokens // tile,
                 PER_TOKEN=skips_padding,
-                SEATED=bool(product.seating),
+                SORTED=bool(product.sorting),
             ),
             product.matrices | tokens | {"rounded": rounded, "partials": partials},
             self.groups(product),
@@ -112,26 +110,27 @@ class Matmul:
         )
 
 
-def round_to_f16(
-    product: Product, target: Target, padded_tokens: int, *, fragments: bool
-) -> Dispatch:
+def round_to_f16(product: Product, target: Target, padded_tokens: int, stride: int = 0) -> Rounding:
+    """With a `stride`, in the order that matmul_fragments reads."""
+    columns = round_up(product.columns, stride or 1)
     threads = target.threads(1024 if product.x_rows < target.compute_units else 256)
-    rounded, factors = Temp(padded_tokens * product.columns * 2), Temp(product.tokens * 4)
-    places = {"places": product.seating["places"]} if product.seating else {}
-    return Dispatch(
+    rounded, factors = Temp(padded_tokens * columns * 2), Temp(product.tokens * 4)
+    places = {"places": product.sorting["places"]} if product.sorting else {}
+    rounding = Dispatch(
         kernel(
             "round_f16",
             threads,
             COLUMNS=product.columns,
             NORM=product.has_norm,
-            FRAGMENTS=fragments,
-            SEATED=bool(places),
+            FRAGMENTS=bool(stride),
+            SORTED=bool(places),
             SHARE=product.share,
         ),
         product.source | places | {"rounded": rounded, "factors": factors},
         long_x(product.x_rows),
         product.push | {"token_count": product.x_rows},
     )
+    return rounded_once(rounding, target)
 
 
 def matmul_variants(product: Product, target: Target) -> list[Matmul]:

@@ -1,34 +1,31 @@
 """How weights lie on the device. shaders/include/layout.glsl describes the quantised rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Buffer, TensorType
 from lahar.protocol.graph.tensor_types import device_row_bytes
+from lahar.worker.kernels.grids import grid_among, grid_constants, grid_of
 from lahar.worker.vulkan.memory import Region
 
-TYPE_CODES = {
-    TensorType.F32: 0,
-    TensorType.F16: 1,
-    TensorType.BF16: 2,
-    TensorType.Q8_0: 3,
-    TensorType.Q4_0: 4,
-    TensorType.Q5_0: 5,
-    TensorType.Q4_K: 6,
-    TensorType.Q6_K: 7,
-    TensorType.Q4_1: 8,
-    TensorType.Q5_1: 9,
-    TensorType.Q2_K: 10,
-    TensorType.Q3_K: 11,
-    TensorType.Q5_K: 12,
-    TensorType.IQ4_NL: 13,
-    TensorType.IQ4_XS: 14,
-    TensorType.MXFP4: 15,
-}
+TYPE_CODES = {type: code for code, type in enumerate(t for t in TensorType if t != "i32")}
+"""As shaders/include/layout.glsl numbers them."""
 
-CODEBOOK_BYTES = 128
-"""The shared memory that decoding some types takes."""
-_TILE_ROWS = 16
+TILE_ROWS = 16
+
+_CODEBOOK_BYTES = 128
+
+
+def type_constants(types: Sequence[TensorType]) -> dict[str, int]:
+    """For a kernel that reads matrices of these types."""
+    codes = {f"TYPE{part}": TYPE_CODES[type] for part, type in enumerate(types)}
+    return codes | grid_constants(types)
+
+
+def decoding_bytes(types: Sequence[TensorType]) -> int:
+    """The shared memory that its tables take."""
+    return _CODEBOOK_BYTES + (grid_of(type).nbytes if (type := grid_among(types)) else 16)
 
 
 @dataclass(frozen=True)
@@ -58,6 +55,6 @@ def slice_rows(buffer: Buffer, all_rows: int, max_binding_bytes: int) -> list[ra
         raise LaharError(
             f"one row of {buffer} is past the device's limit of {max_binding_bytes:,} bytes"
         )
-    if _TILE_ROWS <= fit < rows:
-        fit -= fit % _TILE_ROWS
+    if TILE_ROWS <= fit < rows:
+        fit -= fit % TILE_ROWS
     return [range(first, min(first + fit, rows)) for first in range(0, rows, fit)]

@@ -15,13 +15,13 @@ from lahar.worker.kernels.dispatch import (
     kernel,
     long_y,
 )
-from lahar.worker.kernels.matrices import CODEBOOK_BYTES
-from lahar.worker.kernels.products import Product
+from lahar.worker.kernels.matrices import decoding_bytes
+from lahar.worker.kernels.products import Product, Rounding, rounded_once
 from lahar.worker.vulkan.info import MAX_GROUPS_PER_AXIS
 
 _MAX_TOKENS_AT_ONCE = 8
 _ROUNDED_BLOCK_BYTES = 32 + 8
-_TABLE_BYTES = CODEBOOK_BYTES + 4 * (MAX_EXPERTS + MAX_ROUTES)
+_ROUTING_BYTES = 4 * (MAX_EXPERTS // 2 + MAX_ROUTES)
 
 
 class Recipe(NamedTuple):
@@ -73,15 +73,14 @@ class Matvec:
     ahead: bool
 
     @property
-    def bench(self) -> int:
+    def tile_tokens(self) -> int:
         return self.tokens
 
     def dispatches(self, product: Product, target: Target) -> Iterator[Dispatch]:
         source = product.source
         constants = {"ROUNDS_X": self.rounds_x} if self.int8 else {"AHEAD": self.ahead}
         if self.int8 and not self.rounds_x:
-            source, rounding = _round_to_int8(product, target)
-            yield rounding
+            source = yield from _round_to_int8(product, target)
         skips_padding = product.skips_padding(self.tokens)
         tokens = product.token_table(target, skips_padding)
         per_group = self.threads // self.team * self.pairs * self.rounds
@@ -117,10 +116,11 @@ def matvec_variants(
     device = target.device
     is_quantised = product.types[0].is_quantised
     int8 = is_quantised and device.int8_dot
-    lanes = min(device.subgroup_size, 64)
+    lanes = target.lanes
     tokens = min(product.tokens, at_once)
     units = ceil_div(product.columns, 32 if is_quantised else 8)
-    own_x_bytes = units * _ROUNDED_BLOCK_BYTES + 12 * device.max_threads // lanes + _TABLE_BYTES
+    own_x_bytes = units * _ROUNDED_BLOCK_BYTES + 12 * device.max_threads // lanes
+    own_x_bytes += _ROUTING_BYTES + decoding_bytes(product.types)
     table: Sequence[Recipe] = (
         FLOAT if not int8 else one_token_int8 if tokens == 1 else FEW_TOKENS_INT8
     )
@@ -145,7 +145,7 @@ def matvec_variants(
         )
 
 
-def _round_to_int8(product: Product, target: Target) -> tuple[dict[str, Operand], Dispatch]:
+def _round_to_int8(product: Product, target: Target) -> Rounding:
     blocks = product.columns // 32
     rounded: dict[str, Operand] = {
         "rounded": Temp(product.x_rows * product.columns),
@@ -153,9 +153,10 @@ def _round_to_int8(product: Product, target: Target) -> tuple[dict[str, Operand]
     }
     threads = target.threads(256)
     groups = ceil_div(blocks * min(8, target.device.subgroup_size), threads)
-    return rounded, Dispatch(
+    rounding = Dispatch(
         kernel("round_int8", threads, COLUMNS=product.columns, NORM=product.has_norm),
         product.source | rounded,
         long_y(groups, product.x_rows),
         product.push | {"token_count": product.x_rows},
     )
+    return rounded_once(rounding, target)

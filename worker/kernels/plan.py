@@ -8,7 +8,7 @@ from typing import TypeVar
 from lahar.protocol.graph import Node
 from lahar.protocol.graph.signatures import infer_cost
 from lahar.protocol.timing import DispatchInfo
-from lahar.worker.kernels.arena import lay_out
+from lahar.worker.kernels.arena import lay_out, waves_of
 from lahar.worker.kernels.dispatch import Operand, Target, Temp
 from lahar.worker.kernels.lowering import lower
 from lahar.worker.vulkan.commands import Command, Copy
@@ -33,10 +33,7 @@ class Plan:
         self._exports = {
             name: temp for name, temp in target.temps.items() if name in made and name in exported
         }
-        uses = [
-            [operand for operand in dispatch.bindings.values() if isinstance(operand, Temp)]
-            for dispatch in self.dispatches
-        ]
+        uses = waves_of(self.dispatches)
         uploaded = [*target.tables.values(), *imports.values()]
         self._offsets = lay_out(uses, uploaded, self._exports.values(), target.device.alignment)
         self.tables, self.imports = self._ranges(target.tables), self._ranges(imports)

@@ -1,12 +1,16 @@
 """A projection, or one slice of it, in the terms of the matrix kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 from lahar.protocol.graph import BufferKind, TensorType
-from lahar.worker.kernels.dispatch import Operand, Target, ceil_div
-from lahar.worker.kernels.matrices import TYPE_CODES, experts_in
-from lahar.worker.kernels.projection import Epilogue, Projection
+from lahar.worker.kernels.dispatch import Dispatch, Operand, Target, ceil_div
+from lahar.worker.kernels.groups import Epilogue, Projection
+from lahar.worker.kernels.matrices import experts_in, type_constants
+
+Rounding: TypeAlias = Generator[Dispatch, None, dict[str, Operand]]
+"""Yields any dispatch that rounds x, and returns the bindings `rounded` and `factors`."""
 
 
 @dataclass(frozen=True)
@@ -15,9 +19,10 @@ class Routing:
     count: int
     routes: Operand
     gathers: bool
-    logits: Operand | None
-    """Where the routes come from, if they are yet to be picked."""
-    over_all: bool
+    router: dict[str, Operand]
+    """Bindings for picking the routes, if that is yet to be done."""
+    picking: dict[str, int]
+    """And its constants."""
 
     @property
     def constants(self) -> dict[str, int]:
@@ -32,7 +37,7 @@ class Product:
     columns: int
     tokens: int
     x_rows: int
-    """As many as `tokens`, unless those are routes or seats."""
+    """As many as `tokens`, unless those are routes."""
     per_token: bool
     """Whether the rows of x are the step's tokens."""
     source: dict[str, Operand]
@@ -44,10 +49,10 @@ class Product:
     """Constants for the epilogue, and for routing."""
     push: dict[str, float]
     routing: Routing | None = None
-    seating: dict[str, Operand] = field(default_factory=dict)
-    """The tables that moe_seat writes, if the tokens are seats."""
+    sorting: dict[str, Operand] = field(default_factory=dict)
+    """The tables that moe_sort writes, if the tokens are sorted routes."""
     share: int = 1
-    """The seats that each row of x has."""
+    """The routes that read each row of x."""
 
     @property
     def has_norm(self) -> bool:
@@ -79,8 +84,7 @@ class Product:
 
     @property
     def matrix_constants(self) -> dict[str, int]:
-        codes = {f"TYPE{part}": TYPE_CODES[type] for part, type in enumerate(self.types)}
-        return {"COLUMNS": self.columns, **codes, **self.row_constants}
+        return {"COLUMNS": self.columns, **type_constants(self.types), **self.row_constants}
 
     @property
     def epilogue_constants(self) -> dict[str, int]:
@@ -88,12 +92,12 @@ class Product:
 
     def skips_padding(self, tokens_at_once: int) -> bool:
         """Whether some workgroups may have no live token."""
-        return bool(self.seating) or (self.per_token and self.x_rows > tokens_at_once)
+        return bool(self.sorting) or (self.per_token and self.x_rows > tokens_at_once)
 
     def token_table(self, target: Target, skips_padding: bool) -> dict[str, Operand]:
         """The binding that tells a kernel which of its tokens are live."""
-        if self.seating:
-            return {"tokens": self.seating["seats"]}
+        if self.sorting:
+            return {"tokens": self.sorting["sorted"]}
         return {"tokens": target.table("tokens")} if skips_padding else {}
 
 
@@ -102,32 +106,35 @@ def products_of(
 ) -> Iterator[Product]:
     """`result` stands in for the projection's own."""
     x = target.buffers[projection.x]
-    source = _operands(target, {"x": projection.x, "gain": projection.gain})
-    outputs = dict(zip(("keys", "values"), projection.keys_and_values, strict=False))
-    ending = _operands(target, {"extra": projection.extra, **outputs})
+    types = tuple(target.buffers[name].type for name in projection.matrices)
+    source = target.operands({"x": projection.x, "gain": projection.gain})
+    further = dict(zip(("keys", "values"), projection.further_results, strict=False))
+    biases = {f"bias{part}": name for part, name in enumerate(projection.biases)}
+    ending = target.operands(
+        {"extra": projection.extra, "shares": projection.shares, **further, **biases}
+    )
     ending["result"] = result or target.operand(projection.result)
-    options: dict[str, int] = {"GELU": True} if projection.gelu else {}
+    options = projection.options | {"BIASED": bool(biases), "SHARED": bool(projection.shares)}
+    if further:
+        options["CACHED"] = target.buffers[further["keys"]].kind is BufferKind.STATE
     if projection.epilogue is Epilogue.QKV and projection.extra:
-        ending["tokens"] = target.table("tokens")
-        options = {
-            "HEAD_DIM": 2 * target.elements(projection.extra),
-            "HALVES": projection.halves,
-            "CACHED": target.buffers[outputs["keys"]].kind is BufferKind.STATE,
-        }
+        ending["tokens"] = target.table("tokens", further["keys"])
+        options["HEAD_DIM"] = 2 * target.elements(projection.extra)
     routing = _routing(projection, target)
     leading = x.shape[: -2 if projection.gathers else -1]
     tokens = target.rows(x.name) // (routing.count if routing and routing.gathers else 1)
     for parts in zip(*map(target.slices, projection.matrices), strict=True):
         yield Product(
             epilogue=projection.epilogue,
-            types=tuple(target.buffers[name].type for name in projection.matrices),
+            types=types,
             rows=tuple(rows for _, _, rows in parts),
             columns=x.width,
             tokens=tokens,
             x_rows=tokens,
             per_token=leading == ("tokens",),
             source=source,
-            matrices={f"matrix{index}": part[0] for index, part in enumerate(parts)},
+            matrices={f"matrix{index}": part[0] for index, part in enumerate(parts)}
+            | target.grid(types),
             ending=ending,
             options=options,
             push={
@@ -139,7 +146,7 @@ def products_of(
             },
             routing=routing,
         )
-        routing = routing and replace(routing, logits=None)
+        routing = routing and replace(routing, router={})
 
 
 def _routing(projection: Projection, target: Target) -> Routing | None:
@@ -150,10 +157,13 @@ def _routing(projection: Projection, target: Target) -> Routing | None:
         count=int(target.buffers[projection.routes].shape[-2]),
         routes=target.operand(projection.routes),
         gathers=projection.gathers,
-        logits=target.operand(projection.logits) if projection.logits else None,
-        over_all=projection.over_all,
+        router=target.operands(projection.router.operands if projection.router else {}),
+        picking=projection.router.constants if projection.router else {},
     )
 
 
-def _operands(target: Target, names: dict[str, str | None]) -> dict[str, Operand]:
-    return {binding: target.operand(name) for binding, name in names.items() if name}
+def rounded_once(rounding: Dispatch, target: Target) -> Rounding:
+    first, is_new = target.shared(rounding)
+    if is_new:
+        yield rounding
+    return {name: first.bindings[name] for name in ("rounded", "factors")}

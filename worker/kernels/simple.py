@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from lahar.protocol.graph import Buffer, BufferKind, ExecDomain, Node, OpType
 from lahar.protocol.graph.signatures import params_of
 from lahar.worker.kernels.dispatch import Dispatch, Operand, Target, Temp, ceil_div, kernel, long_x
-from lahar.worker.kernels.matrices import TYPE_CODES
+from lahar.worker.kernels.groups import Norm, activation_of
+from lahar.worker.kernels.matrices import type_constants
 
-_ELEMENTWISE = (OpType.COPY, OpType.ADD, OpType.SWIGLU, OpType.GEGLU, OpType.SIGMOID_MUL)
+_UNGATED = (OpType.COPY, OpType.ADD, OpType.MUL, OpType.SIGMOID_MUL, OpType.SOFT_CAP)
+_GATED = (OpType.SWIGLU, OpType.GEGLU)
 
 
-def _bind(node: Node, target: Target, *bindings: str) -> dict[str, Operand]:
+def bind(node: Node, target: Target, *bindings: str) -> dict[str, Operand]:
     """The node's inputs and then its output, under these names."""
     return dict(zip(bindings, map(target.operand, node.inputs + node.outputs), strict=False))
 
@@ -20,44 +22,65 @@ def per_element(
     target: Target,
     bindings: Mapping[str, Operand],
     push: Mapping[str, float],
+    constants: Mapping[str, int] | None = None,
     label: str | None = None,
-    **constants: int,
 ) -> Dispatch:
     threads = target.threads(256)
     groups = long_x(ceil_div(int(push["count"]), threads))
-    return Dispatch(kernel(name, threads, **constants), bindings, groups, push, label)
+    return Dispatch(kernel(name, threads, **constants or {}), bindings, groups, push, label)
 
 
 def _elementwise(node: Node, target: Target) -> Iterator[Dispatch]:
     if node.domain is ExecDomain.GPU_TRANSFER:
-        yield Dispatch(None, _bind(node, target, "source", "result"))
+        yield Dispatch(None, bind(node, target, "source", "result"))
         return
-    bindings = _bind(node, target, *"ab"[: len(node.inputs)], "result")
+    bindings = bind(node, target, *"ab"[: len(node.inputs)], "result")
     counts = map(target.elements, (node.inputs[0], node.inputs[-1], node.outputs[0]))
-    yield elementwise(node.op, target, bindings, *counts)
+    yield elementwise(node, target, bindings, *counts)
 
 
 def elementwise(
-    op: OpType,
+    node: Node,
     target: Target,
     bindings: Mapping[str, Operand],
     a_count: int,
     b_count: int,
     count: int,
 ) -> Dispatch:
-    push = {"count": count, "b_count": b_count, "a_spread": count // a_count}
-    return per_element("elementwise", target, bindings, push, op, OP=_ELEMENTWISE.index(op))
+    """The node's op, which for `moe_gate` is its activation."""
+    cap = float(params_of(node).get("cap", 0))
+    push = {"count": count, "b_count": b_count, "a_spread": count // a_count, "cap": cap}
+    if node.op in _UNGATED:
+        constants = {"OP": _UNGATED.index(node.op)}
+    else:
+        constants = {"OP": len(_UNGATED), **activation_of(node)}
+    return per_element("elementwise", target, bindings, push, constants, node.op)
 
 
-def _rowwise(node: Node, target: Target) -> Iterator[Dispatch]:
-    is_norm = node.op is OpType.RMS_NORM_MUL
-    width = target.buffers[node.inputs[-1]].width
-    rows = target.elements(node.inputs[0]) // width
+def lower_norm(norm: Norm, target: Target) -> Iterator[Dispatch]:
+    (x, gain), params = norm.nodes[0].inputs, params_of(norm.nodes[0])
+    width = int(params["head_dim"]) or target.elements(gain)
+    rows = target.elements(x) // width
+    constants = {"WIDTH": width, "NORMED": target.elements(gain), "SCALED": bool(norm.factor)}
+    if norm.extra:
+        is_gated = norm.nodes[1].op in _GATED
+        constants |= {"ENDING": 1 + is_gated, **(activation_of(norm.nodes[1]) if is_gated else {})}
+    names = {"x": x, "gain": gain, "extra": norm.extra, "factor": norm.factor}
     yield Dispatch(
-        kernel("rms_norm" if is_norm else "softmax", target.threads(256 if width > 256 else 32)),
-        _bind(node, target, "x", *["gain"] * is_norm, "result"),
+        kernel("rms_norm", target.threads(min(ceil_div(width, 4), 1024)), **constants),
+        target.operands(names | {"result": norm.nodes[-1].outputs[0]}),
         long_x(rows),
-        {"rows": rows, "width": width, "eps": float(params_of(node).get("eps", 0))},
+        {"rows": rows, "eps": float(params["eps"])},
+    )
+
+
+def _softmax(node: Node, target: Target) -> Iterator[Dispatch]:
+    width, rows = target.buffers[node.inputs[0]].width, target.rows(node.inputs[0])
+    yield Dispatch(
+        kernel("softmax", target.threads(256 if width > 256 else 32)),
+        bind(node, target, "x", "result"),
+        long_x(rows),
+        {"rows": rows, "width": width},
     )
 
 
@@ -65,25 +88,17 @@ def _sizes(name: str, target: Target) -> dict[str, int]:
     return {"count": target.elements(name), "width": target.buffers[name].width}
 
 
-def _rope(node: Node, target: Target) -> Iterator[Dispatch]:
-    x, frequencies = node.inputs
-    yield per_element(
-        "rope",
-        target,
-        _bind(node, target, "x", "frequencies", "result") | {"tokens": target.table("tokens")},
-        _sizes(x, target) | {"count": target.elements(x) // 2},
-        HEAD_DIM=2 * target.elements(frequencies),
-        HALVES=params_of(node)["style"] == "halves",
-    )
-
-
-def _kv_write(node: Node, target: Target) -> Iterator[Dispatch]:
-    bindings = _bind(node, target, "x", "cache") | {"tokens": target.table("tokens")}
-    yield per_element("kv_write", target, bindings, _sizes(node.inputs[0], target))
+def _slice(node: Node, target: Target) -> Iterator[Dispatch]:
+    place = {
+        "x_width": target.buffers[node.inputs[0]].width,
+        "start": int(params_of(node)["start"]),
+    }
+    push = _sizes(node.outputs[0], target) | place
+    yield per_element("slice", target, bind(node, target, "x", "result"), push)
 
 
 def _select_rows(node: Node, target: Target) -> Iterator[Dispatch]:
-    bindings = _bind(node, target, "x", "result") | {"rows": target.table("rows")}
+    bindings = bind(node, target, "x", "result") | {"rows": target.table("rows")}
     yield per_element("select_rows", target, bindings, _sizes(node.outputs[0], target))
 
 
@@ -96,11 +111,10 @@ def _embed(node: Node, target: Target) -> Iterator[Dispatch]:
         yield per_element(
             "embed",
             target,
-            bindings | {"matrix0": part, "feed": target.feed},
+            bindings | {"matrix0": part, "feed": target.feed} | target.grid([table.type]),
             {**sizes, "first_row": first_row, "rows": rows, "scale": scale},
-            COLUMNS=table.width,
-            TYPE0=TYPE_CODES[table.type],
-            FED=ids.kind is BufferKind.INPUT,
+            {"COLUMNS": table.width, "FED": ids.kind is BufferKind.INPUT}
+            | type_constants([table.type]),
         )
 
 
@@ -115,7 +129,7 @@ def _per_row(
 
 def _sample(node: Node, target: Target) -> Iterator[Dispatch]:
     logits = target.buffers[node.inputs[0]]
-    bindings = _bind(node, target, "logits", "result")
+    bindings = bind(node, target, "logits", "result")
     if target.shape.steering:
         steered = Temp(logits.nbytes(target.shape.extents))
         yield _per_row(
@@ -132,16 +146,14 @@ def _sample(node: Node, target: Target) -> Iterator[Dispatch]:
 
 def _top_logprobs(node: Node, target: Target) -> Iterator[Dispatch]:
     logits, count = target.buffers[node.inputs[0]], int(params_of(node)["count"])
-    bindings = _bind(node, target, "logits", "chosen", "result")
+    bindings = bind(node, target, "logits", "chosen", "result")
     yield _per_row("top_logprobs", logits, target, bindings, COUNT=count)
 
 
 SIMPLE_OPS: Mapping[OpType, Callable[[Node, Target], Iterator[Dispatch]]] = {
-    **dict.fromkeys(_ELEMENTWISE, _elementwise),
-    OpType.RMS_NORM_MUL: _rowwise,
-    OpType.SOFTMAX: _rowwise,
-    OpType.ROPE: _rope,
-    OpType.KV_CACHE_WRITE: _kv_write,
+    **dict.fromkeys(_UNGATED + _GATED, _elementwise),
+    OpType.SOFTMAX: _softmax,
+    OpType.SLICE: _slice,
     OpType.SELECT_ROWS: _select_rows,
     OpType.EMBED: _embed,
     OpType.SAMPLE: _sample,

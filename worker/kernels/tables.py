@@ -2,7 +2,7 @@
 
 Push constants freeze when they are recorded, so everything that varies travels in these. The
 layouts are the shaders' structs Token, Row, Query and Run, the table of steer.comp, and
-what `_runs` and `_saves` describe.
+the structs of recurrent.glsl.
 """
 
 import struct
@@ -60,7 +60,7 @@ class StepShape(NamedTuple):
             "pages": self.sequences * self.depth // PAGE_TOKENS * 4,
             "steering": self.steering * 4,
             "runs": self.sequences * _RECORD.size,
-            "saves": self.tokens * 4,
+            "turns": self.tokens * _RECORD.size,
         }
 
 
@@ -119,8 +119,8 @@ def fill_tables(
                 return _steering(runs, shape.sampled)
             case "runs":
                 return _runs(runs)
-            case "saves":
-                return _saves(runs, shape)
+            case "turns":
+                return _turns(runs)
         return bytes(by_window[window][name])
 
     sizes = shape.table_bytes()
@@ -150,23 +150,25 @@ def _token_tables(runs: Sequence[Run], shape: StepShape) -> dict[str, bytes | by
 
 
 def _runs(runs: Sequence[Run]) -> bytes:
-    """For each run: its first token, its count, the slot that it starts from, and its position."""
     records, first = bytearray(), 0
     for run in runs:
-        source = _NO_SLOT if run.source is None else run.source
-        records += _RECORD.pack(first, run.count, source, run.position)
+        records += _RECORD.pack(first, run.count, _source(run), run.position)
         first += run.count
     return bytes(records)
 
 
-def _saves(runs: Sequence[Run], shape: StepShape) -> bytes:
-    """For each token, the slot that the recurrent state is saved to after it."""
-    slots, first = [_NO_SLOT] * shape.tokens, 0
+def _turns(runs: Sequence[Run]) -> bytes:
+    records = bytearray()
     for run in runs:
-        for length, slot in run.saves:
-            slots[first + length - 1 - run.position] = slot
-        first += run.count
-    return struct.pack(f"<{len(slots)}I", *slots)
+        saves, source = dict(run.saves), _source(run)
+        for index in range(run.count):
+            save = saves.get(run.position + index + 1, _NO_SLOT)
+            records += _RECORD.pack(save, index, run.count, source)
+    return bytes(records)
+
+
+def _source(run: Run) -> int:
+    return _NO_SLOT if run.source is None else run.source
 
 
 def _rows(step: int, runs: Sequence[Run], shape: StepShape, limits: Limits) -> bytes:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from lahar.protocol.errors import LaharError
 
-MAX_BINDINGS = 16
+MAX_BINDINGS = 21
 MAX_GROUPS_PER_AXIS = 65535
 
 

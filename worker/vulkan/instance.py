@@ -156,6 +156,8 @@ def _missing_feature(physical: Any, v11: Any, limits: Any) -> str | None:
         return "it lacks 16-bit storage buffers"
     if not v11.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT:
         return "it lacks subgroup shuffles"
+    if not v11.subgroupSupportedOperations & vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT:
+        return "it lacks subgroup arithmetic"
     if limits.maxPerStageDescriptorStorageBuffers < MAX_BINDINGS:
         return f"it binds fewer than {MAX_BINDINGS} storage buffers"
     return None

@@ -54,8 +54,8 @@ class Pool:
 
     def demote(self, key: bytes) -> None:
         """Makes it the next to be evicted, unless it is in use."""
-        if (entry := self._by_key.get(key)) in self._idle:
-            self._idle.move_to_end(entry, last=False)
+        if key in self._by_key and self._by_key[key] in self._idle:
+            self._idle.move_to_end(self._by_key[key], last=False)
 
     def forget_all(self) -> None:
         self._blank += self._idle

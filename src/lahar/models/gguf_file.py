@@ -29,25 +29,7 @@ _SCALARS = dict(enumerate("BbHhIif?")) | dict(enumerate("Qqd", start=10))
 """The `struct` code of each metadata type that is a number."""
 _LENGTH = struct.Struct("<Q")
 
-_TYPE_IDS = {
-    "F32": 0,
-    "F16": 1,
-    "BF16": 30,
-    "Q4_0": 2,
-    "Q4_1": 3,
-    "Q5_0": 6,
-    "Q5_1": 7,
-    "Q8_0": 8,
-    "Q2_K": 10,
-    "Q3_K": 11,
-    "Q4_K": 12,
-    "Q5_K": 13,
-    "Q6_K": 14,
-    "IQ4_NL": 20,
-    "IQ4_XS": 23,
-    "MXFP4": 39,
-}
-_TENSOR_TYPES = {_TYPE_IDS[type.name]: type for type in TensorType if type.name in _TYPE_IDS}
+_TENSOR_TYPES = {type.gguf_id: type for type in TensorType if type is not TensorType.I32}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,5 @@
 #version 460
-// The highest logits of a row and their softmax, one row a workgroup.
+// The best experts of a row of logits and their weights, one row a workgroup.
 #include "common.glsl"
 #include "routes.glsl"
 #define LOGITS_BINDING 0
