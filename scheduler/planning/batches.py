@@ -1,6 +1,8 @@
 """Node batches, and the units of them that must stay on one worker."""
 
 from collections.abc import Iterable, Sequence
+from graphlib import TopologicalSorter
+from heapq import heappop, heappush
 from itertools import groupby
 from typing import TypeAlias
 
@@ -13,7 +15,20 @@ Unit: TypeAlias = list[Nodes]
 
 
 def node_batches(graph: Graph) -> list[Nodes]:
-    return batches_of(graph.nodes[id] for id in graph.topological_order())
+    """A node that is ready early waits for its layer's turn, so that layers stay in one piece."""
+    nodes, rank = graph.nodes, {id: at for at, id in enumerate(graph.topological_order())}
+    sorter = TopologicalSorter(dict(enumerate(graph.dependencies())))
+    sorter.prepare()
+    ready: list[tuple[int, int, int]] = []
+    ordered = []
+    while sorter:
+        for id in sorter.get_ready():
+            heappush(
+                ready, (-1 if (layer := nodes[id].layer_index) is None else layer, rank[id], id)
+            )
+        ordered.append(nodes[heappop(ready)[-1]])
+        sorter.done(ordered[-1].id)
+    return batches_of(ordered)
 
 
 def batches_of(ordered: Iterable[Node]) -> list[Nodes]:

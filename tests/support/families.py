@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 
+from support import conversions
 from support.models import (
     add_vocabulary,
     finish_gguf,
@@ -39,6 +40,51 @@ _LLAMA3 = {
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_QWEN35 = {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+}
+_GEMMA4 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": WINDOW,
+    "final_logit_softcapping": 10.0,
+    "hidden_size_per_layer_input": 0,
+}
+_GLOBAL_KEYS = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_LATENT = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+_GEMMA_TOWER = _TOWER | {
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "position_embedding_size": 8,
+}
+# As they are published: the multimodal type, and its vision tower.
+_NESTED = {
+    "mistral3": ("mistral3", _TOWER | {"model_type": "pixtral", "num_attention_heads": 2}),
+    "qwen3.5": ("qwen3_5", _QWEN_TOWER),
+    "qwen3.5_moe": ("qwen3_5_moe", _QWEN_TOWER),
+    **dict.fromkeys(["gemma4", "gemma4_moe", "gemma4_edge"], ("gemma4", _GEMMA_TOWER)),
+}
+
 FAMILIES = {
     "llama2": ("llama", {"num_key_value_heads": 4}),
     "llama3": ("llama", {"rope_parameters": _LLAMA3, "tie_word_embeddings": True}),
@@ -58,6 +104,62 @@ FAMILIES = {
             "rope_scaling": {"rope_type": "linear", "factor": 8.0},
         },
     ),
+    "mistral3": ("mistral", {"sliding_window": None, "head_dim": 32}),
+    "qwen3.5": ("qwen3_5_text", _QWEN35),
+    "qwen3.5_moe": (
+        "qwen3_5_moe_text",
+        _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 64},
+    ),
+    "gemma4": ("gemma4_text", _GEMMA4 | _GLOBAL_KEYS),
+    "gemma4_moe": (
+        "gemma4_text",
+        _GEMMA4
+        | _GLOBAL_KEYS
+        | {
+            "enable_moe_block": True,
+            "num_experts": 6,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 32,
+        },
+    ),
+    "gemma4_edge": (
+        "gemma4_text",
+        _GEMMA4
+        | {
+            "num_hidden_layers": 5,
+            "layer_types": [
+                f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")
+            ],
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 32,
+            "vocab_size_per_layer_input": 272,
+        },
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            "head_dim": 16,
+            "sliding_window": WINDOW,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            "max_position_embeddings": 131_072,
+            # llama.cpp rounds the ends of YaRN's ramp, and no key tells it not to.
+            "rope_parameters": YARN | {"factor": 32.0, "original_max_position_embeddings": 4096},
+        },
+    ),
+    "glm4.7": ("glm4_moe_lite", _LATENT | {"n_routed_experts": 6}),
+    "deepseek3": (
+        "deepseek_v3",
+        _LATENT
+        | {
+            "first_k_dense_replace": 1,
+            "n_routed_experts": 12,
+            "n_group": 3,
+            "topk_group": 2,
+            "rope_parameters": YARN | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0},
+        },
+    ),
 }
 """Each has the settings that a GGUF file can record."""
 
@@ -67,16 +169,31 @@ _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3
 def family_folder(folder, family, **overrides):
     model_type, options = FAMILIES[family]
     config = transformers.AutoConfig.for_model(model_type, **(_SIZES | options | overrides))
-    return save_random(transformers.AutoModelForCausalLM.from_config(config), folder)
+    if family not in _NESTED:
+        return save_random(transformers.AutoModelForCausalLM.from_config(config), folder)
+    outer, tower = _NESTED[family]
+    parts = {"text_config": config, "vision_config": dict(tower)}
+    config = transformers.AutoConfig.for_model(
+        outer, tie_word_embeddings=config.tie_word_embeddings, **parts
+    )
+    return save_random(transformers.AutoModelForImageTextToText.from_config(config), folder)
 
 
 def save_random(model, folder):
     """The weights are exact in f16, and give logits with a spread of about 2."""
     rng = np.random.default_rng(0)
-    for name, weight in model.named_parameters():
-        if weight.ndim == 1:
-            is_gain = name.endswith("weight") and "gemma" not in model.config.model_type
+    kind = model.config.model_type
+    learnt = [each for each in model.named_buffers() if re.search("scalar|correction", each[0])]
+    for name, weight in [*model.named_parameters(), *learnt]:
+        if name.endswith("A_log"):
+            values = rng.uniform(-5, 1, weight.shape)
+        elif weight.ndim == 1:
+            has_offset = kind.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
+            is_gain = name.endswith(("weight", "scale", "scalar")) and not has_offset
             values = rng.uniform(-0.4, 0.4, weight.shape) + is_gain
+            # Gemma 4 does not scale its scores.
+            values /= len(weight) ** 0.5 if kind == "gemma4" and "k_norm" in name else 1
+            values *= len(weight) ** 0.5 if name.endswith("router.scale") else 1
         else:
             spread = 2 if "embed_tokens" in name or "lm_head" in name else 1
             values = rng.normal(0, spread / weight.shape[-1] ** 0.5, weight.shape)
@@ -88,7 +205,9 @@ def save_random(model, folder):
 
 def family_gguf(folder, path):
     """Converts as llama.cpp's converter does, with the gguf package's table of names."""
-    config = transformers.AutoConfig.from_pretrained(folder)
+    config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
+    if config.model_type in conversions.CONVERTERS:
+        return conversions.convert(folder, path, config, _stacked(folder))
     arch = _ARCHITECTURES.get(config.model_type, config.model_type.replace("_", ""))
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     out = gguf.GGUFWriter(path, arch)
@@ -142,8 +261,12 @@ def _add_rope(out, config, head_dim):
 
 def _stacked(folder):
     weights, experts = {}, defaultdict(list)
-    for name, weight in read_safetensors(folder / "model.safetensors"):
-        if (stack := re.sub(r"experts\.\d\.", "experts.", name)) == name:
+    stored = read_safetensors(folder / "model.safetensors")
+    for name, weight in sorted(stored, key=lambda each: (len(each[0]), each[0])):
+        if re.search("vis(ual|ion)|multi_modal", name):
+            continue
+        name = name.replace("model.language_model.", "model.").removeprefix("language_model.")
+        if (stack := re.sub(r"experts\.\d+\.", "experts.", name)) == name:
             weights[name] = weight
         else:
             experts[re.sub(r"model\.(.*)block_sparse_moe", r"\1feed_forward", stack)].append(weight)

@@ -3,6 +3,7 @@
 import itertools
 import json
 from functools import cache
+from unittest import mock
 
 import numpy as np
 
@@ -17,8 +18,9 @@ def _load(folder):
     import transformers
 
     torch.set_num_threads(1)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return lambda tokens, **options: model(torch.tensor([list(tokens)]), **options)
+    (kind,) = json.loads((folder / "config.json").read_text())["architectures"]
+    model = getattr(transformers, kind).from_pretrained(folder, dtype=torch.float32)
+    return lambda tokens: model(input_ids=torch.tensor([list(tokens)]))
 
 
 def logits(folder, tokens):
@@ -28,15 +30,26 @@ def logits(folder, tokens):
 
 def clear_prompt(folder, length):
     """Random tokens, for which rounding cannot change a mixture's choice of experts."""
-    active = json.loads((folder / "config.json").read_text()).get("num_experts_per_tok")
+    import torch
+
+    def topk(scores, k, *arguments, topk=torch.topk, **options):
+        ranked = scores.detach().sort(descending=True).values
+        if (ranked.sum(-1) - 1).abs().max() < 1e-4:
+            ranked = ranked.log()
+        # A sigmoid is at most a quarter as steep as its logit.
+        steepness = 4 if ranked[..., :k].min() >= 0 else 1
+        if k < ranked.shape[-1]:
+            margins.append(steepness * (ranked[..., k - 1] - ranked[..., k]).min())
+        return topk(scores, k, *arguments, **options)
 
     def is_clear(tokens):
-        routers = _load(folder)(tokens, output_router_logits=True).router_logits
-        ranked = np.sort([router.detach().numpy() for router in routers])
-        return (ranked[..., -active] - ranked[..., -active - 1]).min() > _ROUTING_MARGIN
+        margins[:] = [1]
+        with mock.patch.object(torch, "topk", topk):
+            logits(folder, tokens)
+        return min(margins) > _ROUTING_MARGIN
 
-    prompts = (random_prompt(length, seed) for seed in itertools.count())
-    return next(tokens for tokens in prompts if not active or is_clear(tokens))
+    margins = []
+    return next(filter(is_clear, (random_prompt(length, seed) for seed in itertools.count())))
 
 
 def greedy(folder, prompt, count):

@@ -117,7 +117,7 @@ def test_decoding_takes_three_dispatches(int8_gpu):
     types, columns = MATVECS["int8_gpu"]
     graph, steps = both(1, types, 37, columns, over="all")
     (job,) = compare(int8_gpu, graph, steps, F32)
-    assert groups_of(graph, job) == [["norm", "router"], ["routes", "hidden"], ["down", "y"]]
+    assert groups_of(graph, job) == [["norm", "router"], ["down", "y"], ["routes", "hidden"]]
     assert len(job.dispatches) == 3
 
 

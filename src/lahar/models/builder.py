@@ -3,7 +3,10 @@
 import hashlib
 from collections.abc import Callable
 
-from lahar.models.checkpoint import Checkpoint, Tensor, Weight
+import numpy as np
+
+from lahar.models.checkpoint import Checkpoint, Weight, f32_values
+from lahar.models.layouts import wrong_shape
 from lahar.protocol.errors import ModelError
 from lahar.protocol.graph import Buffer, Graph, TensorType
 from lahar.protocol.scattered import Scattered
@@ -41,24 +44,28 @@ class Builder:
         return shape[-2] if len(shape) > 1 else 1
 
     def values_of(self, vector: str) -> Array:
-        tensor = self._tensors[vector]
-        assert isinstance(tensor, Tensor)
-        return tensor.to_f32()
+        return f32_values(self._tensors[vector])
 
     def matrix(self, name: str, *shape: int) -> Buffer:
         """A weight in the type that the checkpoint stores it in."""
         return self._as_stored(name, self._take(name, shape), shape)
 
-    def vector(self, name: str, length: int, *, plus: float = 0) -> Buffer:
-        """An f32 weight."""
-        tensor = self._take(name, (length,))
-        assert isinstance(tensor, Tensor)
-        if tensor.type is TensorType.F32 and not plus:
-            return self._as_stored(name, tensor, (length,))
-        data = (tensor.to_f32() + plus if plus else tensor.to_f32()).tobytes()
+    def vector(
+        self, name: str, *shape: int, change: Callable[[Array], Array] | None = None
+    ) -> Buffer:
+        """A small weight, in f32."""
+        tensor = self._take(name, shape)
+        if tensor.type is TensorType.F32 and not change:
+            return self._as_stored(name, tensor, shape)
+        with np.errstate(all="ignore"):
+            data = (change or np.asarray)(f32_values(tensor)).astype("<f4").tobytes()
         digest = hashlib.sha256(data).hexdigest()
         self.weights[digest] = memoryview(data)
-        return self.graph.stored_weight(name, tensor.shape, TensorType.F32, digest)
+        return self.graph.stored_weight(name, shape, TensorType.F32, digest)
+
+    def gain(self, name: str, length: int) -> Buffer:
+        offset = self.config.gain_offset
+        return self.vector(name, length, change=(lambda gains: gains + offset) if offset else None)
 
     def constant(self, name: str, values: Callable[[], Array]) -> Buffer:
         """An inline weight, which layers share by name."""
@@ -83,12 +90,9 @@ class Builder:
 
     def _take(self, name: str, shape: tuple[int, ...]) -> Weight:
         tensor = self._find(name)
-        # GGUF drops a leading dimension of one.
-        if shape not in (tensor.shape, (1, *tensor.shape)):
-            raise ModelError(
-                f"{self._path}: {tensor.name} has the shape {list(tensor.shape)}, "
-                f"but the model's settings call for {list(shape)}"
-            )
+        # Formats differ in the dimensions of one that they keep.
+        if [n for n in shape if n != 1] != [n for n in tensor.shape if n != 1]:
+            raise wrong_shape(tensor, shape)
         return self._unused.pop(name)
 
     def _as_stored(self, name: str, tensor: Weight, shape: tuple[int, ...]) -> Buffer:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -42,8 +42,12 @@ class Tensor:
     def read(self) -> bytes:
         return self.file.read(self.offset, self.nbytes)
 
-    def as_floats(self) -> "Tensor":
-        return self
+    def rows(self, first: int, count: int) -> "Tensor":
+        """Of a matrix."""
+        part = replace(self, shape=(1, self.shape[-1]))
+        return replace(
+            part, shape=(count, self.shape[-1]), offset=self.offset + first * part.nbytes
+        )
 
     def equals(self, other: "Tensor") -> bool:
         def piece(of: Tensor, start: int) -> bytes:
@@ -52,17 +56,6 @@ class Tensor:
         starts = range(0, self.nbytes if self.file.has_tensors else 0, _COMPARED_AT_ONCE)
         is_alike = (self.type, self.shape) == (other.type, other.shape)
         return is_alike and all(piece(self, start) == piece(other, start) for start in starts)
-
-    def to_f32(self) -> Array:
-        """Ones stand in for the values of a file that has only its header."""
-        if self.type.is_quantised:
-            raise ModelError(f"{self.file.path}: {self.name} must be a float, not {self.type.name}")
-        if not self.file.has_tensors:
-            return np.ones(math.prod(self.shape), "<f4")
-        data = self.read()
-        if self.type is TensorType.BF16:
-            return np.frombuffer(np.frombuffer(data, "<u2").astype("<u4") << 16, "<f4")
-        return np.frombuffer(data, NUMPY_TYPES[self.type]).astype("<f4")
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +72,8 @@ class RawTensor:
     def read(self) -> bytes:
         return self.file.read(self.offset, self.nbytes)
 
-    def as_floats(self) -> Tensor:
-        raise ModelError(
+    def refusal(self) -> ModelError:
+        return ModelError(
             f"{self.file.path}: tensor {self.name[:80]!r} has the unsupported type "
             f"{self.dtype[:20]}; Lahar reads F32, F16 and BF16 from safetensors"
         )
@@ -132,12 +125,31 @@ class Stack:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
 
+    def read(self) -> bytes:
+        return b"".join(p.read() if isinstance(p, Tensor) else p.make() for p in self.parts)
+
     @property
     def data(self) -> Scattered:
         return Scattered([part.data for part in self.parts])
 
 
 Weight: TypeAlias = Tensor | Stack
+
+
+Tensors: TypeAlias = dict[str, Weight | RawTensor]
+
+
+def f32_values(weight: Weight) -> Array:
+    """Flat. Ones stand in for the values of a file that has only its header."""
+    if weight.type.is_quantised:
+        raise ModelError(
+            f"{weight.file.path}: {weight.name} must be a float, not {weight.type.name}"
+        )
+    if not weight.file.has_tensors:
+        return np.ones(math.prod(weight.shape), "<f4")
+    if weight.type is TensorType.BF16:
+        return np.frombuffer(np.frombuffer(weight.read(), "<u2").astype("<u4") << 16, "<f4")
+    return np.frombuffer(weight.read(), NUMPY_TYPES[weight.type]).astype("<f4")
 
 
 @dataclass(frozen=True)
@@ -148,14 +160,12 @@ class Checkpoint:
     """Keyed by GGUF's names, such as "blk.0.attn_q.weight"."""
     tied_output: bool
     load_tokenizer: Callable[[], Tokenizer]
-    assumed_type: TensorType | None = None
-    """Of every matrix, if only the settings are known."""
 
     def check_gains(self) -> None:
         """An unfinished download can have its full size, with zeros. Gains lie all over a file."""
         for name, tensor in self.tensors.items():
             if name.endswith("norm.weight") and isinstance(tensor, Tensor):
-                gains = tensor.to_f32() + self.config.gain_offset
+                gains = f32_values(tensor) + self.config.gain_offset
                 if not np.isfinite(gains).all():
                     raise tensor.file.damaged(f"{tensor.name} holds NaN or infinity")
                 if not gains.any():

@@ -31,7 +31,8 @@ class Config:
     family: str
     layers: int
     hidden: int
-    ffn: int
+    ffn: int | None
+    """None where the tensors' shapes tell."""
     heads: int
     kv_heads: int
     head_dim: int
@@ -47,6 +48,9 @@ class Config:
     embedding_scale: float | None = None
     gain_offset: float = 0
     """Added to each stored norm gain."""
+    logit_cap: float | None = None
+    own: object = None
+    """Whatever else its family needs."""
 
 
 def json_window(settings: Settings, covers: Callable[[int], bool]) -> Window | None:

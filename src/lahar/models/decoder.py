@@ -10,21 +10,29 @@ from lahar.protocol.graph import Buffer, Graph
 Block: TypeAlias = Callable[[Layer, Buffer], Buffer]
 """Adds one layer's nodes, and whatever state it keeps, to the graph."""
 
+Prologue: TypeAlias = Callable[[Builder, Buffer, Buffer], None]
+"""Adds what blocks need besides their input, given the tokens and their embeddings."""
 
-def build_decoder(model: Builder, block: Block) -> Graph:
+
+def build_decoder(model: Builder, block: Block, prologue: Prologue | None) -> Graph:
     graph, config = model.graph, model.config
     tokens = graph.input("tokens", ("tokens",), "i32")
     table = model.matrix("token_embd.weight", config.vocabulary_size, config.hidden)
 
     scale = {"scale": config.embedding_scale} if config.embedding_scale else {}
     x = graph.apply("embed", tokens, table, name="embed", layer=None, domain="gpu_compute", **scale)
+    if prologue:
+        prologue(model, tokens, x)
     for index in range(config.layers):
         x = block(Layer(model, index), x)
 
     x = graph.apply("select_rows", x, name="sampled_rows")
-    gain = model.vector("output_norm.weight", config.hidden, plus=config.gain_offset)
+    gain = model.gain("output_norm.weight", config.hidden)
     x = graph.apply("rms_norm_mul", x, gain, name="output_norm", eps=config.norm_eps)
     head = table if model.tied_output else model.matrix("output.weight", table.rows({}), x.width)
-    logits = graph.output(graph.apply("dmmv", x, head, name="logits"))
+    logits = graph.apply("dmmv", x, head, name="uncapped" if config.logit_cap else "logits")
+    if config.logit_cap:
+        logits = graph.apply("soft_cap", logits, name="logits", cap=config.logit_cap)
+    logits = graph.output(logits)
     graph.output(graph.apply("sample", logits, name="next_token"))
     return model.finish()

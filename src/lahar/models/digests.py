@@ -62,7 +62,7 @@ def _sources(tensor: Weight) -> Iterator[Tensor | RawTensor]:
 def _key(tensor: Weight) -> str:
     """Where its bytes come from. A stack's may be in other files, and depend on the settings."""
     places = [(_file_of(each).opened.stamp, each.offset, each.nbytes) for each in _sources(tensor)]
-    return hashlib.sha256(json.dumps([tensor.shape, places]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([tensor.name, tensor.shape, places]).encode()).hexdigest()
 
 
 def _sha256(tensor: Weight, advance: Callable[[int], None]) -> str:

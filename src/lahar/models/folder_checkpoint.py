@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from lahar.models.checkpoint import Checkpoint, Tensor
+from lahar.models.checkpoint import Checkpoint, Tensor, Tensors
 from lahar.models.families import FAMILIES
 from lahar.models.folder_config import read_config, text_settings
 from lahar.models.folder_tokenizer import folder_tokenizer
+from lahar.models.layouts import weights_among, without_layers
 from lahar.models.safetensors_file import read_folder
 from lahar.models.settings import Settings
 from lahar.models.stacks import stack_experts
@@ -16,8 +17,11 @@ from lahar.protocol.errors import ModelError
 
 CONFIG = "config.json"
 
-# RoPE's frequencies follow from the config, and Lahar takes no images.
-_IGNORED = re.compile(r"rotary_emb\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.")
+# RoPE's frequencies follow from the config. Lahar takes no images or sound, and drafts no tokens.
+_IGNORED = re.compile(
+    r"rotary_emb\.inv_freq$|^(model\.)?"
+    r"(vision_tower|visual|multi_modal_projector|embed_vision|audio_tower|embed_audio|mtp)\."
+)
 _TENSOR_NAME = re.compile(
     r"(model\.|language_model\.){0,3}(layers\.(?P<layer>\d+)\.)?"
     r"(?P<part>.+?)(?P<suffix>\.weight|\.bias)?"
@@ -54,17 +58,21 @@ def open_folder(folder: Path) -> Checkpoint:
         raise ModelError(f"{folder} is not a checkpoint folder: it has no {CONFIG}{hint}")
     settings = text_settings(Settings.from_json(folder / CONFIG))
     config = read_config(settings)
-    names = {**_GGUF_NAMES, **FAMILIES[config.family].tensor_names}
-    tensors = {
-        _gguf_name(name, names): tensor.as_floats()
-        for name, tensor in read_folder(folder).items()
-        if not _IGNORED.search(name)
+    family = FAMILIES[config.family]
+    names = {**_GGUF_NAMES, **family.tensor_names}
+    stored = read_folder(folder)
+    tensors: Tensors = {
+        _gguf_name(n, names): t for n, t in stored.items() if not _IGNORED.search(n)
     }
+    drafting = settings.get("num_nextn_predict_layers", int, 0)
+    tensors = stack_experts(without_layers(tensors, range(config.layers, config.layers + drafting)))
     tied = settings.get("tie_word_embeddings", bool, False) and not _has_own_head(tensors)
     if tied:
         tensors.pop("output.weight", None)
+    if family.arrange:
+        family.arrange(tensors, config)
     return Checkpoint(
-        folder, config, stack_experts(tensors), tied, partial(folder_tokenizer, folder)
+        folder, config, weights_among(tensors), tied, partial(folder_tokenizer, folder)
     )
 
 
@@ -75,10 +83,12 @@ def _gguf_name(name: str, names: Mapping[str, str]) -> str:
         return name
     block = f"blk.{parts['layer']}." if parts["layer"] else ""
     expert = "".join(_EXPERT.findall(parts["part"]))
-    return f"{block}{names[part]}{expert}{parts['suffix'] or '.weight'}"
+    suffix = "" if "." in names[part] else parts["suffix"] or ".weight"
+    return f"{block}{names[part]}{expert}{suffix}"
 
 
-def _has_own_head(tensors: dict[str, Tensor]) -> bool:
+def _has_own_head(tensors: Tensors) -> bool:
     """A stored head that differs from the embedding overrides tie_word_embeddings."""
     head, table = tensors.get("output.weight"), tensors.get("token_embd.weight")
-    return head is not None and (table is None or not head.equals(table))
+    is_copy = isinstance(head, Tensor) and isinstance(table, Tensor) and head.equals(table)
+    return head is not None and not is_copy

@@ -21,6 +21,7 @@ _CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _TEMPLATE = "chat_template.jinja"
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_PROCESSOR_TEMPLATE = "chat_template.json"
 _GENERATION = "generation_config.json"
 _SENTENCEPIECE = "tokenizer.model"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -29,7 +30,8 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 def tokenizer_files(offered: Container[str]) -> list[str]:
     """Those of a repository's files that make its tokenizer."""
     vocabulary = [_TOKENIZER] if _TOKENIZER in offered else [_SENTENCEPIECE, "added_tokens.json"]
-    wanted = (*vocabulary, _CONFIG, _SPECIAL_TOKENS, _TEMPLATE, _TOOL_TEMPLATE, _GENERATION)
+    wanted = (*vocabulary, _CONFIG, _SPECIAL_TOKENS, _GENERATION)
+    wanted += (_TEMPLATE, _TOOL_TEMPLATE, _PROCESSOR_TEMPLATE)
     return [name for name in wanted if name in offered]
 
 
@@ -44,6 +46,10 @@ def folder_tokenizer(folder: Path) -> Tokenizer:
     special |= _special_tokens(config)
     stops = [backend.token_to_id(special.get("eos_token", "")), *_declared_ends(folder)]
     spell, adds_space = _decoding(backend, folder / _TOKENIZER)
+    # A multimodal checkpoint may keep its template with its processor.
+    config = config.with_defaults(
+        Settings.from_json(folder / _PROCESSOR_TEMPLATE, optional=True).values
+    )
     template = _template_source(folder / _TEMPLATE, config, "default")
     for_tools = _template_source(folder / _TOOL_TEMPLATE, config, "tool_use")
     return Tokenizer(

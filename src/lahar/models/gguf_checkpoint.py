@@ -4,26 +4,36 @@ import math
 from functools import partial
 from pathlib import Path
 
-from lahar.models.checkpoint import Checkpoint, Tensor
+from lahar.models.checkpoint import Checkpoint, Tensor, Tensors, f32_values
 from lahar.models.config import Config, Experts, Window
 from lahar.models.families import ARCHITECTURES, FAMILIES
 from lahar.models.gguf_splits import read_whole
 from lahar.models.gguf_tokenizer import gguf_tokenizer
+from lahar.models.layouts import weights_among, without_layers
 from lahar.models.rope import Rope
 from lahar.models.settings import Settings
 from lahar.models.stacks import stack_experts
 from lahar.protocol.errors import ModelError
 
+_UNSUPPORTED = (
+    *("attention.scale", "attention.temperature_scale"),
+    *("attn_logit_softcapping", "final_logit_softcapping"),
+)
 _ROPE_DIVISORS = "rope_freqs.weight"
 
 
 def open_gguf(path: Path) -> Checkpoint:
     file = read_whole(path)
-    tensors = {name: tensor for name, tensor in file.tensors.items() if name != _ROPE_DIVISORS}
+    config = _config(file.metadata, file.tensors)
+    tensors: Tensors = {n: tensor for n, tensor in file.tensors.items() if n != _ROPE_DIVISORS}
+    blocks = file.metadata.count(f"{file.metadata.get('general.architecture', str)}.block_count")
+    tensors = stack_experts(without_layers(tensors, range(config.layers, blocks)))
+    if arrange := FAMILIES[config.family].arrange:
+        arrange(tensors, config)
     return Checkpoint(
         path=path,
-        config=_config(file.metadata, file.tensors),
-        tensors=stack_experts(tensors),
+        config=config,
+        tensors=weights_among(tensors),
         tied_output="output.weight" not in file.tensors,
         load_tokenizer=partial(gguf_tokenizer, file.metadata),
     )
@@ -35,21 +45,30 @@ def _config(metadata: Settings, tensors: dict[str, Tensor]) -> Config:
     if "token_embd.weight" not in tensors:
         raise ModelError(f"{metadata.origin} holds no model: it has no token_embd.weight")
     has_experts = metadata.get(f"{arch}.expert_count", int, 0) > 0
-    name = "mixtral" if arch == "llama" and has_experts else ARCHITECTURES[arch]
+    name = "mixtral" if ARCHITECTURES[arch] == "llama" and has_experts else ARCHITECTURES[arch]
+    family, whole = FAMILIES[name], metadata
+    metadata = whole.without(f"{arch}.{key}" for key in family.own_keys)
     hidden = metadata.count(f"{arch}.embedding_length")
     heads = metadata.count(f"{arch}.attention.head_count")
     head_dim = metadata.count(f"{arch}.attention.key_length", hidden // heads)
     metadata.expect(f"{arch}.attention.value_length", head_dim)
     metadata.expect(f"{arch}.attention.causal", True)
-    for absent in ("attention.scale", "attn_logit_softcapping", "final_logit_softcapping"):
+    for absent in _UNSUPPORTED:
         metadata.expect(f"{arch}.{absent}", 0)
     window = metadata.get(f"{arch}.attention.sliding_window", int, 0)
-    rope = _rope(metadata, arch, head_dim, tensors.get(_ROPE_DIVISORS))
+    if not family.has_partial_rope:
+        metadata.expect(f"{arch}.rope.dimension_count", head_dim)
+    turned = metadata.count(f"{arch}.rope.dimension_count", head_dim)
+    rope = _rope(metadata, arch, turned, tensors.get(_ROPE_DIVISORS))
+    has_one_ffn = "feed_forward_length" not in family.own_keys
+    drafting = metadata.get(f"{arch}.nextn_predict_layers", int, 0)
+    if not 0 <= drafting < (blocks := metadata.count(f"{arch}.block_count")):
+        raise metadata.invalid(f"{arch}.nextn_predict_layers", "less than the count of blocks")
     config = Config(
         family=name,
-        layers=metadata.count(f"{arch}.block_count"),
+        layers=blocks - drafting,
         hidden=hidden,
-        ffn=metadata.count(f"{arch}.feed_forward_length"),
+        ffn=metadata.count(f"{arch}.feed_forward_length") if has_one_ffn else None,
         heads=heads,
         kv_heads=metadata.count(f"{arch}.attention.head_count_kv", heads),
         head_dim=head_dim,
@@ -57,12 +76,12 @@ def _config(metadata: Settings, tensors: dict[str, Tensor]) -> Config:
         context_length=max(metadata.count(f"{arch}.context_length"), rope.reach),
         norm_eps=metadata.number(f"{arch}.attention.layer_norm_rms_epsilon"),
         rope=rope,
-        # llama.cpp's converter reorders the rows of Q and K, for this architecture alone.
-        rope_style="pairs" if arch == "llama" else "halves",
+        # llama.cpp's converter reorders the rows of Q and K, for these architectures alone.
+        rope_style="pairs" if ARCHITECTURES[arch] == "llama" else "halves",
         window=Window(window) if window > 0 and arch in ("llama", "gemma3") else None,
         experts=_experts(metadata, arch) if has_experts else None,
     )
-    return FAMILIES[name].from_gguf(config, metadata)
+    return family.from_gguf(config, whole)
 
 
 def _experts(metadata: Settings, arch: str) -> Experts:
@@ -76,7 +95,6 @@ def _experts(metadata: Settings, arch: str) -> Experts:
 
 def _rope(metadata: Settings, arch: str, head_dim: int, divisors: Tensor | None) -> Rope:
     scaling = f"{arch}.rope.scaling"
-    metadata.expect(f"{arch}.rope.dimension_count", head_dim)
     metadata.expect(f"{scaling}.type", "none", "linear", "yarn")
     # Some files have a yarn_attn_factor too, which llama.cpp ignores.
     for neutral in ("attn_factor", "yarn_ext_factor"):
@@ -100,6 +118,6 @@ def _rope(metadata: Settings, arch: str, head_dim: int, divisors: Tensor | None)
             )
     if divisors is None:
         return rope
-    if divisors.shape != (head_dim // 2,) or not (divisors.to_f32() > 0).all():
+    if divisors.shape != (head_dim // 2,) or not (f32_values(divisors) > 0).all():
         raise divisors.file.damaged(f"{divisors.name} must be {head_dim // 2} positive numbers")
-    return rope.slowed(divisors.to_f32())
+    return rope.slowed(f32_values(divisors))

@@ -17,22 +17,37 @@ _ROLES = {
     "pad": "padding",
 }
 """Special tokens as chat templates name them, and as GGUF does."""
-_TURNS_AFTER_BOS = ("<start_of_turn>", "<|start_header_id|>", "[INST]")
+_TURNS_AFTER_BOS = ("<start_of_turn>", "<|turn>", "<|start_header_id|>", "[INST]")
 """The turns of Gemma, Llama and Mistral, whose own templates all begin with the BOS token."""
 
 
+def check_supported(metadata: Settings) -> str:
+    """Returns the kind of tokenizer."""
+    metadata.expect("tokenizer.ggml.model", "gpt2", "llama", "gemma4")
+    if (kind := metadata.get("tokenizer.ggml.model", str)) == "gpt2":
+        metadata.expect("tokenizer.ggml.pre", *SCHEMES)
+    return kind
+
+
 def gguf_tokenizer(metadata: Settings) -> Tokenizer:
-    metadata.expect("tokenizer.ggml.model", "gpt2", "llama")
-    is_bpe = metadata.get("tokenizer.ggml.model", str) == "gpt2"
+    kind = check_supported(metadata)
+    is_bpe = kind == "gpt2"
     tokens = metadata.get("tokenizer.ggml.tokens", StringArray).decode()
-    ids = _special_ids(metadata, tokens, {} if is_bpe else {"unk": 0, "bos": 1, "eos": 2})
+    ids = _special_ids(metadata, tokens, {"unk": 0, "bos": 1, "eos": 2} if kind == "llama" else {})
     pieces = Pieces(metadata.origin, tokens, _kinds(metadata, tokens))
     if is_bpe:
-        metadata.expect("tokenizer.ggml.pre", *SCHEMES)
         scheme = SCHEMES[metadata.get("tokenizer.ggml.pre", str)]
         adds_bos, adds_space = scheme.adds_bos, False
         merges = metadata.get("tokenizer.ggml.merges", StringArray).decode()
         backend = pieces.byte_level(merges, scheme)
+    elif kind == "gemma4":
+        # Early files say that they add no BOS token, and the model is lost without one.
+        metadata, adds_bos, adds_space = (
+            metadata.without(["tokenizer.ggml.add_bos_token"]),
+            True,
+            False,
+        )
+        backend = pieces.by_lines(metadata.get("tokenizer.ggml.merges", StringArray).decode())
     else:
         adds_bos, adds_space = True, metadata.get("tokenizer.ggml.add_space_prefix", bool, True)
         scores = _per_token(metadata, "tokenizer.ggml.scores", tokens, 0)

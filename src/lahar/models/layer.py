@@ -1,126 +1,113 @@
-"""The parts that blocks are made of. Workers fuse by pattern, so their order decides the speed."""
+"""The parts that blocks are made of."""
 
-import numpy as np
+from collections.abc import Callable
+from typing import TypeVar
 
 from lahar.models.builder import Builder
+from lahar.models.config import Experts
 from lahar.protocol.errors import ModelError
 from lahar.protocol.graph import Buffer
 from lahar.protocol.graph.nodes import Param
-from lahar.protocol.graph.turboquant import random_rotation
+from lahar.protocol.values import Array
 
-# Compression errs in proportion to a key's length, and a bias makes every key long. In Qwen2.5-7B,
-# its root mean square is about 1 in most layers, but 27 and 41 in the first and the last.
-_MAX_COMPRESSED_KEY_BIAS = 4
+_Own = TypeVar("_Own")
 
 
 class Layer:
     """Adds nodes to one layer. Names, of nodes and tensors alike, leave out its "blk.N."."""
 
     def __init__(self, model: Builder, index: int) -> None:
-        self._model = model
-        self._config = model.config
-        self._index = index
-        self._prefix = f"blk.{index}."
+        self.model = model
+        self.config = model.config
+        self.index = index
+        self.prefix = f"blk.{index}."
+
+    def own(self, kind: type[_Own]) -> _Own:
+        """The family's own settings."""
+        assert isinstance(self.config.own, kind)
+        return self.config.own
 
     def has(self, tensor: str) -> bool:
-        return self._model.has(self._prefix + tensor)
+        return self.model.has(self.prefix + tensor)
 
     def rows_of(self, matrix: str) -> int:
-        return self._model.rows_of(f"{self._prefix}{matrix}.weight")
+        return self.model.rows_of(f"{self.prefix}{matrix}.weight")
+
+    def matrix(self, name: str, *shape: int) -> Buffer:
+        return self.model.matrix(f"{self.prefix}{name}.weight", *shape)
+
+    def vector(
+        self, tensor: str, *shape: int, change: Callable[[Array], Array] | None = None
+    ) -> Buffer:
+        return self.model.vector(self.prefix + tensor, *shape, change=change)
 
     def node(self, name: str, op: str, *operands: Buffer, **params: Param) -> Buffer:
-        name, layer = self._prefix + name, self._index
-        return self._model.graph.apply(
+        name, layer = self.prefix + name, self.index
+        return self.model.graph.apply(
             op, *operands, name=name, layer=layer, domain="gpu_compute", **params
         )
 
-    def norm(self, name: str, x: Buffer) -> Buffer:
-        return self._norm(name, x, name, x.width)
+    def norm(self, name: str, x: Buffer, width: int | None = None, **params: Param) -> Buffer:
+        """With a `width`, of each head."""
+        gain = self.model.gain(f"{self.prefix}{name}.weight", width or x.width)
+        return self.norm_by(name.removeprefix("attn_") if width else name, x, gain, **params)
 
-    def project(self, name: str, x: Buffer, matrix: str, width: int) -> Buffer:
-        return self.node(name, "dmmv", x, self._matrix(matrix, width, x.width))
+    def norm_by(self, name: str, x: Buffer, gain: Buffer, **params: Param) -> Buffer:
+        return self.node(name, "rms_norm_mul", x, gain, eps=self.config.norm_eps, **params)
 
-    def attention(self, x: Buffer, *, biases: bool = False, head_norms: bool = False) -> Buffer:
-        config = self._config
-        window = config.window if config.window and config.window.covers(self._index) else None
-        rope = (window and window.rope) or config.rope
-        frequencies = self._model.constant(
-            "rope_frequencies" if rope is config.rope else "local_rope_frequencies",
-            lambda: rope.frequencies,
-        )
-        q = self.project("q", x, "attn_q", config.heads * config.head_dim)
-        k = self.project("k", x, "attn_k", config.kv_heads * config.head_dim)
-        v = self.project("v", x, "attn_v", k.width)
-        if biases:
-            q, k, v = self._biased("q", q), self._biased("k", k), self._biased("v", v)
-        if head_norms:
-            q = self._norm("q_norm", q, "attn_q_norm", config.head_dim)
-            k = self._norm("k_norm", k, "attn_k_norm", config.head_dim)
-        q = self.node("q_rope", "rope", q, frequencies, style=config.rope_style)
-        k = self.node("k_rope", "rope", k, frequencies, style=config.rope_style)
-
-        params: dict[str, Param] = {}
-        if window and window.tokens < config.context_length:
-            params["window"] = window.tokens
-        if config.attention_scale or rope.magnitude != 1:
-            params["scale"] = (config.attention_scale or config.head_dim**-0.5) * rope.magnitude**2
-        bits = self._model.kv_bits
-        if bits and biases and self._key_bias_size() > _MAX_COMPRESSED_KEY_BIAS:
-            bits = None
-        return self.project("o", self._attend(q, k, v, bits, params), "attn_output", config.hidden)
+    def project(
+        self, name: str, x: Buffer, matrix: str, width: int, *, biased: bool = False
+    ) -> Buffer:
+        x = self.node(name, "dmmv", x, self.matrix(matrix, width, x.width))
+        if not biased:
+            return x
+        return self.node(f"{name}_bias", "add", x, self.vector(f"{matrix}.bias", width))
 
     def feed_forward(self, x: Buffer, activation: str = "swiglu") -> Buffer:
-        gate = self.project("gate", x, "ffn_gate", self._config.ffn)
-        up = self.project("up", x, "ffn_up", self._config.ffn)
-        return self.project(
-            "down", self.node(activation, activation, gate, up), "ffn_down", x.width
+        return self._gated(x, self.config.ffn or self.rows_of("ffn_gate"), activation, "", "")
+
+    def shared_expert(self, x: Buffer) -> Buffer:
+        return self._gated(x, self.rows_of("ffn_gate_shexp"), "swiglu", "shared_", "_shexp")
+
+    @property
+    def mixture(self) -> Experts:
+        if self.config.experts is None:
+            raise ModelError(
+                f"this {self.config.family} model does not say how many experts it has"
+            )
+        return self.config.experts
+
+    def route(self, x: Buffer, *scales: Buffer, biased: bool = False) -> Buffer:
+        """Routes by a softmax."""
+        logits = self.project("router", x, "ffn_gate_inp", self.mixture.count, biased=biased)
+        over = "chosen" if self.mixture.renormalise else "all"
+        return self.node(
+            "routes", "softmax_topk", logits, *scales, count=self.mixture.active, over=over
         )
 
-    def experts(self, x: Buffer) -> Buffer:
-        if (experts := self._config.experts) is None:
-            raise ModelError(
-                f"this {self._config.family} model does not say how many experts it has"
-            )
-        logits = self.project("router", x, "ffn_gate_inp", experts.count)
-        over = "chosen" if experts.renormalise else "all"
-        routes = self.node("routes", "softmax_topk", logits, count=experts.active, over=over)
-        width = self.rows_of("ffn_gate_exps")
-        gate = self._matrix("ffn_gate_exps", experts.count, width, x.width)
-        up = self._matrix("ffn_up_exps", experts.count, width, x.width)
-        down = self._matrix("ffn_down_exps", experts.count, x.width, width)
-        gated = self.node("experts", "moe_gate", x, routes, gate, up)
-        return self.node("down", "moe_gather", gated, routes, down)
-
-    def _key_bias_size(self) -> float:
-        """Its root mean square, in the head where that is largest."""
-        bias = self._model.values_of(f"{self._prefix}attn_k.bias").astype(np.float64)
-        return float(np.sqrt((bias.reshape(self._config.kv_heads, -1) ** 2).mean(axis=1).max()))
-
-    def _attend(
-        self, q: Buffer, k: Buffer, v: Buffer, bits: int | None, params: dict[str, Param]
+    def experts(
+        self, x: Buffer, routes: Buffer | None = None, *, biased: bool = False, **activation: Param
     ) -> Buffer:
-        graph, head_dim = self._model.graph, self._config.head_dim
-        names = f"{self._prefix}keys", f"{self._prefix}values"
-        if bits is None:
-            keys, values = (graph.state(name, k.width) for name in names)
-            self.node("k_write", "kv_cache_write", k, keys)
-            self.node("v_write", "kv_cache_write", v, values)
-            return self.node("attn", "flash_attn", q, keys, values, head_dim=head_dim, **params)
-        keys, values = (graph.compressed_state(name, k.width, head_dim, bits) for name in names)
-        rotation = self._model.constant("kv_rotation", lambda: random_rotation(head_dim))
-        self.node("k_write", "tq_compress_keys", k, keys, rotation, bits=bits)
-        self.node("v_write", "tq_compress_values", v, values, rotation, bits=bits)
-        sums = self.node("attn", "tq_attention", q, keys, values, rotation, bits=bits, **params)
-        return self.node("attn_out", "tq_decompress_values", sums, rotation)
+        routes, count, width = (
+            routes or self.route(x),
+            self.mixture.count,
+            self.rows_of("ffn_gate_exps"),
+        )
 
-    def _matrix(self, name: str, *shape: int) -> Buffer:
-        return self._model.matrix(f"{self._prefix}{name}.weight", *shape)
+        def weights(rows: int, columns: int, *parts: str) -> list[Buffer]:
+            stacks = [self.matrix(f"ffn_{part}_exps", count, rows, columns) for part in parts]
+            return stacks + [
+                self.vector(f"ffn_{p}_exps.bias", count, rows) for p in parts if biased
+            ]
 
-    def _biased(self, name: str, x: Buffer) -> Buffer:
-        bias = self._model.vector(f"{self._prefix}attn_{name}.bias", x.width)
-        return self.node(f"{name}_bias", "add", x, bias)
+        gated = self.node(
+            "experts", "moe_gate", x, routes, *weights(width, x.width, "gate", "up"), **activation
+        )
+        name = "experts_down" if self.prefix + "down" in self.model.graph.buffers else "down"
+        return self.node(name, "moe_gather", gated, routes, *weights(x.width, width, "down"))
 
-    def _norm(self, name: str, x: Buffer, gains: str, width: int) -> Buffer:
-        config = self._config
-        gain = self._model.vector(f"{self._prefix}{gains}.weight", width, plus=config.gain_offset)
-        return self.node(name, "rms_norm_mul", x, gain, eps=config.norm_eps)
+    def _gated(self, x: Buffer, width: int, activation: str, prefix: str, suffix: str) -> Buffer:
+        gate = self.project(f"{prefix}gate", x, f"ffn_gate{suffix}", width)
+        up = self.project(f"{prefix}up", x, f"ffn_up{suffix}", width)
+        gated = self.node(prefix + activation, activation, gate, up)
+        return self.project(f"{prefix}down", gated, f"ffn_down{suffix}", x.width)

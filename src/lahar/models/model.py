@@ -77,7 +77,8 @@ class Model:
     def _build(self, digest: Callable[[Weight], str]) -> Builder:
         try:
             builder = Builder(self.name, self._checkpoint, digest, _KV_BITS[self.kv_cache])
-            build_decoder(builder, FAMILIES[builder.config.family].block)
+            family = FAMILIES[builder.config.family]
+            build_decoder(builder, family.block, family.prologue)
         except GraphError as error:
             raise ModelError(f"{self._checkpoint.path} cannot be run: {error}") from None
         return builder

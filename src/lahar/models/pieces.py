@@ -37,12 +37,7 @@ class Pieces:
     def byte_level(self, merges: Sequence[str], scheme: Scheme) -> "tokenizers.Tokenizer":
         from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-        pairs = [merge.partition(" ")[::2] for merge in merges]
-        vocabulary = {token: id for id, token in enumerate(self.tokens)}
-        # The library panics on some such merges.
-        for left, right in pairs:
-            if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
-                raise damaged(self.origin, f"it cannot merge {left[:80]!r} and {right[:80]!r}")
+        vocabulary, pairs = self._merging(merges)
         backend = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=scheme.prefers_whole_words))
         backend.pre_tokenizer = pre_tokenizers.Sequence(
             [
@@ -50,6 +45,15 @@ class Pieces:
                 pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
             ]
         )
+        return self._with_whole_tokens(backend)
+
+    def by_lines(self, merges: Sequence[str]) -> "tokenizers.Tokenizer":
+        """Gemma 4's: BPE on characters, with SentencePiece's spaces and its tokens for bytes."""
+        from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+        backend = Tokenizer(models.BPE(*self._merging(merges), byte_fallback=True))
+        backend.normalizer = normalizers.Replace(" ", spelling.SPACE_MARK)
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
         return self._with_whole_tokens(backend)
 
     def sentencepiece(
@@ -80,6 +84,15 @@ class Pieces:
         marks = normalizers.Replace(" ", spelling.SPACE_MARK)
         backend.normalizer = normalizers.Sequence([*prefix, marks])
         return self._with_whole_tokens(backend)
+
+    def _merging(self, merges: Sequence[str]) -> tuple[dict[str, int], list[tuple[str, str]]]:
+        pairs = [merge.partition(" ")[::2] for merge in merges]
+        vocabulary = {token: id for id, token in enumerate(self.tokens)}
+        # The library panics on some such merges.
+        for left, right in pairs:
+            if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
+                raise damaged(self.origin, f"it cannot merge {left[:80]!r} and {right[:80]!r}")
+        return vocabulary, pairs
 
     def _with_whole_tokens(self, backend: "tokenizers.Tokenizer") -> "tokenizers.Tokenizer":
         """Registers the tokens that are found in a text before the rest of it is split."""

@@ -1,7 +1,7 @@
 """Typed access to a checkpoint's key-value settings, whether JSON or GGUF metadata."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -53,6 +53,14 @@ class Settings:
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
         """A null is kept: it switches off what a default would switch on."""
         return Settings(self.origin, {**defaults, **self.values})
+
+    def under(self, prefix: str) -> "Settings":
+        """Those that begin with the prefix, without it."""
+        found = {k.removeprefix(prefix): v for k, v in self.values.items() if k.startswith(prefix)}
+        return Settings(self.origin, found)
+
+    def without(self, keys: Iterable[str]) -> "Settings":
+        return Settings(self.origin, {**self.values, **dict.fromkeys(keys)})
 
     def expect(self, key: str, *supported: str | float) -> None:
         """Refuses a setting that is present with any other value."""

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from lahar.models.checkpoint import Stack, Tensor, Weight
+from lahar.models.checkpoint import Stack, Tensor, Tensors
 from lahar.protocol.errors import ModelError
 
 _ONE_EXPERT = re.compile(r"(?P<stem>blk\.\d+\.ffn_(gate|up|down))\.(?P<expert>\d{1,9})\.weight")
@@ -14,15 +14,16 @@ _MAX_FUSED_EXPERTS = 2**17
 """Of all layers together."""
 
 
-def stack_experts(tensors: Mapping[str, Tensor]) -> dict[str, Weight]:
-    fused = {name: t for name, t in tensors.items() if _FUSED.fullmatch(name) and _is_fused(t)}
+def stack_experts(tensors: Tensors) -> Tensors:
+    plain = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
+    fused = {name: t for name, t in plain.items() if _FUSED.fullmatch(name) and _is_fused(t)}
     if (count := sum(tensor.shape[0] for tensor in fused.values())) > _MAX_FUSED_EXPERTS:
         raise next(iter(fused.values())).file.damaged(
             f"it claims {count:,} experts, and the limit is {_MAX_FUSED_EXPERTS:,}"
         )
-    found: dict[str, Weight] = {}
+    found: Tensors = {name: each for name, each in tensors.items() if name not in plain}
     groups: defaultdict[str, dict[int, Tensor]] = defaultdict(dict)
-    for name, tensor in tensors.items():
+    for name, tensor in plain.items():
         if one := _ONE_EXPERT.fullmatch(name):
             groups[f"{one['stem']}_exps.weight"][int(one["expert"])] = tensor
         elif name in fused:

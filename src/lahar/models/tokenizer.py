@@ -14,16 +14,13 @@ if TYPE_CHECKING:
 
 # Checkpoints often declare only one of their end tokens, so these count wherever they are special.
 END_TOKENS = {
-    "</s>",
-    "<end_of_turn>",
-    "<eos>",
-    "<|end|>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<|eom_id|>",
-    "<|eot_id|>",
-    "<|im_end|>",
+    *("</s>", "<eos>", "<EOT>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "<|end|>"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|eom_id|>", "<|eot_id|>"),
+    *("<|return|>", "<|call|>", "<|file_sep|>", "<|fim_pad|>", "<|repo_name|>"),
 }
+# Beside each key, its token is no end: Harmony's ends one message of a turn, and Gemma's is HTML.
+_NO_END_BESIDE = {"<|call|>": "<|end|>", "<|tool_response>": "</s>"}
+
 _COUNTED_AT_ONCE, _MOST_ADDED_BY_A_CUT = 2**18, 64
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -74,7 +71,10 @@ class Tokenizer:
         self.special_ids = {token.content: id for id, token in added.items() if token.special}
         """The tokens that decoding leaves out, by their text."""
         self._hidden = frozenset(self.special_ids.values())
-        named = (id for text, id in self.special_ids.items() if text in END_TOKENS)
+        ends = END_TOKENS - {
+            text for key, text in _NO_END_BESIDE.items() if key in self.special_ids
+        }
+        named = (id for text, id in self.special_ids.items() if text in ends)
         self.stop_tokens: frozenset[int] = frozenset([*declared_stops, *named])
         """Every id that ends a text or a turn."""
 

@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 
 from lahar.models.families import (
+    deepseek,
     gemma3,
+    gemma4,
+    gpt_oss,
     llama,
     mistral,
     mixtral,
@@ -11,6 +14,7 @@ from lahar.models.families import (
     qwen2_moe,
     qwen3,
     qwen3_moe,
+    qwen35,
 )
 from lahar.models.families.family import Family
 
@@ -24,8 +28,23 @@ FAMILIES: Mapping[str, Family] = {
     "qwen3": qwen3.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
     "gemma3_text": gemma3.FAMILY,
+    "gemma4_text": gemma4.FAMILY,
+    "qwen3_5_text": qwen35.FAMILY,
+    "qwen3_5_moe_text": qwen35.FAMILY,
+    "gpt_oss": gpt_oss.FAMILY,
+    "glm4_moe_lite": deepseek.FAMILY,
+    "deepseek_v3": deepseek.FAMILY,
 }
 """By the model_type in config.json."""
+
+MULTIMODAL: Mapping[str, str] = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
+"""The family of the text model that such a config.json nests, unless that names another."""
 
 ARCHITECTURES: Mapping[str, str] = {
     "llama": "llama",
@@ -34,5 +53,11 @@ ARCHITECTURES: Mapping[str, str] = {
     "qwen3": "qwen3",
     "qwen3moe": "qwen3_moe",
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "mistral3": "llama",
+    "qwen35": "qwen3_5_text",
+    "qwen35moe": "qwen3_5_moe_text",
+    "gpt-oss": "gpt_oss",
+    "deepseek2": "deepseek_v3",
 }
 """The family of each GGUF architecture. Mistral and Mixtral are stored as llama."""

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lahar.models.checkpoint import Tensors
 from lahar.models.config import Config
-from lahar.models.decoder import Block
+from lahar.models.decoder import Block, Prologue
 from lahar.models.settings import Settings
 
 
@@ -24,3 +25,10 @@ class Family:
     tensor_names: Mapping[str, str] = field(default_factory=dict)
     """GGUF's name for each tensor that is named otherwise than in Llama."""
     activations: tuple[str, ...] = ("silu", "swish")
+    own_keys: tuple[str, ...] = ()
+    """Settings that it reads itself, and that the shared readers would refuse or misread."""
+    head_dim_key: str = "head_dim"
+    has_partial_rope: bool = False
+    arrange: Callable[[Tensors, Config], None] | None = None
+    """Splits, converts or drops tensors, until they are those that `block` takes."""
+    prologue: Prologue | None = None

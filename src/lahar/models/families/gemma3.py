@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from lahar.models.attention import attention
 from lahar.models.config import Config, Window, json_window
 from lahar.models.families.family import Family
 from lahar.models.gguf_file import NumberArray
@@ -19,7 +20,7 @@ _LAYERS_OF_27B = 62
 
 
 def block(layer: Layer, x: Buffer) -> Buffer:
-    attended = layer.attention(layer.norm("attn_norm", x), head_norms=True)
+    attended = attention(layer, layer.norm("attn_norm", x), head_norms=True)
     x = layer.node("attn_add", "add", x, layer.norm("post_attention_norm", attended))
     transformed = layer.feed_forward(layer.norm("ffn_norm", x), "geglu")
     return layer.node("ffn_add", "add", x, layer.norm("post_ffw_norm", transformed))
@@ -51,7 +52,7 @@ def from_gguf(config: Config, metadata: Settings) -> Config:
             f"{metadata.origin} does not set gemma3.rope.freq_base; "
             "use a GGUF file from llama.cpp's converter"
         )
-    slides = _gguf_pattern(metadata, "gemma3.attention.sliding_window_pattern")
+    slides = gguf_pattern(metadata, "gemma3.attention.sliding_window_pattern")
     rope = Rope.plain(metadata.number("gemma3.rope.freq_base_swa", _LOCAL_THETA), config.head_dim)
     # The file does not record query_pre_attn_scalar, which is the head's size but in one model.
     scalar = config.hidden / config.heads if config.layers == _LAYERS_OF_27B else config.head_dim
@@ -63,7 +64,7 @@ def from_gguf(config: Config, metadata: Settings) -> Config:
     )
 
 
-def _gguf_pattern(metadata: Settings, key: str) -> Callable[[int], bool]:
+def gguf_pattern(metadata: Settings, key: str) -> Callable[[int], bool]:
     """The key holds a period, or a flag for each layer."""
     if isinstance(flags := metadata.values.get(key), NumberArray):
         return {layer for layer, flag in enumerate(flags.decode()) if flag}.__contains__

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from lahar.models.attention import attention
 from lahar.models.config import Config, json_experts
 from lahar.models.families import mistral
 from lahar.models.families.family import Family
@@ -11,7 +12,7 @@ from lahar.protocol.graph import Buffer
 
 
 def block(layer: Layer, x: Buffer) -> Buffer:
-    x = layer.node("attn_add", "add", x, layer.attention(layer.norm("attn_norm", x)))
+    x = layer.node("attn_add", "add", x, attention(layer, layer.norm("attn_norm", x)))
     return layer.node("ffn_add", "add", x, layer.experts(layer.norm("ffn_norm", x)))
 
 

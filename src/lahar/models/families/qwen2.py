@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from lahar.models.attention import attention
 from lahar.models.config import Config, json_window
 from lahar.models.families.family import Family
 from lahar.models.layer import Layer
@@ -12,7 +13,7 @@ DEFAULTS = {"max_position_embeddings": 32_768, "use_sliding_window": False, "sli
 
 
 def block(layer: Layer, x: Buffer) -> Buffer:
-    attended = layer.attention(layer.norm("attn_norm", x), biases=True)
+    attended = attention(layer, layer.norm("attn_norm", x), biases=True)
     x = layer.node("attn_add", "add", x, attended)
     return layer.node("ffn_add", "add", x, layer.feed_forward(layer.norm("ffn_norm", x)))
 

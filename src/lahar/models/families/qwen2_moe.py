@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from lahar.models.attention import attention
 from lahar.models.config import Config, json_experts, json_window
 from lahar.models.families import qwen2
 from lahar.models.families.family import Family
@@ -11,23 +12,21 @@ from lahar.protocol.graph import Buffer
 
 
 def block(layer: Layer, x: Buffer) -> Buffer:
-    attended = layer.attention(layer.norm("attn_norm", x), biases=layer.has("attn_q.bias"))
+    attended = attention(layer, layer.norm("attn_norm", x), biases=layer.has("attn_q.bias"))
     x = layer.node("attn_add", "add", x, attended)
     h = layer.norm("ffn_norm", x)
     if layer.has("ffn_gate.weight"):
         return layer.node("ffn_add", "add", x, layer.feed_forward(h))
-    x = layer.node("ffn_add", "add", x, layer.experts(h))
-    return layer.node("shared_add", "add", x, _shared_expert(layer, h))
+    return with_experts(layer, x, h)
 
 
-def _shared_expert(layer: Layer, x: Buffer) -> Buffer:
-    """Its share is applied before the last projection, which can then fuse with the sum."""
-    gate = layer.project("shared_gate", x, "ffn_gate_shexp", layer.rows_of("ffn_gate_shexp"))
-    up = layer.project("shared_up", x, "ffn_up_shexp", gate.width)
-    gated = layer.node("shared_swiglu", "swiglu", gate, up)
-    share = layer.project("shared_router", x, "ffn_gate_inp_shexp", 1)
-    scaled = layer.node("shared_scaled", "sigmoid_mul", share, gated)
-    return layer.project("shared_down", scaled, "ffn_down_shexp", x.width)
+def with_experts(layer: Layer, x: Buffer, h: Buffer) -> Buffer:
+    """Adds to x what the shared expert and the routed ones make of h."""
+    routes = layer.route(h)
+    share = layer.project("shared_router", h, "ffn_gate_inp_shexp", 1)
+    shared = layer.node("shared_scaled", "sigmoid_mul", share, layer.shared_expert(h))
+    x = layer.node("shared_add", "add", x, shared)
+    return layer.node("ffn_add", "add", x, layer.experts(h, routes))
 
 
 def from_json(config: Config, settings: Settings) -> Config:

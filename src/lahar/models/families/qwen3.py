@@ -1,5 +1,6 @@
 """Qwen3: Llama, with a norm on each head of the queries and keys."""
 
+from lahar.models.attention import attention
 from lahar.models.families import qwen2
 from lahar.models.families.family import Family
 from lahar.models.layer import Layer
@@ -7,7 +8,7 @@ from lahar.protocol.graph import Buffer
 
 
 def block(layer: Layer, x: Buffer) -> Buffer:
-    attended = layer.attention(layer.norm("attn_norm", x), head_norms=True)
+    attended = attention(layer, layer.norm("attn_norm", x), head_norms=True)
     x = layer.node("attn_add", "add", x, attended)
     return layer.node("ffn_add", "add", x, layer.feed_forward(layer.norm("ffn_norm", x)))
 

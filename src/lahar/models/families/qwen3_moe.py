@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from lahar.models.attention import attention
 from lahar.models.config import Config, json_experts, json_window
 from lahar.models.families import qwen2
 from lahar.models.families.family import Family
@@ -11,7 +12,7 @@ from lahar.protocol.graph import Buffer
 
 
 def block(layer: Layer, x: Buffer) -> Buffer:
-    attended = layer.attention(layer.norm("attn_norm", x), head_norms=True)
+    attended = attention(layer, layer.norm("attn_norm", x), head_norms=True)
     x = layer.node("attn_add", "add", x, attended)
     transform = layer.feed_forward if layer.has("ffn_gate.weight") else layer.experts
     return layer.node("ffn_add", "add", x, transform(layer.norm("ffn_norm", x)))
