@@ -128,7 +128,7 @@ FAMILIES = {
         | {
             "num_hidden_layers": 5,
             "layer_types": [
-                f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")
+                f"{kind}_attention" for kind in ("sliding", "sliding", "full", "sliding", "full")
             ],
             "num_kv_shared_layers": 2,
             "use_double_wide_mlp": True,
