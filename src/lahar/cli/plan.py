@@ -113,6 +113,8 @@ def _described(model: Model, settings: SchedulerConfig, fleet: Fleet) -> dict[st
         "placement": settings.placement,
         "context": placement.limits.context,
         "kv_tokens": placement.limits.kv_pages * PAGE_TOKENS,
+        "window_tokens": max(placement.limits.window_pages.values(), default=0) * PAGE_TOKENS,
+        "recurrent_slots": placement.limits.recurrent_slots,
         "stages": [
             _stage(graph, placement, s) | {"free_bytes": rooms[s.worker.name]} for s in stages
         ],
@@ -129,26 +131,31 @@ def _described(model: Model, settings: SchedulerConfig, fleet: Fleet) -> dict[st
 def _stage(graph: Graph, placement: Placement, stage: StagePlan) -> dict[str, Any]:
     footprint = Footprint(graph, placement.limits, stage.worker.device.is_host)
     total_bytes = footprint.add(stage.nodes)
-    resident = footprint.resident.items()
-    kv_bytes = sum(n for name, n in resident if graph.buffers[name].kind is BufferKind.STATE)
+    resident = [(graph.buffers[name], nbytes) for name, nbytes in footprint.resident.items()]
+    state_bytes = sum(n for buffer, n in resident if buffer.kind is BufferKind.STATE)
+    recurrent_bytes = sum(n for buffer, n in resident if buffer.is_recurrent)
     return {
         "worker": stage.worker.name,
         "device": stage.worker.device.name,
         "layers": stage.layers,
-        "weight_bytes": total_bytes - kv_bytes - footprint.scratch_bytes,
-        "kv_bytes": kv_bytes,
+        "weight_bytes": total_bytes - state_bytes - footprint.scratch_bytes,
+        "kv_bytes": state_bytes - recurrent_bytes,
+        "recurrent_bytes": recurrent_bytes,
         "scratch_bytes": footprint.scratch_bytes,
     }
 
 
 def _print(found: dict[str, Any]) -> None:
-    print(
-        printable(f"{found['model']}, placement {found['placement']}: ")
-        + f"a context of {found['context']:,} tokens, and a KV pool of {found['kv_tokens']:,}\n"
-    )
-    sizes = ("weight_bytes", "kv_bytes", "scratch_bytes", "free_bytes")
+    print(printable(f"{found['model']}, placement {found['placement']}: {_room(found)}") + "\n")
+    sizes = {
+        "weight_bytes": "Weights",
+        "kv_bytes": "KV cache",
+        **({"recurrent_bytes": "Recurrent"} if found["recurrent_slots"] else {}),
+        "scratch_bytes": "Scratch",
+        "free_bytes": "Of",
+    }
     print_table(
-        ("Worker", "Device", "Layers", "Weights", "KV cache", "Scratch", "Of"),
+        ("Worker", "Device", "Layers", *sizes.values()),
         (
             (s["worker"], s["device"], layer_span(s["layers"]), *(size(s[key]) for key in sizes))
             for s in found["stages"]
@@ -166,6 +173,15 @@ def _print(found: dict[str, Any]) -> None:
         print(
             f"Without the hypothetical workers: {_speeds(before) if before else 'it does not run'}"
         )
+
+
+def _room(found: dict[str, Any]) -> str:
+    parts = [f"a context of {found['context']:,} tokens", f"a KV pool of {found['kv_tokens']:,}"]
+    if found["window_tokens"]:
+        parts.append(f"a sliding-window pool of {found['window_tokens']:,}")
+    if found["recurrent_slots"]:
+        parts.append(counted(found["recurrent_slots"], "recurrent slot"))
+    return f"{', '.join(parts[:-1])}, and {parts[-1]}"
 
 
 def _speeds(predicted: dict[str, Any]) -> str:
