@@ -1,11 +1,15 @@
 """What `lahar plan` counts, and how little of a model it needs."""
 
 import json
+import os
 import runpy
 from pathlib import Path
 
-from support.commands import lahar, output
-from support.models import SYNTH_GGUF
+import gguf
+import pytest
+
+from support.commands import complaint, lahar, output
+from support.models import SYNTH_GGUF, TINY_CONFIG, tiny_checkpoint
 
 ONE_GPU = '[[hypothetical]]\nname = "gpu"\nmemory = "24GiB"\nbandwidth_gbps = 900\n'
 
@@ -49,3 +53,36 @@ def test_layers_with_a_window_have_a_pool_of_their_own():
     text = output(plan(path))
     assert f"and a sliding-window pool of {window_tokens:,}" in text
     assert "recurrent" not in text.lower()
+
+
+def test_a_gguf_header_alone_gives_the_plan_of_the_file():
+    path = synthetic("tiny-gemma-4-moe")
+    expected = planned(path)
+    path.write_bytes(path.read_bytes()[: gguf.GGUFReader(path).data_offset])
+    assert planned(path) == expected
+    assert "it ends in its tensor data" in complaint(lahar("run", path, "Hello"))
+    os.truncate(path, 1000)
+    assert "it ends in its metadata" in complaint(plan(path))
+
+
+def test_a_config_alone_gives_the_plan_of_the_folder():
+    folder = tiny_checkpoint("tiny", dtype="F16", torch_dtype="float16")
+    expected, weights = planned(folder), folder / "model.safetensors"
+    os.truncate(weights, 8 + int.from_bytes(weights.read_bytes()[:8], "little"))
+    assert planned(folder) == expected
+    weights.unlink()
+    assert planned(folder) == planned(folder / "config.json") == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"model_type": "mamba"}, "'mamba' is not supported"),
+        ({"dtype": "float8_e4m3fn"}, "'float8_e4m3fn' is not supported"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers must be at most"),
+        ({"hidden_size": 2**30, "head_dim": 64}, "config.json"),
+    ],
+)
+def test_a_config_that_cannot_be_run_is_refused(changes, problem):
+    Path("config.json").write_text(json.dumps(TINY_CONFIG | changes))
+    assert problem in complaint(plan("config.json"))

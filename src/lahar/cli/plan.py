@@ -14,8 +14,8 @@ from lahar.cli import options, services
 from lahar.cli.configs import ClusterConfig, read_config
 from lahar.cli.tables import layer_span, print_table
 from lahar.local import start_cluster
-from lahar.models import Model
-from lahar.models.model import outline_of
+from lahar.models.outline import outline
+from lahar.models.sources import open_headers
 from lahar.protocol.client.asynchronous import connect_service
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import BufferKind, Graph
@@ -50,10 +50,13 @@ def plan(
     kv_cache: options.KvCache = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show where `lahar serve` would put a model, and how fast it would run."""
+    """Show where `lahar serve` would put a model, and how fast it would run.
+
+    It downloads no weights. A GGUF file's header or a config.json is enough.
+    """
     flags = {"placement": placement, "context": context, "kv_cache": kv_cache}
     cluster = read_config(ClusterConfig, config)
-    model = Model(source)
+    name, headers = open_headers(source)
     if connect:
         if workers is not None or device:
             raise LaharError(
@@ -68,17 +71,16 @@ def plan(
     else:
         members, settings = services.read_cluster(config, workers, device, **flags)
         survey = trio.run(_survey_of_own, members)
-    if settings.kv_cache != model.kv_cache:
-        model = Model(source, kv_cache=settings.kv_cache)
+    graph, context = outline(name, headers, settings.kv_cache), headers.config.context_length
     real = Fleet(survey.workers, {(a, b): link for a, b, link in survey.links}, survey.used_bytes)
     fleet = with_hypothetical(real, cluster.hypothetical)
     if absent := settings.pins.keys() - {worker.name for worker in fleet.workers}:
         print(printable(f"The pinned worker {min(absent)!r} is absent."), file=sys.stderr)
-    found = _described(model, settings, fleet)
+    found = {"model": name} | _described(graph, context, settings, fleet)
     if cluster.hypothetical:
         found["without_hypothetical"] = None
         with suppress(LaharError):
-            found["without_hypothetical"] = _described(model, settings, real)["predicted"]
+            found["without_hypothetical"] = _described(graph, context, settings, real)["predicted"]
     if as_json:
         print(json.dumps(found))
     else:
@@ -96,20 +98,19 @@ async def _survey_of_own(workers: Sequence[WorkerConfig]) -> Survey:
         return await _survey_of(scheduler.address)
 
 
-def _described(model: Model, settings: SchedulerConfig, fleet: Fleet) -> dict[str, Any]:
+def _described(
+    graph: Graph, context: int, settings: SchedulerConfig, fleet: Fleet
+) -> dict[str, Any]:
     if not fleet.workers:
         raise LaharError("there is no worker to plan for; start one, or add a [[hypothetical]] one")
-    graph, fixed = outline_of(model), settings.context
-    demand = Demand.served(
-        fixed or model.context_length, settings.sequences, settings.kv_tokens, bool(fixed)
-    )
+    fixed = settings.context
+    demand = Demand.served(fixed or context, settings.sequences, settings.kv_tokens, bool(fixed))
     placement = make_plan(graph, demand, fleet, settings.wishes)
     stages, streams = placement.stages, placement.limits.step_rows
     names = [stage.worker.name for stage in stages]
     hops = zip(names, [*names[1:], names[0]], strict=True) if len(names) > 1 else ()
     rooms = dict(zip((worker.name for worker in fleet.workers), fleet.rooms(), strict=True))
     return {
-        "model": model.name,
         "placement": settings.placement,
         "context": placement.limits.context,
         "kv_tokens": placement.limits.kv_pages * PAGE_TOKENS,

@@ -1,7 +1,7 @@
 """A Hugging Face folder as a checkpoint: config.json, and safetensors in one file or in shards."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from lahar.models.families import FAMILIES
 from lahar.models.folder_config import read_config, text_settings
 from lahar.models.folder_tokenizer import folder_tokenizer
 from lahar.models.layouts import weights_among, without_layers
-from lahar.models.safetensors_file import read_folder
+from lahar.models.safetensors_file import Stored, read_folder
 from lahar.models.settings import Settings
 from lahar.models.stacks import stack_experts
 from lahar.protocol.errors import ModelError
@@ -51,7 +51,7 @@ _GGUF_NAMES = {
 }
 
 
-def open_folder(folder: Path) -> Checkpoint:
+def open_folder(folder: Path, read: Callable[[Path], Stored] = read_folder) -> Checkpoint:
     if not (folder / CONFIG).exists():
         gguf = min(folder.glob("*.gguf"), default=None)
         hint = f"; for GGUF, give the file itself, such as {gguf}" if gguf else ""
@@ -60,7 +60,7 @@ def open_folder(folder: Path) -> Checkpoint:
     config = read_config(settings)
     family = FAMILIES[config.family]
     names = {**_GGUF_NAMES, **family.tensor_names}
-    stored = read_folder(folder)
+    stored = read(folder)
     tensors: Tensors = {
         _gguf_name(n, names): t for n, t in stored.items() if not _IGNORED.search(n)
     }

@@ -7,6 +7,7 @@ from pathlib import Path
 from lahar.models.checkpoint import Checkpoint, Tensor, Tensors, f32_values
 from lahar.models.config import Config, Experts, Window
 from lahar.models.families import ARCHITECTURES, FAMILIES
+from lahar.models.gguf_file import GgufFile
 from lahar.models.gguf_splits import read_whole
 from lahar.models.gguf_tokenizer import gguf_tokenizer
 from lahar.models.layouts import weights_among, without_layers
@@ -22,8 +23,11 @@ _UNSUPPORTED = (
 _ROPE_DIVISORS = "rope_freqs.weight"
 
 
-def open_gguf(path: Path) -> Checkpoint:
-    file = read_whole(path)
+def open_gguf(path: Path, *, has_tensors: bool = True) -> Checkpoint:
+    return gguf_checkpoint(path, read_whole(path, has_tensors=has_tensors))
+
+
+def gguf_checkpoint(path: Path, file: GgufFile) -> Checkpoint:
     config = _config(file.metadata, file.tensors)
     tensors: Tensors = {n: tensor for n, tensor in file.tensors.items() if n != _ROPE_DIVISORS}
     blocks = file.metadata.count(f"{file.metadata.get('general.architecture', str)}.block_count")

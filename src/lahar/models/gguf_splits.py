@@ -1,6 +1,7 @@
 """A GGUF model in several files, as llama-gguf-split writes it."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from lahar.models.files import LocalFile
@@ -19,16 +20,26 @@ def part_names(name: str) -> list[str]:
     return [SPLIT_SUFFIX.sub(f"-{n:05}-of-{count:05}", name) for n in range(1, count + 1)]
 
 
-def read_whole(path: Path) -> GgufFile:
-    """The first part's metadata and the tensors of all, given any of them."""
-    given = read_gguf(LocalFile(path))
+def read_whole(path: Path, *, has_tensors: bool = True) -> GgufFile:
+    """The model that the file is, or is any part of."""
+
+    def read(part: Path) -> GgufFile:
+        return read_gguf(LocalFile(part, has_tensors=has_tensors))
+
+    given = read(path)
     if (count := given.metadata.get("split.count", int, 1)) <= 1:
         return given
-    paths = _part_paths(path, count)
-    parts = [given if other == path else read_gguf(LocalFile(other)) for other in paths]
-    for index, (other, part) in enumerate(zip(paths, parts, strict=True)):
+    return joined([given if other == path else read(other) for other in _part_paths(path, count)])
+
+
+def joined(parts: Sequence[GgufFile]) -> GgufFile:
+    """The first part's metadata and the tensors of all."""
+    path, count = parts[0].metadata.origin, len(parts)
+    for index, part in enumerate(parts if count > 1 else ()):
         if [part.metadata.values.get(f"split.{key}") for key in ("no", "count")] != [index, count]:
-            raise ModelError(f"{other} is not part {index + 1} of {count}, as its name says")
+            raise ModelError(
+                f"{part.metadata.origin} is not part {index + 1} of {count}, as its name says"
+            )
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
     expected = parts[0].metadata.get("split.tensors.count", int, len(tensors))
     if not expected == len(tensors) == sum(len(part.tensors) for part in parts):

@@ -25,6 +25,7 @@ def check_supported(metadata: Settings) -> str:
     """Returns the kind of tokenizer."""
     metadata.expect("tokenizer.ggml.model", "gpt2", "llama", "gemma4")
     if (kind := metadata.get("tokenizer.ggml.model", str)) == "gpt2":
+        metadata.get("tokenizer.ggml.pre", str)
         metadata.expect("tokenizer.ggml.pre", *SCHEMES)
     return kind
 

@@ -1,34 +1,29 @@
 """A language model: its graph, its weights and its tokenizer."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from types import MappingProxyType
 
 from lahar.models import digests
 from lahar.models.builder import Builder
-from lahar.models.checkpoint import Weight
-from lahar.models.decoder import build_decoder
-from lahar.models.families import FAMILIES
-from lahar.models.folder_checkpoint import open_folder
 from lahar.models.folder_tokenizer import folder_tokenizer
-from lahar.models.gguf_checkpoint import open_gguf
 from lahar.models.gguf_splits import read_first_metadata
 from lahar.models.gguf_tokenizer import gguf_tokenizer
-from lahar.models.sources import locate
+from lahar.models.outline import KV_BITS, build, outline
+from lahar.models.sources import locate, open_path
 from lahar.models.tokenizer import Tokenizer
-from lahar.protocol.errors import GraphError, ModelError
+from lahar.protocol.errors import ModelError
 from lahar.protocol.graph import Graph
 from lahar.protocol.scattered import Scattered
 
-_KV_BITS = {"f16": None, "tq4": 4, "tq3": 3}
-KV_CACHES = tuple(_KV_BITS)
+KV_CACHES = tuple(KV_BITS)
 
 
 class Model:
     """Opens a GGUF file, a checkpoint folder, a Hugging Face id, or `id:QUANT` for a GGUF
-    repository. Opening downloads what is missing and reads only headers. With a `kv_cache` of
-    "tq4" or "tq3", the graph keeps keys and values in 4 or 3 bits.
+    repository. Opening reads only headers, and downloads what is missing if they show a model that
+    Lahar runs. With a `kv_cache` of "tq4" or "tq3", the graph keeps keys and values in 4 or 3 bits.
 
     A checkpoint that is damaged or unsupported raises `ModelError`, here or on the first use of
     the part that is affected.
@@ -37,8 +32,8 @@ class Model:
     def __init__(self, source: str | os.PathLike[str], *, kv_cache: str = "f16") -> None:
         if kv_cache not in KV_CACHES:
             raise ModelError(f"the KV cache is one of {', '.join(KV_CACHES)}, not {kv_cache!r}")
-        name, path = locate(source)
-        self._checkpoint = open_folder(path) if path.is_dir() else open_gguf(path)
+        name, path = locate(source, lambda headers: outline("model", headers, kv_cache))
+        self._checkpoint = open_path(path)
         self.name: str = name
         self.kv_cache: str = kv_cache
         self.context_length: int = self._checkpoint.config.context_length
@@ -72,24 +67,15 @@ class Model:
             self._checkpoint.check_gains()
             known |= digests.compute(missing)
             digests.remember(known)
-        return self._build(known.__getitem__)
-
-    def _build(self, digest: Callable[[Weight], str]) -> Builder:
-        try:
-            builder = Builder(self.name, self._checkpoint, digest, _KV_BITS[self.kv_cache])
-            family = FAMILIES[builder.config.family]
-            build_decoder(builder, family.block, family.prologue)
-        except GraphError as error:
-            raise ModelError(f"{self._checkpoint.path} cannot be run: {error}") from None
-        return builder
+        return build(self.name, self._checkpoint, self.kv_cache, known.__getitem__)
 
 
 def outline_of(model: Model) -> Graph:
     """The graph with placeholder digests, for which no matrix is read."""
-    return model._build(lambda _: "0" * 64).graph
+    return outline(model.name, model._checkpoint, model.kv_cache)
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
     """The tokenizer alone, so the model need not have weights or be of a known family."""
-    _, path = locate(source, with_weights=False)
+    _, path = locate(source, check=None)
     return folder_tokenizer(path) if path.is_dir() else gguf_tokenizer(read_first_metadata(path))

@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from lahar.models.checkpoint import RawTensor, Tensor
 from lahar.models.files import CheckpointFile, LocalFile, parse_object
@@ -19,13 +19,24 @@ _MAX_HEADER_BYTES = 100_000_000
 _TENSOR_TYPES = {"F32": TensorType.F32, "F16": TensorType.F16, "BF16": TensorType.BF16}
 
 
-def read_folder(folder: Path) -> dict[str, Tensor | RawTensor]:
+Stored: TypeAlias = dict[str, Tensor | RawTensor]
+"""By the names in the file."""
+
+
+def read_folder(folder: Path, *, has_tensors: bool = True) -> Stored:
     """The tensors in a checkpoint's one file, or in its shards."""
     return {
         name: tensor
         for path in _weight_files(folder)
-        for name, tensor in read_tensors(LocalFile(path)).items()
+        for name, tensor in read_tensors(LocalFile(path, has_tensors=has_tensors)).items()
     }
+
+
+def has_weight_files(folder: Path) -> bool:
+    if (folder / WEIGHTS).exists():
+        return True
+    index = folder / SHARD_INDEX
+    return index.exists() and all((folder / name).exists() for name in shard_names(index))
 
 
 def shard_names(index_path: Path) -> list[str]:
@@ -47,7 +58,7 @@ def _weight_files(folder: Path) -> list[Path]:
     return shards
 
 
-def read_tensors(file: CheckpointFile) -> dict[str, Tensor | RawTensor]:
+def read_tensors(file: CheckpointFile) -> Stored:
     path = file.path
     header_bytes = int.from_bytes(file.read(0, 8), "little")
     if header_bytes > _MAX_HEADER_BYTES:
