@@ -2,7 +2,12 @@
 
 import io
 import json
+import os
 import random
+import re
+import subprocess
+import unicodedata
+from pathlib import Path
 
 import gguf
 import pytest
@@ -11,19 +16,39 @@ import tokenizers
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 from lahar.models.model import load_tokenizer
 from lahar.models.schemes import SCHEMES
+from lahar.models.tokenizer import END_TOKENS
 from lahar.protocol.errors import ModelError
 from support import llama_cpp
 from support.models import finish_gguf
+from support.tools import llama_quantize
+
+pytestmark = pytest.mark.full
 
 PIECES = [
     *["the", "The", "valley", "LAHAR", "mudFlow", "'s", "'LL", "'re", "don't", "a", "I"],
     *[" ", " ", " ", "  ", "    ", "\t", "\n", "\n\n", "\r\n", "\u00a0", "/", ".", "...", "(", "_"],
     *["1", "42", "2024", "1234567", "½", "été", "Привет", "日本語", "火山", "🌋", "👩‍🔬"],
+    *[
+        "e\u0301",
+        "\u0308",
+        "हिन्दी",
+        "น้ำ",
+        "かな",
+        "カナー",
+        "한글",
+        "\u3002",
+        "\u3000",
+        "\u0663\u0664",
+    ],
+    *["'T", "'ve", "I'M", "'d", "\u2019s", "\n\n\n", " \n", "$", "+", "~", "`", "\u200b"],
 ]
-DEFAULT_SCHEMES = ["llama-bpe", "qwen2", "tekken"]
+DEFAULT_SCHEMES = ["llama-bpe", "qwen2", "tekken", "qwen35", "gpt-4o", "glm4", "deepseek-v3"]
+UNMERGED = "pyroclastic"
+"""A token that no merges lead to."""
 
 
 def noise(seed, length):
@@ -40,6 +65,12 @@ def write_vocabulary(path, model, tokens, kinds, **metadata):
     return finish_gguf(out)
 
 
+def with_special_tokens(path, text):
+    return json.loads(
+        llama_cpp.run("llama-tokenize", "-m", path, "-p", text, "--ids", "--log-disable")
+    )
+
+
 @pytest.fixture(scope="module")
 def byte_pairs():
     """Trained on unsplit text, so that merges would cross any boundary that is missed."""
@@ -54,7 +85,8 @@ def byte_pairs():
     )
     trained.train_from_iterator([noise(seed, 3) for seed in range(9000)], trainer)
     model = json.loads(trained.to_str())["model"]
-    return sorted(model["vocab"], key=model["vocab"].get), list(map(" ".join, model["merges"]))
+    tokens = [*sorted(model["vocab"], key=model["vocab"].get), UNMERGED]
+    return tokens, list(map(" ".join, model["merges"]))
 
 
 def train_sentencepiece(**options):
@@ -98,14 +130,92 @@ def test_byte_pair_ids_are_those_of_llama_tokenize(tmp_path, byte_pairs, pre):
         bos_token_id=0,
         eos_token_id=0,
     )
-    text = f"{noise(-1, 3000)}<think> {noise(-2, 20)}<|endoftext|>  "
-    if pre == "tekken":
-        # It splits words where the case changes, which llama.cpp sees only in ASCII.
-        text = "".join(char for char in text if char.isascii() or not char.isalpha())
+    text = f"{noise(-1, 6000)}<think>{UNMERGED} {noise(-2, 20)}<|endoftext|>  "
+    if pre in ("tekken", "gpt-4o"):
+        # They split words where the case changes, which llama.cpp sees only in ASCII. And it takes
+        # their combining marks for punctuation.
+        apart = ("Lu", "Ll", "Mn", "Mc")
+        text = "".join(c for c in text if c.isascii() or unicodedata.category(c) not in apart)
+    if pre == "deepseek-v3":
+        # It splits at symbols, and llama.cpp's list of those in ASCII lacks this one.
+        text = text.replace("~", "")
     tokenizer = load_tokenizer(path)
     ids = tokenizer.encode(text, add_special=False)
     assert ids == llama_cpp.tokenize(path, text)
     assert tokenizer.decode(ids) == text.replace("<|endoftext|>", "")
+    assert tokenizer.encode("a") == with_special_tokens(path, "a")
+
+
+@pytest.mark.parametrize("pre", ["tekken", "gpt-4o", "qwen35"])
+def test_marks_and_cases_beyond_ascii_split_words_as_in_transformers(pre):
+    def words(pattern):
+        split = tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+        return split.pre_tokenize_str(noise(-1, 6000))
+
+    assert words(*SCHEMES[pre].patterns) == words(GGUF_PRE_TOKENIZER_SPLITS[pre])
+
+
+@pytest.mark.parametrize("merges_every_run", [True, False])
+def test_gemma_4_ids_are_those_of_llama_tokenize(tmp_path, merges_every_run):
+    """Its merges cross spaces, a run of line ends may be a token, and rare characters are bytes."""
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=1500, show_progress=False)
+    trained.train_from_iterator([noise(seed, 3).replace(" ", "▁") for seed in range(5000)], trainer)
+    model = json.loads(trained.to_str())["model"]
+    special = ["<pad>", "<eos>", "<bos>", "<unk>", "<|turn>", "<turn|>"]
+    spelled = [f"<0x{byte:02X}>" for byte in range(256)]
+    learnt = sorted({*model["vocab"], *("\n" * count for count in range(1, 32))})
+    merges = list(map(" ".join, model["merges"]))
+    if merges_every_run:
+        cuts = ("\n" * a + " " + "\n" * (n - a) for n in range(31, 1, -1) for a in range(1, n))
+        merges += [cut for cut in cuts if cut not in merges]
+    path = write_vocabulary(
+        tmp_path / "v.gguf",
+        "gemma4",
+        [*special, "<|channel>", *spelled, *learnt],
+        [3] * len(special) + [4] + [6] * len(spelled) + [1] * len(learnt),
+        token_merges=merges,
+        bos_token_id=2,
+        eos_token_id=1,
+        add_bos_token=False,
+        add_space_prefix=False,
+    )
+    runs = "".join("a" + "\n" * count for count in range(1, 80 if merges_every_run else 32))
+    body = f" user\n{noise(-1, 6000)}<|channel> ǂ🦣{runs}{' ' * 40}a"
+    text, tokenizer = f"<|turn>{body}<turn|>", load_tokenizer(path)
+    ids = tokenizer.encode(text, add_special=False)
+    assert ids == llama_cpp.tokenize(path, text)
+    assert tokenizer.decode(ids) == body
+    assert tokenizer.encode("a") == with_special_tokens(path, "a") == [2, 263 + learnt.index("a")]
+
+
+@pytest.mark.parametrize(
+    "special",
+    [
+        sorted(END_TOKENS - {"<|call|>", "<|return|>", "<|tool_response>"}),
+        ["<|start|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"],
+        ["<eos>", "</s>", "<|turn>", "<turn|>", "<|tool_response>", "<tool_response|>"],
+        ["<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|im_start|>", "<|im_end|>"],
+    ],
+    ids=["most", "harmony", "gemma4", "infill"],
+)
+def test_end_tokens_are_those_of_llama_cpp(tmp_path, byte_pairs, special):
+    tokens = [*byte_pairs[0], *(token for token in special if token not in byte_pairs[0])]
+    path = write_vocabulary(
+        tmp_path / "v.gguf",
+        "gpt2",
+        tokens,
+        [3, 4] + [3 if token in special else 1 for token in tokens[2:]],
+        tokenizer_pre="qwen2",
+        token_merges=byte_pairs[1],
+        bos_token_id=0,
+        eos_token_id=0,
+    )
+    command = [Path(llama_quantize()).with_name("llama-tokenize"), "-m", path, "-p", "a"]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("VK_")}
+    log = subprocess.run(command, capture_output=True, env=env).stderr.decode(errors="replace")
+    ends = {tokens[int(id)] for id in re.findall(r"EOG token += (\d+)", log)}
+    assert {tokens[id] for id in load_tokenizer(path).stop_tokens} == ends
 
 
 def test_gemma_ids_are_those_of_llama_tokenize_and_of_sentencepiece(tmp_path):

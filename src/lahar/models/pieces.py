@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # Finding a piece's merges takes time quadratic in its length.
 _MAX_PIECE_LENGTH = 1024
+_MAX_LINE_ENDS = 128
 
 
 class Kind(IntEnum):
@@ -51,7 +52,12 @@ class Pieces:
         """Gemma 4's: BPE on characters, with SentencePiece's spaces and its tokens for bytes."""
         from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-        backend = Tokenizer(models.BPE(*self._merging(merges), byte_fallback=True))
+        vocabulary, pairs = self._merging(merges)
+        # llama.cpp takes a run of line ends whole if it is a token, whatever the merges.
+        runs = [t for t in vocabulary if not t.strip("\n") and 0 < len(t) <= _MAX_LINE_ENDS]
+        joins = [(left, right) for left in runs for right in runs if left + right in vocabulary]
+        pairs += sorted(set(joins).difference(pairs))
+        backend = Tokenizer(models.BPE(vocabulary, pairs, byte_fallback=True))
         backend.normalizer = normalizers.Replace(" ", spelling.SPACE_MARK)
         backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
         return self._with_whole_tokens(backend)
