@@ -41,6 +41,8 @@ uint file_quad(uint block, uint quad) {
     }
     const uint nibbles_at = at + (TYPE == IQ4_XS ? 8 + 16 * sub : GGUF_BYTES - 16);
     const uint nibbles = bits_of(nibbles_at + 4 * (quad % 4), quad / 4 * 4, 15);
+    // Zero loses its sign.
+    if (TYPE == MXFP4) return (nibbles & ((nibbles & 0x07070707u) + 0x07070707u | 0x07070707u)) << 4;
     if (!IS(TYPE, ONE_MORE_BIT)) return TYPE == Q4_0 ? nibbles << 4 ^ SIGNS : nibbles << 4;
     const uint fifth = (four_bytes(nibbles_at - 4) >> 4 * quad & 15) * 0x00204081u & 0x01010101u;
     return TYPE == Q5_0 ? (nibbles << 3 | fifth << 7) ^ SIGNS : nibbles << 4 | fifth << 3;

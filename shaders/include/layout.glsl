@@ -27,7 +27,7 @@ const uint IQ3_S = 16, IQ3_XXS = 17, IQ2_S = 18, IQ2_XS = 19, IQ2_XXS = 20, IQ1_
 
 // Sets of types.
 const uint SIGNED = 1 << Q8_0 | 1 << Q4_0 | 1 << Q5_0 | 1 << Q6_K;
-const uint CODED = 1 << IQ4_NL | 1 << IQ4_XS | 1 << MXFP4;
+const uint CODED = 1 << IQ4_NL | 1 << IQ4_XS;
 const uint NARROW = 1 << Q2_K | 1 << Q3_K;
 const uint ONE_MORE_BIT = 1 << Q5_0 | 1 << Q5_1 | 1 << Q3_K | 1 << Q5_K;
 const uint IQ3 = 1 << IQ3_S | 1 << IQ3_XXS, IQ2 = 1 << IQ2_S | 1 << IQ2_XS | 1 << IQ2_XXS;

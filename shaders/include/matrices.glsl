@@ -49,19 +49,26 @@ Block fetch_block(uint part, uint row, uint index) {
 
 #include "grids.glsl"
 
-// The signed bytes that the nibbles of the IQ4 types stand for, and then those of MXFP4. Each has
-// a memory bank to itself.
+// The signed bytes that the nibbles of the IQ4 types stand for. Each has a memory bank to itself.
 const uint HAS_CODES = (CODED >> TYPE0 | CODED >> TYPE1 | CODED >> TYPE2) & 1;
-shared uint codebook[1 + 31 * HAS_CODES];
+shared uint codebook[1 + 15 * HAS_CODES];
 
 // Every thread of the workgroup must call this before it decodes a block.
 void fill_codebook() {
     fill_grid();
     if (HAS_CODES == 0) return;
     const uvec4 IQ4 = uvec4(0xBFAD9881u, 0xF6EADDCFu, 0x26190D01u, 0x71594535u);
-    const uvec4 FP4 = uvec4(0x03020100u, 0x0C080604u, 0xFDFEFF00u, 0xF4F8FAFCu);
-    for (uint i = THREAD; i < 32; i += THREADS) codebook[i] = (i < 16 ? IQ4 : FP4)[i / 4 % 4] >> 8 * (i % 4) & 0xFF;
+    for (uint i = THREAD; i < 16; i += THREADS) codebook[i] = IQ4[i / 4] >> 8 * (i % 4) & 0xFF;
     barrier();
+}
+
+// An MXFP4 nibble is a sign, and three bits that stand for 0, 1, 2, 3, 4, 6, 8 or 12. Working out
+// eight at once is faster than looking each up. A negative zero would carry, so repack drops it.
+uint fp4_quad(uint word, bool is_odd) {
+    const uint past_four = word & (word >> 2 & 0x11111111u) * 3, signs = word >> 3 & 0x11111111u;
+    const uint sizes = (word & 0x77777777u) + past_four + (past_four << 1 & past_four & 0x22222222u);
+    const uint high = signs * 15, low = (sizes ^ high) + signs;
+    return (is_odd ? low >> 4 : low) & 0x0F0F0F0Fu | (is_odd ? high : high << 4) & 0xF0F0F0F0u;
 }
 
 // A weight is its scale times its signed byte of block_quad(), less its minimum.
@@ -69,6 +76,7 @@ uint block_quad(uint type, Block block, uint quad) {
     if (IS(type, GRID)) return grid_quad(type, block, quad);
     if (type == Q8_0) return quad < 4 ? block.low[quad % 4] : block.extra[quad % 4];
     const uint word = block.low[quad / 2], one_more = IS(type, ONE_MORE_BIT) ? block.extra.x >> quad : 0;
+    if (type == MXFP4) return fp4_quad(word, quad % 2 == 1);
     if (IS(type, SIGNED)) {
         const uint top = (quad % 2 == 0 ? word << 4 : word) & 0xF0F0F0F0u;
         if (type == Q6_K) return top | (block.extra[quad / 4] >> 2 * (quad % 4) << 2) & 0x0C0C0C0Cu;
@@ -78,7 +86,7 @@ uint block_quad(uint type, Block block, uint quad) {
     const uint nibbles = (quad % 2 == 0 ? word : word >> 4) & 0x0F0F0F0Fu;
     if (!IS(type, CODED)) return nibbles | one_more << 4 & 0x10101010u;
     uint bytes = 0;
-    UNROLLED(i, 4 * HAS_CODES) bytes += codebook[(type == MXFP4 ? 16 : 0) + (nibbles >> 8 * i & 0xFF)] << 8 * i;
+    UNROLLED(i, 4 * HAS_CODES) bytes += codebook[nibbles >> 8 * i & 0xFF] << 8 * i;
     return bytes;
 }
 

@@ -8,7 +8,7 @@ import trio
 
 from lahar.protocol import messages as m
 from lahar.protocol.errors import DeviceError, sole_error
-from lahar.worker.peers import LinkBroken, Peers
+from lahar.worker.peers import LinkError, Peers
 from lahar.worker.service import _Membership
 
 
@@ -41,7 +41,7 @@ def reports_after(error, is_only_dropped):
 
 @pytest.mark.parametrize("is_only_dropped", [True, False])
 def test_only_a_lost_device_ends_the_worker(is_only_dropped):
-    assert reports_after(LinkBroken("tcp://127.0.0.1:1"), is_only_dropped) == [m.LinkBroken]
+    assert reports_after(LinkError("tcp://127.0.0.1:1"), is_only_dropped) == [m.LinkBroken]
     assert reports_after(MemoryError(), is_only_dropped) == [m.StageFailed]
     with pytest.raises(DeviceError):
         reports_after(DeviceError("the device was lost"), is_only_dropped)

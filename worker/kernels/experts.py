@@ -29,6 +29,7 @@ SPREAD_INT8 = (
 GATHER_INT8 = (
     Recipe(512, 3, subgroups=2, rounds_x=True),
     Recipe(1024, 2, subgroups=4, rounds_x=True),
+    Recipe(512, 3, waves=1, subgroups=4, rounds_x=True),
     Recipe(256, 6, rounds_x=True),
     Recipe(128, 6),
 )

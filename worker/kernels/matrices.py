@@ -14,7 +14,7 @@ TYPE_CODES = {type: code for code, type in enumerate(t for t in TensorType if t 
 
 TILE_ROWS = 16
 
-_CODEBOOK_BYTES = 128
+_CODEBOOK_BYTES = 64
 
 
 def type_constants(types: Sequence[TensorType]) -> dict[str, int]:
