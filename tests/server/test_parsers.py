@@ -6,16 +6,26 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lahar.server import call_formats
-from lahar.server.call_formats import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED, format_of
-from lahar.server.call_parser import CallParser
+from lahar.models.formats import (
+    CallFormat,
+    DeepSeek,
+    DeepSeekFenced,
+    Hermes,
+    Llama,
+    Mistral,
+    MistralNamed,
+    format_of,
+)
+from lahar.models.formats.json_calls import JsonCallParser
 from lahar.server.stops import StopFilter
 from support.answers import total
 from support.texts import cut
 
-FORMATS = [HERMES, LLAMA, MISTRAL, MISTRAL_NAMED]
+HERMES, LLAMA, MISTRAL, MISTRAL_NAMED = Hermes(""), Llama(""), Mistral(""), MistralNamed("")
+FORMATS = [HERMES, LLAMA, MISTRAL, MISTRAL_NAMED, DeepSeek(""), DeepSeekFenced("")]
+TAGS = sorted({tag for format in FORMATS for tag in format.tags})
 CUTS = st.lists(st.integers(0, 300))
-NOISE = [*call_formats.MARKERS, *'{}[]",:\\ \n;<', '"name"', '"arguments"', "x", "<tool"]
+NOISE = [*TAGS, *'{}[]",:\\ \n;<', '"name"', '"arguments"', "x", "<tool"]
 VALUES = st.recursive(
     st.none() | st.integers() | st.lists(st.sampled_from([*NOISE, "火"]), max_size=3).map("".join),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner),
@@ -26,7 +36,7 @@ CALLS = st.lists(st.tuples(st.sampled_from(["f", "g.h"]), ARGUMENTS), min_size=1
 
 
 def parse(format, text, cuts=(), only_one=False):
-    parser = CallParser(format, {"f", "g.h"}, only_one=only_one)
+    parser = JsonCallParser(format, {"f", "g.h"}, only_one=only_one)
     found = [*map(parser.push, cut(text, cuts)), parser.push("", is_last=True)]
     whole = total(found)
     assert [call.number for call in whole.calls] == list(range(parser.calls))
@@ -95,7 +105,7 @@ def test_what_models_write(format, text, content, arguments):
 
 
 def test_arguments_are_passed_on_as_they_come():
-    parser = CallParser(HERMES, {"f"}, only_one=False)
+    parser = JsonCallParser(HERMES, {"f"}, only_one=False)
     _, (first,) = parser.push('<tool_call>{"name": "f", "arguments": {"a"')
     _, (second,) = parser.push(": 1")
     assert (first.name, first.arguments, second.name, second.arguments) == (
@@ -107,5 +117,5 @@ def test_arguments_are_passed_on_as_they_come():
 
 
 def test_templates_with_other_formats_have_none():
-    assert format_of("<tool_call>{{ name }}<arg_key>") is None
-    assert format_of("<|start_header_id|>{{ role }}") is None
+    for template in ("<tool_call>{{ name }}<arg_key>", "<|start_header_id|>{{ role }}"):
+        assert not isinstance(format_of(template), CallFormat)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from lahar.models import Model
-from lahar.server.reasoning import Reasoning, ReasoningParser
+from lahar.models.formats.reasoning import Reasoning, ReasoningParser
 from support.answers import Chat
 from support.servers import FAMILIES, HELLO, calling_checkpoint, serving, tokenizer_of
 from support.texts import cut

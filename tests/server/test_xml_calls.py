@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lahar.models import Model
+from lahar.models.formats.parameters import ToolSignature
+from lahar.models.formats.qwen_coder import QwenCoderParser
 from lahar.server.errors import ApiError
-from lahar.server.xml_call_parser import XmlCallParser
-from lahar.server.xml_parameters import ToolSignature
 from support.answers import Chat, total
 from support.servers import calling_checkpoint
 from support.texts import cut
@@ -67,7 +67,9 @@ def read(parser, text, cuts=()):
 
 
 def parser_of(schema=SCHEMA, only_one=False):
-    return XmlCallParser({"f": ToolSignature(schema, is_held=False).spellings()}, only_one=only_one)
+    return QwenCoderParser(
+        {"f": ToolSignature(schema, is_held=False).spellings()}, only_one=only_one
+    )
 
 
 @given(st.sampled_from(["", "So: a < b"]), st.lists(ARGUMENTS, min_size=1, max_size=3), CUTS)

@@ -2,12 +2,15 @@
 
 import copy
 import json
+from functools import lru_cache
 
-from lahar.server.choices import Delta
+from lahar.server.choices import Choice, Delta
 from lahar.server.launch import ModelCard
 from lahar.server.preparing import Preparer
 from lahar.server.replies import Answer
 from support.servers import HELLO
+
+_card_of = lru_cache(maxsize=1)(ModelCard.of)
 
 
 def total(found):
@@ -22,11 +25,24 @@ class Chat:
     """A prepared chat request, and its place in its grammar."""
 
     def __init__(self, model, **fields):
-        self._tokenizer, self._preparer = model.tokenizer, Preparer(ModelCard.of(model))
+        self._tokenizer, self._preparer = model.tokenizer, Preparer(_card_of(model))
         self.request = self._preparer.chat(json.dumps({"messages": HELLO} | fields), 10**7)
         self.prompt = model.tokenizer.decode(self.request.prompts[0].tokens.tolist())
+        self.full_prompt = b"".join(
+            map(model.tokenizer.spell, self.request.prompts[0].tokens.tolist())
+        ).decode()
         self.parser = self.request.new_parser and self.request.new_parser()
         self.mask = self.request.mask
+
+    def read(self, tokens):
+        """The answer, if the model writes these and then ends its turn."""
+        choice, answer = Choice(0, self.request, self._tokenizer, None), Answer()
+        stop = min(self.request.stop_tokens)
+        for token in [*tokens, stop]:
+            answer.add(delta := choice._read(token, None, "stop" if token == stop else None))
+            if delta.finish_reason:
+                break
+        return answer.total()
 
     def allows(self, token):
         return bool(self.mask.allowed[token // 32] >> token % 32 & 1)

@@ -1,15 +1,13 @@
 """From the bytes of a body to a validated request."""
 
-import json
-from typing import Any, NoReturn, TypeVar
+from typing import TypeVar
 
 from pydantic import ValidationError
 
+from lahar.models.formats.json_text import TooDeepError, read_json
 from lahar.protocol.errors import explain
 from lahar.server.errors import ApiError, unsupported
 from lahar.server.schemas import GenerationRequest
-
-MAX_DEPTH = 64
 
 _Request = TypeVar("_Request", bound=GenerationRequest)
 
@@ -56,6 +54,8 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 def read_request(kind: type[_Request], body: bytes | bytearray) -> _Request:
     try:
         fields = read_json(body)
+    except TooDeepError as error:
+        raise ApiError(str(error)) from None
     except ValueError as error:
         raise ApiError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
@@ -68,27 +68,3 @@ def read_request(kind: type[_Request], body: bytes | bytearray) -> _Request:
     except ValidationError as error:
         place = error.errors(include_input=False)[0]["loc"]
         raise ApiError(explain(error), param=str(place[0]) if place else None) from None
-
-
-def read_json(text: str | bytes | bytearray) -> Any:
-    too_deep = ApiError(f"the JSON is nested deeper than the limit of {MAX_DEPTH} levels")
-    try:
-        document = json.loads(text, parse_constant=_refuse_constant)
-    except RecursionError:
-        raise too_deep from None
-    level = [document]
-    for _ in range(MAX_DEPTH):
-        level = [
-            child
-            for value in level
-            if isinstance(value, dict | list)
-            for child in (value.values() if isinstance(value, dict) else value)
-            if isinstance(child, dict | list)
-        ]
-        if not level:
-            return document
-    raise too_deep
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a number")

@@ -7,12 +7,11 @@ from typing import NamedTuple, TypeAlias
 import trio
 
 from lahar.models import Tokenizer
+from lahar.models.formats.calls import CallPiece
 from lahar.protocol.client.asynchronous import AsyncProgram
 from lahar.protocol.messages import Logprobs
-from lahar.server.call_parser import CallPiece
 from lahar.server.prepared import Prepared
 from lahar.server.preparing import Preparer
-from lahar.server.reasoning import ReasoningParser
 from lahar.server.sandboxes import Sandbox
 from lahar.server.stops import StopFilter
 
@@ -60,7 +59,7 @@ class Choice:
         if prompt.lead is not None:
             self._decoder.push(prompt.lead)
             self._decoder.flush()
-        self._reasoning = request.reasoning and ReasoningParser(request.reasoning)
+        self._splitter = request.new_splitter() if request.new_splitter else None
         self._parser = request.new_parser() if request.new_parser else None
         self._stops = StopFilter(request.stop)
         self._offset = 0
@@ -132,7 +131,7 @@ class Choice:
             text += decoder.flush()
         self._offset += len(text)
         reasoning = ""
-        if splitter := self._reasoning:
+        if splitter := self._splitter:
             reasoning, text = splitter.push(text, is_last=finish_reason is not None)
         text = stops.push(text)
         if stops.has_stopped:
@@ -141,8 +140,10 @@ class Choice:
             text += stops.flush()
         calls: Sequence[CallPiece] = ()
         if parser:
-            text += parser.unwritten if is_stop_token else ""
-            text, calls = parser.push(text, is_last=finish_reason is not None)
+            text, calls = parser.push(text, is_last=bool(finish_reason) and not is_stop_token)
+            if is_stop_token:
+                rest, last_calls = parser.push(parser.unwritten, is_last=True)
+                text, calls = text + rest, [*calls, *last_calls]
             if parser.is_done or (parser.calls and finish_reason == "stop"):
                 finish_reason = "tool_calls"
         if self.tokens == 1:

@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from lahar.models.formats.calls import CallParser
+from lahar.models.formats.reasoning import Splitter
 from lahar.protocol.steps import Sampling
 from lahar.protocol.values import Array
-from lahar.server.call_parser import CallParser
-from lahar.server.reasoning import Reasoning
-from lahar.server.xml_call_parser import XmlCallParser
 
 
 class Mask(NamedTuple):
@@ -43,8 +42,8 @@ class Prepared:
     """On the first token, if the sandbox holds a grammar for each choice."""
     shown: Sequence[str] = ()
     """Special tokens that the parsers need to see."""
-    reasoning: Reasoning | None = None
-    new_parser: Callable[[], CallParser | XmlCallParser] | None = None
+    new_splitter: Callable[[], Splitter] | None = None
+    new_parser: Callable[[], CallParser] | None = None
 
     @property
     def choices(self) -> int:

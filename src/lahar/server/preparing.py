@@ -1,39 +1,35 @@
 """Turns a body into a prepared request. All of it can be slow, so it runs in a sandbox."""
 
-import hashlib
 import secrets
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
+from lahar.models.formats import CallFormat, ChatFormat, format_of
+from lahar.models.formats.history import Message
+from lahar.models.formats.json_text import read_json
+from lahar.models.formats.offer import Function, Offer
+from lahar.models.formats.reasoning import Reasoning
 from lahar.protocol.errors import ModelError
 from lahar.protocol.steps import Sampling
 from lahar.protocol.values import Array
-from lahar.server.bodies import read_json, read_request
-from lahar.server.call_formats import MARKERS, XML, CallFormat, format_of
-from lahar.server.call_parser import CallParser
+from lahar.server.bodies import read_request
 from lahar.server.confinement import Budget, spend
 from lahar.server.errors import ApiError, unsupported
 from lahar.server.grammars import Grammar, Grammars
 from lahar.server.launch import ModelCard
 from lahar.server.prepared import Mask, Prepared, Prompt
-from lahar.server.reasoning import reasoning_of
 from lahar.server.schemas import (
     MAX_CHOICES,
     Call,
     ChatMessage,
     ChatRequest,
     CompletionRequest,
-    Function,
     GenerationRequest,
     Tool,
 )
-from lahar.server.xml_call_parser import XmlCallParser
-from lahar.server.xml_parameters import ToolSignature, check_size
 
 _READING = Budget("reading the body", None, 5, 512)
 _RENDERING = Budget("the model's chat template", "messages", 5, 256)
@@ -49,8 +45,8 @@ class Preparer:
         self._held: list[Grammar] = []
         """For each choice of the last request."""
         template = tokenizer.template
-        self._format = format_of(template.for_tools.source) if template else None
-        self._reasoning = reasoning_of(template.source) if template else None
+        self._format = format_of(template.source if template else "")
+        self._tool_format = format_of(template.for_tools.source if template else "")
 
     def completion(self, body: bytearray, context: int) -> Prepared:
         spend(_READING)
@@ -69,81 +65,58 @@ class Preparer:
             lead = next(filter(self._tokenizer.visible, map(int, tokens)), None)
             prompts.append(Prompt(tokens, echo, lead))
         prepared = self._prepared(request, prompts, request.logprobs)
-        spend(_COMPILING._replace(param="response_format"))
-        schema = request.response_format.demanded
-        return self._holding(prepared, None if schema is None else self._grammars.for_json(schema))
+        offer = Offer(schema=request.response_format.demanded)
+        return self._holding(prepared, ChatFormat(""), offer, None)
 
     def chat(self, body: bytearray, context: int) -> Prepared:
         spend(_READING)
         request = read_request(ChatRequest, body)
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", param="top_logprobs")
-        functions = _callable(request)
-        if functions and not self._format:
+        offer = _offer(request)
+        format = self._tool_format if offer.functions else self._format
+        if offer.functions and not isinstance(format, CallFormat):
             raise ApiError(
-                "this model's chat template has no Hermes, Qwen, Llama 3 or Mistral tool calls",
+                "this model's chat template has no tool calls in a format that Lahar knows",
                 param="tools",
             )
         spend(_RENDERING)
-        text = self._render(request, request.tools if functions else [])
+        text = self._render(request, format, request.tools if offer.functions else [])
         spend(_TOKENIZING._replace(param="messages"))
         # The template writes its own BOS.
         prompt = Prompt(self._tokens(text, context, "messages", add_special=False))
-        reasoning = self._reasoning.after(text) if self._reasoning else None
-        tags = (reasoning.opener, reasoning.closer) if reasoning else ()
+        reasoning = format.reasoning_after(text)
         prepared = replace(
             self._prepared(request, [prompt], request.top_logprobs if request.logprobs else None),
-            reasoning=reasoning,
-            shown=(*tags, *(MARKERS if functions else ())),
+            shown=format.shown(offer, reasoning),
+            new_splitter=format.splitter(offer, reasoning),
         )
-        spend(_COMPILING._replace(param="tools" if functions else "response_format"))
-        if functions and self._format:
-            return self._with_calls(prepared, request, self._format, functions)
-        schema = request.response_format.demanded
-        grammar = None if schema is None else self._grammars.for_json(schema, reasoning)
-        return self._holding(prepared, grammar)
+        return self._holding(prepared, format, offer, reasoning)
 
     def advance(self, choice: int, token: int) -> Mask:
         grammar = self._held[choice]
         grammar.advance(token)
         return Mask(grammar.allowed, grammar.is_complete)
 
-    def _with_calls(
-        self,
-        prepared: Prepared,
-        request: ChatRequest,
-        format: CallFormat,
-        functions: list[Function],
+    def _holding(
+        self, prepared: Prepared, format: ChatFormat, offer: Offer, reasoning: Reasoning | None
     ) -> Prepared:
-        is_required, schema = request.tool_choice != "auto", request.response_format.demanded
-        only_one = isinstance(request.tool_choice, Tool) or not request.parallel_tool_calls
-        grammar = None
-        if is_required or schema is not None or any(function.strict for function in functions):
-            grammar = self._grammars.for_calls(
-                format,
-                functions,
-                prepared.reasoning,
-                only_one=only_one,
-                is_required=is_required,
-                otherwise=schema,
-            )
-        parser: Callable[..., CallParser | XmlCallParser]
-        if format is XML:
-            check_size(functions)
-            signatures = {
-                each.name: ToolSignature(each.parameters, is_required or each.strict).spellings()
-                for each in functions
-            }
-            parser = partial(XmlCallParser, signatures, may_be_json=schema is not None)
-        else:
-            parser = partial(CallParser, format, {function.name for function in functions})
-        return self._holding(
-            replace(prepared, new_parser=partial(parser, only_one=only_one)), grammar
-        )
-
-    def _holding(self, prepared: Prepared, grammar: Grammar | None) -> Prepared:
-        self._held = [grammar.copy() for _ in range(prepared.choices)] if grammar else []
-        return replace(prepared, mask=Mask(grammar.allowed, False)) if grammar else prepared
+        """With the grammar and the parser that the offer needs."""
+        param = "tools" if offer.functions else "response_format"
+        spend(_COMPILING._replace(param=param))
+        self._held = []
+        try:
+            if offer.needs_grammar:
+                lark = self._grammars.lark(prepared.shown)
+                source = lark.source(format.grammar(lark, offer, reasoning))
+                grammar = self._grammars.compile(source, param)
+                self._held = [grammar.copy() for _ in range(prepared.choices)]
+                prepared = replace(prepared, mask=Mask(grammar.allowed, False))
+            if offer.functions and isinstance(format, CallFormat):
+                prepared = replace(prepared, new_parser=format.parser(offer))
+        except ModelError as error:
+            raise ApiError(str(error), param=param) from None
+        return prepared
 
     def _prepared(
         self, request: GenerationRequest, prompts: list[Prompt], logprobs: int | None
@@ -161,13 +134,13 @@ class Preparer:
             include_usage=request.stream_options.include_usage,
         )
 
-    def _render(self, request: ChatRequest, tools: list[Tool]) -> str:
+    def _render(self, request: ChatRequest, format: ChatFormat, tools: list[Tool]) -> str:
         if (template := self._tokenizer.template) is None:
             raise ApiError("this model has no chat template; use /v1/completions", param="messages")
-        has_short_ids = bool(self._format and self._format.has_short_ids)
-        messages = [_for_template(message, has_short_ids) for message in request.messages]
+        messages = format.history([*map(_for_template, request.messages)])
         described = [tool.model_dump(exclude={"function": {"strict"}}) for tool in tools]
-        options = request.chat_template_kwargs.model_dump(exclude_none=True)
+        options = request.model_dump(include={"reasoning_effort"}, exclude_none=True)
+        options |= request.chat_template_kwargs.model_dump(exclude_none=True)
         try:
             return template.render(messages, described or None, **options)
         except ModelError as error:
@@ -215,31 +188,29 @@ def _sampling(request: GenerationRequest, seed: int) -> Sampling:
     )
 
 
-def _callable(request: ChatRequest) -> list[Function]:
+def _offer(request: ChatRequest) -> Offer:
     functions, choice = [tool.function for tool in request.tools], request.tool_choice
     if isinstance(choice, Tool):
         functions = [function for function in functions if function.name == choice.function.name]
     if not functions and choice not in ("none", "auto"):
         raise ApiError("tool_choice asks for a function that is not in tools", param="tool_choice")
-    return [] if choice == "none" else functions
-
-
-def _for_template(message: ChatMessage, has_short_ids: bool) -> dict[str, Any]:
-    """Templates test whether a key is there, and take arguments as an object."""
-
-    def id_of(id: str) -> str:
-        if not has_short_ids or (len(id) == 9 and id.isalnum()):
-            return id
-        return hashlib.sha256(id.encode(errors="replace")).hexdigest()[:9]
-
-    fields = message.model_dump(
-        include={"role", "content", "reasoning_content", "name"}, exclude_none=True
+    schema, is_required = request.response_format.demanded, choice != "auto"
+    if choice == "none":
+        return Offer(schema=schema)
+    return Offer(
+        [Function(each.name, each.parameters, is_required or each.strict) for each in functions],
+        is_required=is_required,
+        only_one=isinstance(choice, Tool) or not request.parallel_tool_calls,
+        schema=schema,
     )
-    if message.tool_call_id is not None:
-        fields["tool_call_id"] = id_of(message.tool_call_id)
+
+
+def _for_template(message: ChatMessage) -> Message:
+    """Templates test whether a key is there, and take arguments as an object."""
+    fields = message.model_dump(exclude={"tool_calls"}, exclude_none=True)
     if message.tool_calls:
         fields["tool_calls"] = [
-            {"id": id_of(call.id), "type": "function", "function": _parsed(call.function)}
+            {"id": call.id, "type": "function", "function": _parsed(call.function)}
             for call in message.tool_calls
         ]
     return fields

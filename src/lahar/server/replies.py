@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, TypeAlias
 
-from lahar.server.call_parser import CallPiece
+from lahar.models.formats.calls import CallPiece
 from lahar.server.choices import Choice, Delta, Score
 from lahar.server.launch import ModelCard
 from lahar.server.prepared import Prepared

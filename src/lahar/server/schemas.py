@@ -1,6 +1,6 @@
 """The fields of the two kinds of request."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -12,18 +12,20 @@ from pydantic import (
     model_validator,
 )
 
+from lahar.models.formats.offer import Schema
+
 MAX_CHOICES = 128
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 MAX_BIASES = 1024
 MAX_TOOLS = 512
 
-Schema: TypeAlias = dict[str, Any]
 _Length = Annotated[int, Field(ge=1)]
 _Alternatives = Annotated[int, Field(ge=0, le=20)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+_Effort = Annotated[str, Field(max_length=32)]
 _TokenKey = Annotated[int, Field(strict=False, ge=0)]
 
 
@@ -187,6 +189,7 @@ class TemplateOptions(_Fields):
     model_config = ConfigDict(extra="forbid")
 
     enable_thinking: bool | None = None
+    reasoning_effort: _Effort | None = None
 
 
 class ChatRequest(GenerationRequest):
@@ -196,6 +199,7 @@ class ChatRequest(GenerationRequest):
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: _Effort | None = None
     chat_template_kwargs: TemplateOptions = TemplateOptions()
 
     @field_validator("tool_choice", mode="before")

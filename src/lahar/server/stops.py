@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from lahar.models.formats.scanner import overlap
+
 
 class StopFilter:
     """Passes on the text before the first stop string to be complete, however the text is cut."""
@@ -26,13 +28,3 @@ class StopFilter:
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
-
-
-def overlap(text: str, marker: str) -> int:
-    """The length of the longest end of `text` that begins `marker` without completing it."""
-    at = max(0, len(text) - len(marker) + 1)
-    while (at := text.find(marker[0], at)) >= 0:
-        if marker.startswith(text[at:]):
-            return len(text) - at
-        at += 1
-    return 0

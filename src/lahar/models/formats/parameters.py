@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-from lahar.server.bodies import read_json
-from lahar.server.errors import ApiError
-from lahar.server.schemas import Function, Schema
+from lahar.models.formats.json_text import read_json
+from lahar.models.formats.offer import Function, Schema
+from lahar.protocol.errors import ModelError
 
 _MAX_REPEATED_BYTES = 16 * 2**20
 _MAX_PARAMETERS = 2**15
@@ -19,8 +19,8 @@ _MAX_WORDS = 256
 _ANNOTATION = re.compile(
     r"title|description|default|examples|deprecated|\$(comment|schema|id)|x-.*"
 )
-_DEFINITIONS = {"$defs", "definitions"}
-_TOP_LEVEL = {"type", "properties", "required", "additionalProperties"} | _DEFINITIONS
+DEFINITIONS = {"$defs", "definitions"}
+_TOP_LEVEL = {"type", "properties", "required", "additionalProperties"} | DEFINITIONS
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(?:\$defs|definitions)/)')
 _WORD = re.compile(r"(?!null$|None$)\w[\w .:/+-]*(?<! )")
 _TYPES = {
@@ -60,11 +60,14 @@ class Spelling:
 
     def as_json(self, written: str) -> str:
         literal = _FROM_PYTHON.get(written.strip(), written.strip())
-        with suppress(ValueError, ApiError):
+        with suppress(ValueError):
             kind = _TYPES[type(read_json(literal))]
             if self.is_json or kind in self.types - {"string"}:
                 return literal
         return json.dumps(written, ensure_ascii=False)
+
+
+UNTYPED = Spelling(_Range().types, is_json=False)
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ class ToolSignature:
     """A function's parameters. If it `is_held`, a grammar holds them to the schema."""
 
     def __init__(self, schema: Schema, is_held: bool) -> None:
-        self.root = _unwrapped(schema)
+        self.root = unwrapped(schema)
         self._is_held = is_held
         self._ranges: dict[int, _Range] = {}
         properties = self.root.get("properties")
@@ -104,7 +107,7 @@ class ToolSignature:
 
     def alone(self, parameter: Parameter) -> Schema:
         """One parameter's schema, with the definitions that it may refer to."""
-        return _definitions(self.root) | {"allOf": [parameter.schema]}
+        return definitions(self.root) | {"allOf": [parameter.schema]}
 
     def _parameter(self, schema: object) -> Parameter:
         types, is_ruled, words = self._range(schema, _MAX_DEPTH)
@@ -118,13 +121,13 @@ class ToolSignature:
             return _Range()
         if id(schema) not in self._ranges:
             self._ranges[id(schema)] = _Range()
-            self._ranges[id(schema)] = self._read(_rules(schema), depth - 1)
+            self._ranges[id(schema)] = self._read(rules_of(schema), depth - 1)
         return self._ranges[id(schema)]
 
     def _read(self, rules: Schema, depth: int) -> _Range:
         match list(rules.items()):
             case [("$ref", str(pointer))]:
-                return self._range(_follow(pointer, self.root), depth)
+                return self._range(follow(pointer, self.root), depth)
             case [("allOf", [only])]:
                 return self._range(only, depth)
             case [("anyOf" | "oneOf" as kind, [*options])]:
@@ -134,56 +137,60 @@ class ToolSignature:
 
 
 def check_size(functions: Iterable[Function]) -> None:
-    listed = (_unwrapped(function.parameters).get("properties") for function in functions)
+    listed = (unwrapped(function.parameters).get("properties") for function in functions)
     if sum(len(each) for each in listed if isinstance(each, dict)) > _MAX_PARAMETERS:
         reason = f"the tools' parameters are over the limit of {_MAX_PARAMETERS:,} in all"
-        raise ApiError(reason, param="tools")
+        raise ModelError(reason)
 
 
 def check_enforceable(functions: Iterable[Function]) -> None:
     """A grammar holds each parameter on its own, so it cannot follow rules that span them."""
     repeated_bytes = 0
     for function in functions:
-        root = _unwrapped(function.parameters)
+        root = unwrapped(function.parameters)
         if obstacle := _obstacle(root):
             reason = f"{function.name} cannot be enforced in this model's XML calls: {obstacle}"
-            raise ApiError(reason, param="tools")
-        repeated_bytes += len(json.dumps(_definitions(root))) * len(root.get("properties", ()))
+            raise ModelError(reason)
+        repeated_bytes += len(json.dumps(definitions(root))) * len(root.get("properties", ()))
     if repeated_bytes > _MAX_REPEATED_BYTES:
         reason = "the tools' $defs, counted once for each property, are over the limit of 16 MiB"
-        raise ApiError(reason, param="tools")
+        raise ModelError(reason)
 
 
 def _obstacle(root: Schema) -> str | None:
     properties, required = root.get("properties", {}), root.get("required", [])
-    if unknown := sorted(_rules(root).keys() - _TOP_LEVEL):
+    if unknown := sorted(rules_of(root).keys() - _TOP_LEVEL):
         return f"its parameters have {unknown[0][:60]!r} at their top level"
     if not isinstance(properties, dict) or any(">" in name for name in properties):
         return "`properties` must be an object whose names have no >"
     if not isinstance(required, list) or not set(map(str, required)) <= properties.keys():
         return "`required` must list only its properties"
-    if _OTHER_REFERENCE.search(json.dumps(root)):
+    if refers_elsewhere(root):
         return "each $ref must point into $defs"
     return None
 
 
-def _rules(schema: Schema) -> Schema:
+def refers_elsewhere(root: Schema) -> bool:
+    return bool(_OTHER_REFERENCE.search(json.dumps(root)))
+
+
+def rules_of(schema: Schema) -> Schema:
     return {key: value for key, value in schema.items() if not _ANNOTATION.fullmatch(key)}
 
 
-def _definitions(root: Schema) -> Schema:
-    return {key: root[key] for key in root.keys() & _DEFINITIONS}
+def definitions(root: Schema) -> Schema:
+    return {key: root[key] for key in root.keys() & DEFINITIONS}
 
 
-def _unwrapped(root: Schema) -> Schema:
+def unwrapped(root: Schema) -> Schema:
     """pydantic writes a recursive model as a reference to its own definition."""
-    if _rules(root).keys() - _DEFINITIONS == {"$ref"}:
-        target = _follow(str(root["$ref"]), root)
-        return target | _definitions(root) if isinstance(target, dict) else root
+    if rules_of(root).keys() - DEFINITIONS == {"$ref"}:
+        target = follow(str(root["$ref"]), root)
+        return target | definitions(root) if isinstance(target, dict) else root
     return root
 
 
-def _follow(pointer: str, root: Schema) -> object:
+def follow(pointer: str, root: Schema) -> object:
     start, *steps = pointer.split("/")
     found: Any = root if start == "#" else None
     for step in steps:

@@ -1,16 +1,17 @@
-"""Separates tool calls from the text of an answer, as it arrives.
-
-It reads one character at a time, so the result cannot depend on where tokens end. What looks
-like a call but names no offered tool stays text.
-"""
+"""Calls whose arguments are JSON, which is passed on as it was written."""
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import ClassVar
 
-from lahar.server.call_formats import CallFormat
-from lahar.server.stops import overlap
+from lahar.models.formats.calls import CallParser
+from lahar.models.formats.format import CallFormat
+from lahar.models.formats.lark import Lark
+from lahar.models.formats.offer import Function, Offer
+from lahar.models.formats.scanner import overlap
 
 _MAX_LEAD = 256
 _HEAD = re.compile(
@@ -19,13 +20,27 @@ _HEAD = re.compile(
 )
 
 
-@dataclass
-class CallPiece:
-    """More of a call's arguments. Only its first piece has the name."""
+class JsonFormat(CallFormat):
+    call = '{"name": "NAME", "arguments": ARGUMENTS}'
+    before: ClassVar[str] = ""
+    """A pattern for what models write between the opener and a call's first brace."""
+    after: ClassVar[str] = ""
+    """A pattern for what they write after its last."""
 
-    number: int
-    name: str | None
-    arguments: str = ""
+    @cached_property
+    def tail(self) -> re.Pattern[str]:
+        return re.compile(rf"\s*+(?:{self.after})?\s*+")
+
+    @cached_property
+    def lead(self) -> re.Pattern[str]:
+        """All that comes before a call's first brace, from the opener or from the last call."""
+        return re.compile(rf"{self.tail.pattern}(?:{re.escape(self.opener)})?\s*+{self.before}\s*+")
+
+    def parser(self, offer: Offer) -> Callable[[], CallParser]:
+        return partial(JsonCallParser, self, offer.names, only_one=offer.only_one)
+
+    def _arguments(self, lark: Lark, function: Function) -> str:
+        return lark.json({**(function.parameters if function.is_held else {}), "type": "object"})
 
 
 @dataclass
@@ -52,27 +67,18 @@ class _Object:
             self.depth += (char == "{") - (char == "}")
 
 
-class CallParser:
-    unwritten = ""
-    """What a model has left out, if it ends its turn here. JSON is passed on as it was written."""
-
-    def __init__(self, format: CallFormat, names: Collection[str], *, only_one: bool) -> None:
-        self.calls = 0
-        self.is_done = False
-        """Whether the only call that is wanted has ended."""
+class JsonCallParser(CallParser):
+    def __init__(self, format: JsonFormat, names: Collection[str], *, only_one: bool) -> None:
+        super().__init__(only_one)
         self._format = format
         self._names = names
-        self._only_one = only_one
         self._held = ""
         self._object: _Object | None = None
         self._may_be_bare = format.may_be_bare
         self._expects_call = False
         self._follows_call = False
-        self._text = ""
-        self._pieces: list[CallPiece] = []
 
-    def push(self, text: str, *, is_last: bool = False) -> tuple[str, list[CallPiece]]:
-        """The text and the pieces of calls that are now certain."""
+    def _parse(self, text: str, is_last: bool) -> None:
         for char in text:
             if self.is_done:
                 break
@@ -82,9 +88,6 @@ class CallParser:
                 self._read_outside(char)
         if is_last:
             self._release(len(self._held))
-        found = self._text, self._pieces
-        self._text, self._pieces = "", []
-        return found
 
     def _read_outside(self, char: str) -> None:
         may_open = char == "{" and (self._expects_call or self._may_be_bare)
@@ -116,7 +119,7 @@ class CallParser:
     def _read_inside(self, object: _Object, char: str) -> None:
         object.read(char)
         if object.arguments_depth:
-            self._add_arguments(char)
+            self._add(char)
             if object.depth < object.arguments_depth:
                 object.arguments_depth = None
         elif not object.is_call:
@@ -152,13 +155,7 @@ class CallParser:
     def _begin_call(self, object: _Object, name: str, arguments: str) -> None:
         object.is_call = True
         self._held = ""
-        self._pieces.append(CallPiece(self.calls, name, arguments))
-        self.calls += 1
-
-    def _add_arguments(self, text: str) -> None:
-        if not self._pieces:
-            self._pieces.append(CallPiece(self.calls - 1, None))
-        self._pieces[-1].arguments += text
+        self._begin(name, arguments)
 
     def _release_all_but(self, length: int) -> None:
         """Space is held too, as it belongs to the call if one follows."""

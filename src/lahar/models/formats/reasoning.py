@@ -2,22 +2,36 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import Protocol
 
-from lahar.server.stops import overlap
+from lahar.models.formats.scanner import overlap
 
 _TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
-TAGS = (*_TAGS, *_TAGS.values())
-"""Each is a special token in some vocabularies, and plain text in others."""
+
+
+class Splitter(Protocol):
+    def push(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
+        """The reasoning and the answer that are now certain."""
 
 
 @dataclass(frozen=True)
 class Reasoning:
     """How a model marks its reasoning."""
 
-    opener: str
+    opening_tag: str
     closer: str
     is_open: bool = False
     """Whether the prompt has written the opener."""
+    label: str = ""
+    """A word that follows the opening tag."""
+
+    @property
+    def opener(self) -> str:
+        return self.opening_tag + self.label
+
+    @property
+    def tags(self) -> tuple[str, str]:
+        return self.opening_tag, self.closer
 
     def after(self, prompt: str) -> "Reasoning | None":
         """A template switches reasoning off by closing it, and may force it by opening it."""
@@ -49,7 +63,6 @@ class ReasoningParser:
         self._held = ""
 
     def push(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
-        """The reasoning and the answer that are now certain."""
         text, self._held, reasoning = self._held + text, "", ""
         if self._place is _Place.BEFORE:
             text = self._read_before(text, is_last)
