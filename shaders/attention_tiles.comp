@@ -37,7 +37,6 @@ shared uvec4 scratch[THREADS / LANES * TILE * SCRATCH_PITCH];  // TILE rows for 
 
 #define SCRATCH (gl_SubgroupID * TILE * SCRATCH_PITCH)
 #define EACH_LANE(item, count) for (uint item = gl_SubgroupInvocationID; item < (count); item += LANES)
-#define EACH_ELEMENT(i, tile) [[unroll]] for (int i = 0; i < tile.length(); i++)
 
 void share_scratch() {
     if (LOCKSTEP) subgroupMemoryBarrierShared();

@@ -21,12 +21,11 @@ layout(constant_id = 10) const uint CHUNK = 1;
 layout(binding = 1) readonly buffer Runs { Run runs[]; };
 layout(binding = 2) readonly buffer Qkv { float qkv[]; };
 layout(binding = 2) readonly buffer QkvBy4 { vec4 qkv_by4[]; };
-layout(binding = 3) readonly buffer Alpha { float alpha[]; };
-layout(binding = 4) readonly buffer Beta { float beta[]; };
-layout(binding = 5) buffer State { vec4 state[]; };  // As [slot][head][column][key].
-layout(binding = 6) readonly buffer Rates { float rates[]; };
-layout(binding = 7) readonly buffer Biases { float biases[]; };
-layout(binding = 8) writeonly buffer Result { float result[]; };
+layout(binding = 3) readonly buffer Gates { float gates[]; };  // A token's betas, then its alphas.
+layout(binding = 4) buffer State { vec4 state[]; };  // As [slot][head][column][key].
+layout(binding = 5) readonly buffer Rates { float rates[]; };
+layout(binding = 6) readonly buffer Biases { float biases[]; };
+layout(binding = 7) writeonly buffer Result { float result[]; };
 
 layout(push_constant) uniform Push { float eps; };
 
@@ -61,7 +60,7 @@ void stage(uint first, uint last) {
         if (pass * TEAMS + THREAD / LANES * (LANES / TEAM) >= CHUNK) continue;
         const uint t = pass * TEAMS + THREAD / TEAM, token = min(first + t, last);
         const float rate = rates[HEAD], bias = biases[HEAD];
-        const vec2 gates = vec2(alpha[token * VALUE_HEADS + HEAD], beta[token * VALUE_HEADS + HEAD]);
+        const float beta = gates[2 * token * VALUE_HEADS + HEAD], alpha = gates[(2 * token + 1) * VALUE_HEADS + HEAD];
         const uint save = turns[token].save;
         vec4 q[QUADS_EACH], k[QUADS_EACH];
         vec3 sums = vec3(0);
@@ -78,7 +77,7 @@ void stage(uint first, uint last) {
             queries[t][i * TEAM + MEMBER] = q[i] * norms.x;
             keys[t][i * TEAM + MEMBER] = k[i] * norms.y;
         }
-        const vec3 factors = vec3(exp(rate * softplus(gates.x + bias)), sigmoid(gates.y), sums.z * norms.x * norms.y);
+        const vec3 factors = vec3(exp(rate * softplus(alpha + bias)), sigmoid(beta), sums.z * norms.x * norms.y);
         if (MEMBER == 0) scalars[t] = uvec4(floatBitsToUint(factors), save);
     }
 }

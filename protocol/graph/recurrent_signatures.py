@@ -49,23 +49,16 @@ def _causal_conv(params: Params, x: Buffer, state: Buffer, taps: Buffer) -> Shap
 
 
 def _gated_delta(
-    params: Params,
-    qkv: Buffer,
-    alpha: Buffer,
-    beta: Buffer,
-    state: Buffer,
-    rates: Buffer,
-    biases: Buffer,
+    params: Params, qkv: Buffer, gates: Buffer, state: Buffer, rates: Buffer, biases: Buffer
 ) -> Shape:
-    for x in (qkv, alpha, beta):
+    for x in (qkv, gates):
         is_per_token(x)
-    require(alpha.shape == beta.shape, f"{alpha} and {beta} must have one shape")
     for vector in (rates, biases):
-        fits = vector.shape == (alpha.width,)
-        require(fits, f"{vector} must have one entry for each value head, as {alpha} has")
+        fits = vector.shape == (vector.width,) and 2 * vector.width == gates.width
+        require(fits, f"{vector} must have one entry for each value head, and {gates} two")
     require(params["pairing"] in ("tiled", "grouped"), "pairing is 'tiled' or 'grouped'")
     require(0 < float(params["eps"]) <= 1, "eps must be above 0, and at most 1")
-    heads = DeltaHeads.of(params, qkv.width, alpha.width)
+    heads = DeltaHeads.of(params, qkv.width, rates.width)
     fits = heads.key_heads > 0 and heads.value_heads % heads.key_heads == 0
     require(fits, f"key_heads must divide the {heads.value_heads} value heads")
     fits = qkv.width == 2 * heads.keys_width + heads.values_width and all(
@@ -89,10 +82,10 @@ RECURRENT_SIGNATURES: Mapping[OpType, Signature] = {
         {"activation": "silu"},
     ),
     OpType.GATED_DELTA: Signature(
-        dict.fromkeys(("qkv", "alpha", "beta", "state", "rates", "biases"), F32),
+        dict.fromkeys(("qkv", "gates", "state", "rates", "biases"), F32),
         _gated_delta,
         # Each element of the state is decayed, read twice and updated.
-        lambda _, qkv, alpha, beta, state, *vectors: 7 * state.width // qkv.width,
+        lambda _, qkv, gates, state, *vectors: 7 * state.width // qkv.width,
         {"key_heads": 0, "key_dim": 0, "pairing": "tiled", "eps": 1e-6},
     ),
 }

@@ -11,6 +11,7 @@ layout(constant_id = 30) const uint TILE = 16;
 #define HalfSums coopmat<float16_t, gl_ScopeSubgroup, TILE, TILE, gl_MatrixUseAccumulator>
 #define BY_ROW gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMN gl_CooperativeMatrixLayoutColumnMajor
+#define EACH_ELEMENT(i, tile) [[unroll]] for (int i = 0; i < tile.length(); i++)
 
 // Tiles are loaded from arrays of uvec4: eight f16 values, an "octet".
 const uint TILE_OCTETS = TILE / 8;

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lahar.models import Model, gguf_file, safetensors_file
+from lahar.models.checkpoint import f32_values
 from lahar.models.files import LocalFile
 from lahar.protocol.errors import ModelError
 from support.models import finish_gguf, folder_to_gguf, tiny_checkpoint
@@ -104,7 +105,7 @@ def test_safetensors_are_what_the_safetensors_package_wrote(folder, specs):
     tensors = read_safetensors(folder / "written")
     assert tensors.keys() == arrays.keys()
     for name, tensor in tensors.items():
-        np.testing.assert_array_equal(tensor.to_f32().reshape(tensor.shape), arrays[name])
+        np.testing.assert_array_equal(f32_values(tensor).reshape(tensor.shape), arrays[name])
 
 
 @pytest.mark.parametrize("name", READERS)
@@ -179,8 +180,8 @@ def test_nonsense_is_named(tmp_path, data, complaint):
 
 
 def test_an_unsupported_tensor_type_is_named(tmp_path):
-    with pytest.raises(ModelError, match="unsupported type IQ2_XXS"):
-        read_gguf(gguf_of_types(tmp_path / "m.gguf", ["IQ2_XXS"]))
+    with pytest.raises(ModelError, match="unsupported type TQ1_0"):
+        read_gguf(gguf_of_types(tmp_path / "m.gguf", ["TQ1_0"]))
     weights = tiny_checkpoint(tmp_path) / "model.safetensors"
     safetensors.numpy.save_file({"model.norm.weight": np.zeros(64, np.int8)}, weights)
     with pytest.raises(ModelError, match="unsupported type I8"):

@@ -72,7 +72,8 @@ def test_settings_mean_what_they_do_in_transformers(
 def test_ministral_slides_in_the_layers_that_it_lists(check_logits, tmp_path):
     kinds = ["full_attention", "sliding_attention"]
     folder = family_folder(tmp_path, "mistral")
-    check_logits(edit_config(folder, model_type="ministral", layer_types=kinds))
+    names = {"model_type": "ministral", "architectures": ["MinistralForCausalLM"]}
+    check_logits(edit_config(folder, **names, layer_types=kinds))
 
 
 def test_yarn_extends_the_declared_context(tmp_path):

@@ -205,3 +205,23 @@ def test_sinks_and_values_within_the_keys(request, device, head_dim, value_dim):
         for at, count in [(0, 200), (200, 1)]
     ]
     compare_variants(request.getfixturevalue(device), graph, steps, TOLERANCES[device])
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "value_dim", "window"), [(80, 64, 0), slow(80, 64, 37), slow(576, 512, 0)]
+)
+def test_many_heads_on_one_latent_cache(tile_gpu, head_dim, value_dim, window):
+    graph, heads = RandomGraph(), 20
+    q, k = graph.input("q", ("tokens", heads * head_dim)), graph.input("k", ("tokens", head_dim))
+    cache = graph.apply("kv_cache_write", k, graph.state("cache", head_dim))
+    sinks = graph.weight("sinks", np.linspace(-9, 5, heads))
+    sizes = {"head_dim": head_dim, "value_dim": value_dim, "window": window}
+    graph.output(graph.apply("flash_attn", q, cache, cache, sinks, **sizes))
+    steps = [
+        (
+            [run_of(count, at, A)],
+            {x.name: graph.normal(count, x.width).astype("f2").astype("f4") for x in (q, k)},
+        )
+        for at, count in [(0, 1), (1, 201), (202, 1)]
+    ]
+    compare_variants(tile_gpu, graph, steps, TOLERANCES["tile_gpu"])

@@ -24,7 +24,7 @@ def delta_net(key_heads=2, key_dim=16, value_heads=4, value_dim=24, taps=4, pair
     x, taps = graph.input("x", ("tokens", width)), graph.weight("taps", graph.normal(width, taps))
     qkv = graph.output(graph.apply("causal_conv", x, recent, taps, name="qkv"))
     operands = [
-        *(graph.input(name, ("tokens", value_heads)) for name in ("alpha", "beta")),
+        graph.input("gates", ("tokens", 2 * value_heads)),
         graph.recurrent_state("memory", key_dim * value_heads * value_dim),
         graph.weight("rates", -np.geomspace(0.01, 4, value_heads)),
         graph.weight("biases", np.linspace(-6, 1, value_heads)),
@@ -41,7 +41,7 @@ def step(graph, *runs):
         for at, count, source, saves in runs
     ]
     tokens = sum(run.count for run in made)
-    return made, {n: graph.normal(tokens, graph.buffers[n].width) for n in ("x", "alpha", "beta")}
+    return made, {n: graph.normal(tokens, graph.buffers[n].width) for n in ("x", "gates")}
 
 
 def mixed_steps(graph):

@@ -36,8 +36,7 @@ def _causal_conv(runs: Sequence[Run], x: Array, state: Array, taps: Array, activ
 def _gated_delta(
     runs: Sequence[Run],
     qkv: Array,
-    alpha: Array,
-    beta: Array,
+    gates: Array,
     state: Array,
     rates: Array,
     biases: Array,
@@ -57,6 +56,7 @@ def _gated_delta(
     q, k, v = np.split(qkv, [heads.keys_width, 2 * heads.keys_width], axis=1)
     q, k = unit_rows(q) * heads.key_dim**-0.5, unit_rows(k)
     v = v.reshape(len(v), heads.value_heads, 1, heads.value_dim)
+    beta, alpha = np.split(gates, 2, axis=1)
     decay = np.exp(rates * np.logaddexp(0, alpha + biases))[..., None, None]
     strength = sigmoid(beta)[..., None, None]
     result = np.empty_like(v)

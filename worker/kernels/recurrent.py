@@ -46,13 +46,14 @@ def _causal_conv(node: Node, target: Target) -> Iterator[Dispatch]:
 
 def _gated_delta(node: Node, target: Target) -> Iterator[Dispatch]:
     params, shape = params_of(node), target.shape
-    heads = DeltaHeads.of(params, *(target.buffers[name].width for name in node.inputs[:2]))
+    qkv, *_, biases = (target.buffers[name] for name in node.inputs)
+    heads = DeltaHeads.of(params, qkv.width, biases.width)
     is_prefill = bool(shape.tiled) or shape.tokens > max(shape.sampled, 1)
     problem = f"gated_delta {tuple(heads)} tokens={shape.tokens} prefill={is_prefill}"
     fitted = (_fitted(scan, heads, target) for scan in (PREFILL if is_prefill else DECODE))
     scan = target.choose(problem, list(dict.fromkeys(fitted)))
     constants = {name.upper(): size for name, size in (heads._asdict() | vars(scan)).items()}
-    roles = ("qkv", "alpha", "beta", "state", "rates", "biases", "result")
+    roles = ("qkv", "gates", "state", "rates", "biases", "result")
     columns = scan.threads // scan.team * scan.columns_each
     yield Dispatch(
         kernel(

@@ -9,6 +9,7 @@ import numpy as np
 
 from lahar.models.checkpoint import Converted, RawTensor, Stack, Tensor, Tensors, Weight
 from lahar.protocol.errors import ModelError
+from lahar.protocol.graph import TensorType
 from lahar.protocol.graph.expert_signatures import MAX_EXPERTS
 from lahar.protocol.values import Array
 
@@ -34,6 +35,27 @@ def split_rows(tensors: Tensors, joined: str, columns: int, **parts: int) -> Non
             first += rows
 
 
+def join_rows(tensors: Tensors, joined: str, shape: tuple[int, int], *names: str) -> None:
+    """Makes one matrix of each layer's small ones, so that they take one product."""
+    found = [dict(each_named(tensors, f"{name}.weight", *shape)) for name in names]
+    for prefix in set().union(*found):
+        parts = [each[prefix] for each in found if prefix in each]
+        is_mixed = len({part.type for part in parts}) > 1
+        rows = tuple(_widened(part) if is_mixed else part for part in parts)
+        joined_shape = (len(rows) * shape[0], shape[1])
+        tensors[f"{prefix}{joined}.weight"] = Stack(parts[0].name, rows, joined_shape)
+
+
+def _widened(tensor: Tensor) -> Converted:
+    def make() -> bytes:
+        import gguf  # It is slow to import, and seldom needed.
+
+        data = np.frombuffer(tensor.file.read_unchecked(tensor.offset, tensor.nbytes), np.uint8)
+        return gguf.dequantize(data, gguf.GGMLQuantizationType[tensor.type.name]).tobytes()
+
+    return Converted(TensorType.F32, 4 * math.prod(tensor.shape), (tensor,), make)
+
+
 def rearranged(name: str, stack: Tensor, rank: int, change: Callable[[Array], Array]) -> Stack:
     """Floats, with each entry of the first dimension transposed or sliced by `change`."""
     if stack.type.is_quantised or len(stack.shape) != rank or not 0 < stack.shape[0] <= MAX_EXPERTS:
@@ -42,7 +64,7 @@ def rearranged(name: str, stack: Tensor, rank: int, change: Callable[[Array], Ar
     size, unit = stack.nbytes // count, stack.type.block_bytes
 
     def make(index: int) -> bytes:
-        data = stack.file.read(stack.offset + index * size, size)
+        data = stack.file.read_unchecked(stack.offset + index * size, size)
         return change(np.frombuffer(data, f"<u{unit}").reshape(inner)).tobytes()
 
     shape = change(np.broadcast_to(0, inner)).shape

@@ -10,7 +10,7 @@ from lahar.models.config import Config, json_experts
 from lahar.models.families import qwen2_moe
 from lahar.models.families.family import Family
 from lahar.models.layer import Layer
-from lahar.models.layouts import each_named, split_rows
+from lahar.models.layouts import each_named, join_rows, split_rows
 from lahar.models.settings import Settings
 from lahar.protocol.graph import Buffer
 from lahar.protocol.graph.recurrent_signatures import DeltaHeads
@@ -49,7 +49,7 @@ def _delta_net(layer: Layer, x: Buffer) -> Buffer:
     key_heads, key_dim, count, value_dim = own.heads
     qkv = layer.project("qkv", x, "attn_qkv", own.qkv_width)
     gate = layer.project("delta_gate", x, "attn_gate", count * value_dim)
-    alpha, beta = (layer.project(name, x, f"ssm_{name}", count) for name in ("alpha", "beta"))
+    gates = layer.project("beta_alpha", x, "ssm_beta_alpha", 2 * count)
     recent = graph.recurrent_state(f"{layer.prefix}recent", (own.taps - 1) * qkv.width)
     taps = layer.vector("ssm_conv1d.weight", qkv.width, own.taps)
     qkv = layer.node("conv", "causal_conv", qkv, recent, taps)
@@ -58,7 +58,7 @@ def _delta_net(layer: Layer, x: Buffer) -> Buffer:
         rates = layer.vector("ssm_a_log.weight", count, change=lambda logs: -np.exp(logs))
     else:
         rates = layer.vector("ssm_a", count)
-    operands = qkv, alpha, beta, memory, rates, layer.vector("ssm_dt.bias", count)
+    operands = qkv, gates, memory, rates, layer.vector("ssm_dt.bias", count)
     y = layer.node(
         "delta", "gated_delta", *operands, key_heads=key_heads, key_dim=key_dim, pairing=own.pairing
     )
@@ -67,7 +67,7 @@ def _delta_net(layer: Layer, x: Buffer) -> Buffer:
 
 
 def arrange(tensors: Tensors, config: Config) -> None:
-    """Newer converters join two pairs of matrices, and attn_q has a gate after each head."""
+    """Only newer converters join two pairs of matrices. attn_q has a gate after each head."""
     own = config.own
     assert isinstance(own, _Delta)
     count = own.heads.value_heads
@@ -78,7 +78,7 @@ def arrange(tensors: Tensors, config: Config) -> None:
         attn_qkv=own.qkv_width,
         attn_gate=own.heads.values_width,
     )
-    split_rows(tensors, "ssm_beta_alpha", config.hidden, ssm_beta=count, ssm_alpha=count)
+    join_rows(tensors, "ssm_beta_alpha", (count, config.hidden), "ssm_beta", "ssm_alpha")
     size, shape = config.head_dim, (config.heads * config.head_dim, config.hidden)
     for prefix, both in each_named(tensors, "attn_q.weight", 2 * shape[0], shape[1]):
         for half, name in enumerate(("attn_q", "attn_gate")):
