@@ -75,13 +75,9 @@ class OpenFile:
         return self.current_stamp() != self.stamp
 
     @property
-    def is_only_unlinked(self) -> bool:
-        """Whether it was deleted or renamed over, and shows no sign of a write."""
-        with suppress(OSError):
-            now = os.fstat(self._descriptor)
-            is_alike = (now.st_size, now.st_mtime_ns) == (self.stamp.size, self.stamp.mtime_ns)
-            return is_alike and not now.st_nlink
-        return False
+    def shows_a_write(self) -> bool:
+        now = self.current_stamp()
+        return (now.size, now.mtime_ns) != (self.stamp.size, self.stamp.mtime_ns)
 
     @property
     def is_at_path(self) -> bool:

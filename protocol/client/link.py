@@ -32,6 +32,10 @@ class LoadedGraph:
     on_moved: Callable[[m.Moved], object] | None = None
     exchanges: set["Exchange"] = field(default_factory=set)
 
+    @property
+    def awaits_weights(self) -> bool:
+        return self.program is None or self.interrupted is not None
+
 
 class Exchange:
     """One request and its answers."""
@@ -155,16 +159,21 @@ class Link:
             held.on_timing(moved.placed)
 
     def _send_weight(self, want: m.WantWeight) -> None:
+        """Any graph with that hash will do. If none can give it, those that wait for it fail."""
+        errors = {}
         for request, graph in self.graphs.items():
             if want.sha256 in graph.reader.weights:
                 try:
                     data = graph.reader.read(want.sha256, want.offset, want.size)
                 except ModelError as error:
-                    self.notify(m.Cancel(request=request))
-                    self.lose(request, str(error), ModelError)
+                    errors[request] = str(error)
                 else:
                     self.notify(m.WeightData(epoch=want.epoch, stage=want.stage, data=data))
-                return
+                    return
+        waiting = [request for request in errors if self.graphs[request].awaits_weights]
+        for request in waiting or errors:
+            self.notify(m.Cancel(request=request))
+            self.lose(request, errors[request], ModelError)
 
 
 @asynccontextmanager

@@ -9,7 +9,7 @@ import pytest
 
 from lahar import Model, ModelError, connect, local_cluster
 from support.commands import Services, eventually, free_address, front_end_processes, is_gone
-from support.models import tiny_gguf
+from support.models import folder_to_gguf, tiny_gguf
 from support.servers import ENDLESS, Server, serving
 
 pytestmark = pytest.mark.timeout(180)
@@ -99,3 +99,23 @@ def test_a_client_names_the_file(tmp_path):
             with pytest.raises(ModelError, match=r"m\.gguf has changed"):
                 client.submit(graph, inputs, weights=model.weights)
         assert not client.status().graphs
+
+
+def test_a_rewritten_file_loads_beside_the_program_that_it_gave_before(tmp_path, tiny_folder):
+    """Its tensors have moved, but hash as they did."""
+    path, inputs = folder_to_gguf(tiny_folder, tmp_path / "m.gguf"), {"tokens": [5]}
+    with local_cluster(device="cpu") as address, connect(address) as client:
+        old = Model(path)
+        with client.load(old.graph, weights=old.weights) as first:
+            folder_to_gguf(tiny_folder, path, metadata={"general.description": "x" * 999})
+            new = Model(path)
+            with client.load(new.graph, weights=new.weights) as second:
+                logits = [program.step(inputs)["logits"] for program in (first, second)]
+    np.testing.assert_array_equal(*logits)
+
+
+def test_a_file_may_be_renamed_before_it_is_hashed(tmp_path):
+    model = Model(path := tiny_gguf(tmp_path / "m.gguf", "F16"))
+    path.chmod(0o600)
+    moved = path.rename(tmp_path / "n.gguf")
+    assert model.weights.keys() == Model(moved).weights.keys()

@@ -71,6 +71,8 @@ def _sha256(tensor: Weight, advance: Callable[[int], None]) -> str:
         if isinstance(part, Converted):
             hasher.update(part.make())
             advance(part.nbytes)
+            for source in part.sources:
+                _file_of(source).check()
             continue
         file = _file_of(part)
         for start in range(0, part.nbytes, _CHUNK_BYTES):

@@ -33,6 +33,10 @@ class CheckpointFile(ABC):
     def read(self, offset: int, size: int) -> bytes:
         """Fewer than `size` bytes only at the file's end."""
 
+    def read_unchecked(self, offset: int, size: int) -> bytes:
+        """What the file holds now. It is for callers that compare the result with its hash."""
+        return self.read(offset, size)
+
     def view(self, offset: int, size: int) -> memoryview:
         """A weight to hand on, which is empty without `has_tensors`. To look at it, use `read`."""
         return memoryview(b"")
@@ -61,17 +65,21 @@ class LocalFile(CheckpointFile):
         _refuse_pointer(path, self.read(0, len(_LFS_POINTER)))
 
     def read(self, offset: int, size: int) -> bytes:
+        data = self.read_unchecked(offset, size)
+        self.check()
+        return data
+
+    def read_unchecked(self, offset: int, size: int) -> bytes:
         data = np.empty(max(min(size, self.size - offset), 0), np.uint8)
         self.opened.read_into(data, offset)
-        self.check()
         return data.tobytes()
 
     def view(self, offset: int, size: int) -> memoryview:
         return self._view[offset : offset + size] if self.has_tensors else memoryview(b"")
 
     def check(self) -> None:
-        """Raises `ModelError` if it may have been written to since it was opened."""
-        if self.opened.has_changed and not self.opened.is_only_unlinked:
+        """Raises `ModelError` if it has been written to since it was opened."""
+        if self.opened.shows_a_write:
             raise changed(self.path)
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,11 @@ _EVERY_ROW, _EVEN_ROWS, _ODD_ROWS = slice(None), slice(0, None, 2), slice(1, Non
 _PARTS = {"gate_up": {"gate": _EVEN_ROWS, "up": _ODD_ROWS}, "down": {"down": _EVERY_ROW}}
 
 
+class _Clamp(NamedTuple):
+    alpha: float
+    limit: float
+
+
 def block(layer: Layer, x: Buffer) -> Buffer:
     heads, h = Attention(layer), layer.norm("attn_norm", x)
     q = heads.queries_after_writing(h, biases=True, head_norms=False)
@@ -29,7 +35,7 @@ def block(layer: Layer, x: Buffer) -> Buffer:
     x = layer.node(
         "attn_add", "add", x, layer.project("o", attended, "attn_output", x.width, biased=True)
     )
-    h, (alpha, limit) = layer.norm("post_attention_norm", x), layer.own(tuple)
+    h, (alpha, limit) = layer.norm("post_attention_norm", x), layer.own(_Clamp)
     activation = {"activation": "clamped_swiglu", "alpha": alpha, "limit": limit}
     mixed = layer.experts(h, layer.route(h, biased=True), biased=True, **activation)
     return layer.node("ffn_add", "add", x, mixed)
@@ -66,8 +72,8 @@ def _mxfp4(name: str, blocks: RawTensor, scales: RawTensor, rows: slice) -> Stac
 
     def bytes_of(whole: RawTensor, expert: int) -> Array:
         size = whole.nbytes // experts
-        data = np.frombuffer(whole.file.read(whole.offset + expert * size, size), np.uint8)
-        return data.reshape(all_rows, per_row, -1)[rows]
+        data = whole.file.read_unchecked(whole.offset + expert * size, size)
+        return np.frombuffer(data, np.uint8).reshape(all_rows, per_row, -1)[rows]
 
     def make(expert: int) -> bytes:
         first, second = np.split(bytes_of(blocks, expert), 2, -1)
@@ -93,13 +99,15 @@ def from_json(config: Config, settings: Settings) -> Config:
         config,
         window=json_window(settings, _slides),
         experts=json_experts(settings, renormalise=True),
-        own=(settings.number("swiglu_alpha", _ALPHA), settings.number("swiglu_limit", _LIMIT)),
+        own=_Clamp(
+            settings.number("swiglu_alpha", _ALPHA), settings.number("swiglu_limit", _LIMIT)
+        ),
     )
 
 
 def from_gguf(config: Config, metadata: Settings) -> Config:
     window = Window(metadata.count("gpt-oss.attention.sliding_window"), _slides)
-    return replace(config, window=window, own=(_ALPHA, _LIMIT))
+    return replace(config, window=window, own=_Clamp(_ALPHA, _LIMIT))
 
 
 FAMILY = Family(
