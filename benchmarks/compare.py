@@ -1,10 +1,9 @@
 #!/usr/bin/env python3
 """Measure Lahar against llama.cpp's Vulkan build, on the same files and the same GPU.
 
-    python benchmarks/compare.py out/speed [--only dense|experts]
+    python benchmarks/compare.py out/speed [--only NAME ...] [--runs N]
 
-Needs llama.cpp's programs on PATH, and a GPU with 22 GB. The dense files take 27 GB of disk, and
-the mixture of experts 19 GB.
+Needs llama.cpp's programs on PATH, a GPU with 24 GB, and up to 20 GB of disk for each file.
 Writes speed.md and speed.json.
 """
 
@@ -19,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import engines
 import synth_gguf
@@ -26,19 +26,35 @@ from engines import STREAM_PROMPT, STREAM_TOKENS, lahar_bench, llama_bench
 
 from lahar import Model
 
-FILES = {
-    "8B Q4_K_M": ("llama-8b", "Q4_K_M"),
-    "8B Q4_0": ("llama-8b", "Q4_0"),
-    "8B F16": ("llama-8b", "F16"),
-    "1B Q4_K_M": ("llama-1b", "Q4_K_M"),
-    "30B-A3B Q4_K_M": ("qwen3-30b-a3b", "Q4_K_M"),
+
+class Case(NamedTuple):
+    """A file, and what is measured on it besides decode."""
+
+    shape: str
+    mix: str
+    prefills: tuple[int, ...] = ()
+    streams: tuple[int, ...] = ()
+    at_depth: bool = False
+
+
+CASES = {
+    "8B Q4_K_M": Case("llama-8b", "Q4_K_M", (512, 4096), (4, 8, 32), at_depth=True),
+    "8B Q4_0": Case("llama-8b", "Q4_0"),
+    "8B F16": Case("llama-8b", "F16"),
+    "1B Q4_K_M": Case("llama-1b", "Q4_K_M"),
+    "30B-A3B Q4_K_M": Case("qwen3-30b-a3b", "Q4_K_M", (512,), (8,)),
+    "Qwen3.5 27B Q4_K_M": Case("qwen3.5-27b", "Q4_K_M", (512, 4096), (8,)),
+    "Qwen3.5 27B IQ3_S": Case("qwen3.5-27b", "IQ3_S"),
+    "Qwen3.5 35B-A3B Q4_K_M": Case("qwen3.5-35b-a3b", "Q4_K_M", (512, 4096), (8,)),
+    "gpt-oss-20b MXFP4": Case("gpt-oss-20b", "MXFP4", (512,), at_depth=True),
+    "Gemma 4 26B-A4B Q4_K_M": Case("gemma-4-26b-a4b", "Q4_K_M", (512,), at_depth=True),
+    "Gemma 4 31B Q4_K_M": Case("gemma-4-31b", "Q4_K_M", (512,), at_depth=True),
+    "GLM-4.7-Flash Q4_K_M": Case("glm-4.7-flash", "Q4_K_M", (512,), at_depth=True),
 }
 DEFAULT_FILES = Path(tempfile.gettempdir(), "lahar-benchmark")
-MAIN, EXPERTS = "8B Q4_K_M", "30B-A3B Q4_K_M"
-CASES = {"dense": [name for name in FILES if name != EXPERTS], "experts": [EXPERTS]}
+MAIN, FEATURES = "8B Q4_K_M", "features"
+GROUPS = {"dense": [*list(CASES)[:4], FEATURES], "experts": ["30B-A3B Q4_K_M"]}
 TOKENS, DEPTH = 128, 8192
-STREAMS = {MAIN: (4, 8, 32), EXPERTS: (8,)}
-PREFILLS = {MAIN: (512, 4096), EXPERTS: (512,)}
 
 
 @dataclass(frozen=True)
@@ -69,10 +85,10 @@ class Card:
         streams: int,
         depth: int,
     ) -> Row:
-        """A step must read once each weight that a token needs, and each stream's KV cache."""
+        """A step must read once each weight that a token needs, and each stream's state."""
         graph = Model(path).graph
         weights = sum(graph.cost(node.id).weight_bytes for node in graph.nodes)
-        step_bytes = weights + streams * kv_bytes(path, depth)
+        step_bytes = weights + streams * state_bytes(path, depth)
         return Row(
             work, ours, theirs, median(ours) / streams * step_bytes / self.bytes_per_s, "bandwidth"
         )
@@ -90,9 +106,13 @@ class Card:
         return Row(f"{name}, prefill {tokens:,}", ours, theirs, share, "arithmetic")
 
 
-def kv_bytes(path: Path, tokens: int) -> int:
-    buffers = Model(path).graph.buffers.values()
-    return sum(buffer.nbytes({"slots": tokens}) for buffer in buffers if buffer.kind == "state")
+def state_bytes(path: Path, tokens: int) -> int:
+    """Of one sequence."""
+    return sum(
+        buffer.nbytes({"slots": min(tokens, buffer.window or tokens), "sequences": 1})
+        for buffer in Model(path).graph.buffers.values()
+        if buffer.kind == "state"
+    )
 
 
 def make_file(folder: Path, shape: str, mix: str) -> Path:
@@ -103,10 +123,17 @@ def make_file(folder: Path, shape: str, mix: str) -> Path:
     return path
 
 
-def decode(name: str, path: Path, card: Card) -> Row:
-    ours = lahar_bench(path, "-p", 0, "-n", TOKENS)["decode_runs"]
-    theirs = llama_bench(path, "-p", 0, "-n", TOKENS)[0, TOKENS]
-    return card.decode(f"{name}, decode {TOKENS}", path, ours, theirs, 1, TOKENS // 2)
+def decode_and_prefills(name: str, path: Path, card: Card) -> Iterator[Row]:
+    first, *others = sizes = CASES[name].prefills or (0,)
+    ours = lahar_bench(path, "-p", first, "-n", TOKENS)
+    theirs = llama_bench(path, "-p", ",".join(map(str, sizes)), "-n", TOKENS)
+    work = f"{name}, decode {TOKENS}"
+    yield card.decode(work, path, ours["decode_runs"], theirs[0, TOKENS], 1, TOKENS // 2)
+    if first:
+        yield card.prefill(name, path, first, ours["prefill_runs"], theirs[first, 0])
+    for size in others:
+        rates = lahar_bench(path, "-p", size, "-n", 0)["prefill_runs"]
+        yield card.prefill(name, path, size, rates, theirs[size, 0])
 
 
 def decode_at_depth(name: str, path: Path, card: Card) -> Row:
@@ -117,33 +144,26 @@ def decode_at_depth(name: str, path: Path, card: Card) -> Row:
 
 
 def batches(name: str, path: Path, card: Card) -> Iterator[Row]:
-    for streams, theirs in engines.llama_streams(path, STREAMS[name]).items():
+    for streams, theirs in engines.llama_streams(path, CASES[name].streams).items():
         flags = ("-p", 0, "-n", STREAM_TOKENS, "--depth", STREAM_PROMPT, "--streams", streams)
         ours, depth = lahar_bench(path, *flags)["decode_runs"], STREAM_PROMPT + STREAM_TOKENS // 2
         yield card.decode(f"{name}, {streams} streams", path, ours, theirs, streams, depth)
 
 
-def prefills(name: str, path: Path, card: Card) -> Iterator[Row]:
-    cases = llama_bench(path, "-p", ",".join(map(str, PREFILLS[name])), "-n", 0)
-    for (tokens, _), theirs in cases.items():
-        ours = lahar_bench(path, "-p", tokens, "-n", 0)["prefill_runs"]
-        yield card.prefill(name, path, tokens, ours, theirs)
-
-
 def against_llama_cpp(files: dict[str, Path], card: Card) -> Iterator[Row]:
     for name, path in files.items():
-        yield decode(name, path, card)
-        if name == MAIN:
+        yield from decode_and_prefills(name, path, card)
+        if CASES[name].at_depth:
             yield decode_at_depth(name, path, card)
-        if name in (MAIN, EXPERTS):
+        if CASES[name].streams:
             yield from batches(name, path, card)
-            yield from prefills(name, path, card)
 
 
-def against_itself(path: Path, default: list[float]) -> Iterator[Row]:
+def against_itself(path: Path) -> Iterator[Row]:
     def rates(*flags: object) -> list[float]:
         return list(lahar_bench(path, "-p", 0, "-n", TOKENS, *flags)["decode_runs"])
 
+    default = rates()
     yield Row("Two workers on the card, against one", rates("--workers", 2), default)
     yield Row("Default timing, against none", default, rates("--no-timing"))
     yield Row(
@@ -163,7 +183,7 @@ def launch(path: Path) -> Row:
 
 def memory(path: Path) -> dict[str, int | None]:
     gpu_bytes, host_bytes = engines.peak_memory(engines.lahar_run(path, "a" * 1000, 256))
-    needed_bytes = path.stat().st_size + kv_bytes(path, engines.CONTEXT)
+    needed_bytes = path.stat().st_size + state_bytes(path, engines.CONTEXT)
     return {
         "gpu_bytes": gpu_bytes,
         "file_and_kv_bytes": needed_bytes,
@@ -191,15 +211,23 @@ def main() -> None:
     parser.add_argument(
         "--files", type=Path, default=DEFAULT_FILES, help="where model files are kept"
     )
-    parser.add_argument("--only", choices=CASES, help="measure only these models")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=[*CASES, *GROUPS, FEATURES],
+        default=[*CASES, FEATURES],
+        help=f"measure only these files; `{FEATURES}` is the other tables",
+    )
+    parser.add_argument("--runs", type=int, default=engines.RUNS, help="to take the median of")
     args = parser.parse_args()
-    names = CASES[args.only] if args.only else list(FILES)
+    wanted = [name for each in args.only for name in GROUPS.get(each, [each])]
+    names, engines.RUNS = [name for name in wanted if name != FEATURES], args.runs
     if not shutil.which("llama-bench"):
         sys.exit("put llama.cpp's programs, built for Vulkan, on PATH")
     for folder in (args.out, args.files):
         folder.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor() as pool:
-        made = {name: pool.submit(make_file, args.files, *FILES[name]) for name in names}
+        made = {name: pool.submit(make_file, args.files, *CASES[name][:2]) for name in names}
         files = {name: future.result() for name, future in made.items()}
 
     lines: list[str] = []
@@ -224,13 +252,11 @@ def main() -> None:
         against_llama_cpp(files, card),
     )
     used = {}
-    if MAIN in files:
-        table(
-            f"{MAIN}, decode {TOKENS} | With | Without | Ratio",
-            against_itself(files[MAIN], rows[0].lahar),
-        )
-        table(f"{MAIN} | Lahar | llama.cpp | Ratio", map(launch, [files[MAIN]]))
-        used = memory(files[MAIN])
+    if FEATURES in wanted:
+        path = make_file(args.files, *CASES[MAIN][:2])
+        table(f"{MAIN}, decode {TOKENS} | With | Without | Ratio", against_itself(path))
+        table(f"{MAIN} | Lahar | llama.cpp | Ratio", map(launch, [path]))
+        used = memory(path)
         say("", *(f"- {name.replace('_', ' ')}: {size:,}" for name, size in used.items() if size))
 
     (args.out / "speed.md").write_text("\n".join(lines) + "\n", encoding="utf-8")

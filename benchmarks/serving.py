@@ -22,7 +22,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median
 
-from compare import DEFAULT_FILES, FILES, MAIN, Row, line, make_file
+from compare import CASES, DEFAULT_FILES, MAIN, Row, line, make_file
 from engines import LAHAR
 
 CLIENTS, PROMPT, OUTPUT = 32, 512, 128
@@ -118,7 +118,7 @@ def main() -> None:
     args = parser.parse_args()
     for folder in (args.out, args.files):
         folder.mkdir(parents=True, exist_ok=True)
-    model = make_file(args.files, *FILES[MAIN])
+    model = make_file(args.files, *CASES[MAIN][:2])
     with server(*LAHAR, "serve", model) as port:
         ours, (new, cached) = bursts(port), prefix_waits(port)
     # Saving each finished prompt to host memory would slow llama-server, and these never recur.

@@ -23,8 +23,9 @@ def planned(source):
     return json.loads(output(plan(source, "--json")))
 
 
-def synthetic(shape):
-    runpy.run_path(str(SYNTH_GGUF))["write"](shape, "Q4_K_M", path := Path(f"{shape}.gguf"))
+def synthetic(shape, **options):
+    path = Path(f"{shape}.gguf")
+    runpy.run_path(str(SYNTH_GGUF))["write"](shape, "Q4_K_M", path, **options)
     return path
 
 
@@ -53,6 +54,15 @@ def test_layers_with_a_window_have_a_pool_of_their_own():
     text = output(plan(path))
     assert f"and a sliding-window pool of {window_tokens:,}" in text
     assert "recurrent" not in text.lower()
+
+
+def test_gemma_4_31b_holds_32768_tokens_in_4_gib():
+    path = synthetic("gemma-4-31b", only_header=True)
+    Path("gpu.toml").write_text(f"kv_tokens = 32768\n{ONE_GPU}")
+    flags = ("--config=gpu.toml", "--workers=0", "--context=32768", "--json")
+    found = json.loads(output(lahar("plan", path, *flags)))
+    assert found["context"] == 32_768
+    assert found["stages"][0]["kv_bytes"] <= 4 * 2**30
 
 
 def test_a_gguf_header_alone_gives_the_plan_of_the_file():
