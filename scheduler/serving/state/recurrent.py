@@ -85,9 +85,10 @@ class RecurrentState:
 
 
 def _worth_a_snapshot(sequence: TokenSequence, end: int) -> Iterator[int]:
-    """Latest first. An answer may end at any time, so each of its pages gets one."""
+    """Latest first. An answer may end at any time, so the start of each of its pages gets one."""
+    answer_page = sequence.prompt_length // PAGE_TOKENS
     for prefix in range(end // PAGE_TOKENS, sequence.issued // PAGE_TOKENS, -1):
-        if prefix in sequence.checkpoints or sequence.is_decoding:
+        if prefix in sequence.checkpoints or sequence.is_decoding or prefix == answer_page:
             yield prefix * PAGE_TOKENS
 
 
