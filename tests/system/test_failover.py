@@ -21,6 +21,8 @@ from support.commands import (
 )
 from support.links import Proxy, port_of
 
+pytestmark = pytest.mark.full
+
 NAMES = "abc"
 TIMEOUT_S = 3
 CASES = list(product(["kill", "stop", "cut"], ["load", "prefill", "decode", "reload"]))
@@ -137,6 +139,15 @@ def check_same(folder, prompt, tokens, expected):
     "seed", [pytest.param(n, marks=() if n in IN_CI else pytest.mark.slow) for n in range(50)]
 )
 def test_every_stream_ends_as_if_nothing_had_happened(cluster, tiny_folder, seed):
+    run_trial(cluster, tiny_folder, seed)
+
+
+@pytest.mark.parametrize("cluster", ["auto"], indirect=True)
+def test_streams_outlive_a_vulkan_worker(cluster, tiny_folder):
+    run_trial(cluster, tiny_folder, CASES.index(("kill", "decode")))
+
+
+def run_trial(cluster, tiny_folder, seed):
     """In "reload", a second worker fails while the model moves away from a first."""
     client, nodes, model = cluster
     (fault, phase), rng = CASES[seed % len(CASES)], random.Random(seed)

@@ -14,9 +14,10 @@ from support.divergence import TEXT
 from support.gpu import slow
 from support.tools import ROOT, llama_quantize, need
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.full]
 
-MAX_MEAN_KL = 0.005
+# A few times the figures in docs/performance.md.
+MAX_MEAN_KL = {"matvec_float": 1e-6, "matmul_tiles": 2e-5, "matvec_int8": 0.005}
 
 
 @contextmanager
@@ -72,4 +73,4 @@ def check_divergence(model, path, kernel, tokens):
     (figures,) = (json.loads(line) for line in lines if line.startswith("{"))
     print(figures)
     assert kernel in figures["kernels"]
-    assert 0 <= figures["mean_kl"] < MAX_MEAN_KL
+    assert 0 <= figures["mean_kl"] < MAX_MEAN_KL[kernel]
