@@ -14,7 +14,7 @@ LAVAPIPE := $(CURDIR)/.tools/lavapipe
 
 export MODEL PROMPT
 
-.PHONY: run test test-tiles lint shaders tools vulkan
+.PHONY: run test test-all test-tiles lint shaders tools vulkan
 .NOTPARALLEL:
 
 # Stream an answer, and show where the time went.
@@ -22,8 +22,13 @@ run: vulkan
 	@$(BIN)/lahar run "$$MODEL" "$$PROMPT" --temperature 0 -n 32 $(ARGS)
 
 # Tests of services spend much of their time waiting, so even two cores have room for three.
-test: $(VENV)/has-dev vulkan
+test: $(VENV)/has-test vulkan
 	@$(SETUP) test-packages
+	$(PYTEST) -n 3 --tier=quick $(ARGS)
+
+# Also those that need torch, a browser, a download or minutes.
+test-all: $(VENV)/has-dev vulkan
+	@$(SETUP) test-packages chromium iproute2
 	$(PYTEST) -n 3 $(ARGS)
 
 # The kernel and accuracy tests on a lavapipe that has cooperative matrices. Its validation layer needs a newer
@@ -58,9 +63,13 @@ $(VENV)/has-lahar: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) -e .
 	@touch $@
 
+$(VENV)/has-test: $(VENV)/has-lahar
+	$(INSTALL) -e '.[test]'
+	@touch $@
+
 $(VENV)/has-dev: $(VENV)/has-lahar
 	$(INSTALL) -e '.[dev]'
-	@touch $@
+	@touch $@ $(VENV)/has-test
 
 .tools/shaderc/done:
 	$(SETUP) conda $(@D) shaderc=2026.3 spirv-tools=2026.4

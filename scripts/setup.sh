@@ -3,7 +3,7 @@
 #
 #   setup.sh venv FOLDER          A virtual environment, on $PYTHON or the first Python that will do
 #   setup.sh vulkan FOLDER        The Vulkan loader and a driver, as that environment's Lahar sees them
-#   setup.sh test-packages        The Debian packages that some tests use
+#   setup.sh test-packages MORE... The Debian packages that the quick tests use, and these
 #   setup.sh conda FOLDER SPEC... Packages from conda-forge
 set -eu
 
@@ -57,8 +57,9 @@ ensure_vulkan() {
 
 ensure_test_packages() {
     has dpkg-query || return 0
+    more=$*
     set --
-    for package in chromium graphviz iproute2 mesa-vulkan-drivers vulkan-validationlayers; do
+    for package in $more graphviz mesa-vulkan-drivers vulkan-validationlayers; do
         dpkg-query -W -f '${Status}' $package 2>/dev/null | grep -q 'ok installed' ||
             set -- "$@" $package
     done
@@ -84,7 +85,7 @@ shift
 case $step in
 venv) make_venv "$@" ;;
 vulkan) ensure_vulkan "$@" ;;
-test-packages) ensure_test_packages ;;
+test-packages) ensure_test_packages "$@" ;;
 conda) conda_create "$@" ;;
 *) say "unknown step $step" && exit 2 ;;
 esac

@@ -7,7 +7,7 @@ import pytest
 from support.commands import no_process_left
 from support.models import tiny_checkpoint
 
-pytest_plugins = ["support.validation"]
+pytest_plugins = ["support.tiers", "support.validation"]
 
 # A script that starts the tests with `&` has them ignore SIGINT, which children would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -223,8 +223,8 @@ def infer_cost(node: Node, operands: Sequence[Buffer], result: Buffer, extents: 
         touched[2:] = [size // experts * min(experts, routes) for size in touched[2:]]
     elif node.op is OpType.SLICE:
         touched[0] = written
-    elif node.op is OpType.FLASH_ATTN and node.inputs[1] == node.inputs[2]:
-        touched[2] = 0
+    elif node.op is OpType.FLASH_ATTN and node.params.get("value_dim"):
+        touched[2] *= node.inputs[1] != node.inputs[2]
     elif node.op in RECURRENT_SIGNATURES:
         written += sum(x.nbytes(extents) for x in operands if x.is_recurrent)
     elif signature.updates is not None:

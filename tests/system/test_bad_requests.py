@@ -109,7 +109,7 @@ def test_a_malformed_message(peer, frames, reason):
         ("nodes", 0, {"inputs": ["nothing"]}, "unknown buffer 'nothing'"),
         ("nodes", 0, {"inputs": ["x", "x"]}, "not 2 inputs"),
         ("nodes", 0, {"depends_on": [2]}, "unknown node 2"),
-        ("nodes", 0, {"op": "moe_gate"}, "takes (x, routes, gate, up)"),
+        ("nodes", 0, {"op": "moe_gate"}, "takes (x, routes, gate, up[, gate_bias, up_bias])"),
         ("nodes", 0, {"op": "exec"}, "nodes.0.op"),
         ("nodes", 1, {"outputs": []}, "needs one output"),
         ("buffers", 2, {"shape": ["tokens", 9]}, "does not fit 'second'"),

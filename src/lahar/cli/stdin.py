@@ -10,7 +10,9 @@ _MAX_BYTES = 16 * 2**20
 
 def read_stdin() -> str:
     """In UTF-8 or UTF-16, with or without a BOM. Line ends stay as they are."""
-    data = sys.stdin.buffer.read(_MAX_BYTES + 1) if sys.stdin else b""
+    if sys.stdin is None:
+        raise LaharError("stdin is closed; pipe the text in")
+    data = sys.stdin.buffer.read(_MAX_BYTES + 1)
     if len(data) > _MAX_BYTES:
         raise LaharError("stdin is longer than the limit of 16 MiB; split it")
     try:

@@ -44,6 +44,14 @@ CASES = [
         ("f32", ("tokens", 16)),
         (3328, 64, 0, 12800),
     ),
+    ("causal_conv", "x recent taps", {}, ("f32", ROWS), (512, 512, 512, 416)),
+    (
+        "gated_delta",
+        "x gates memory pair pair",
+        {"key_heads": 1, "key_dim": 8},
+        ("f32", ("tokens", 16)),
+        (656, 576, 16, 896),
+    ),
     ("copy", "ids", {}, ("i32", ("tokens",)), (4, 4, 0, 0)),
     ("softmax", "x", {}, ("f32", ROWS), (128, 128, 0, 160)),
     ("rope", "x frequencies", {"style": "pairs"}, ("f32", ROWS), (128, 128, 16, 96)),
@@ -76,6 +84,11 @@ def graph():
     graph.weight("one", np.ones(1))
     graph.weight("by_head", np.ones((4, 10, 6)))
     graph.weight("biases", np.ones((8, 10)))
+    graph.weight("taps", np.ones((32, 4)))
+    graph.weight("pair", np.ones(2))
+    graph.input("gates", ("tokens", 4))
+    graph.recurrent_state("recent", 96)
+    graph.recurrent_state("memory", 128)
     graph.state("k", 16)
     graph.state("v", 16)
     graph.state("wide", 64)

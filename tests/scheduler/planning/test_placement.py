@@ -83,7 +83,11 @@ def roomy(count):
 @given(graphs(), st.integers(1, 5))
 def test_stages_are_runs_of_batches_that_hold_each_node_once(graph, workers):
     stages = place(graph, DEMAND, roomy(workers), {}).stages
-    ordered = [graph.nodes[id] for id in graph.topological_order()]
+    ordered = [node for stage in stages for node in nodes_of(stage)]
+    place_of = {node.id: at for at, node in enumerate(ordered)}
+    assert sorted(node.id for node in ordered) == list(range(graph.node_count()))
+    for id, needed in enumerate(graph.dependencies()):
+        assert all(place_of[earlier] < place_of[id] for earlier in needed)
     batches = [list(nodes) for _, nodes in groupby(ordered, lambda n: (n.domain, n.layer_index))]
     assert [list(batch) for stage in stages for batch in stage.batches] == batches
     assert len({stage.worker.name for stage in stages}) == len(stages)

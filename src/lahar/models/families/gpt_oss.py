@@ -36,8 +36,10 @@ def block(layer: Layer, x: Buffer) -> Buffer:
         "attn_add", "add", x, layer.project("o", attended, "attn_output", x.width, biased=True)
     )
     h, (alpha, limit) = layer.norm("post_attention_norm", x), layer.own(_Clamp)
-    activation = {"activation": "clamped_swiglu", "alpha": alpha, "limit": limit}
-    mixed = layer.experts(h, layer.route(h, biased=True), biased=True, **activation)
+    routes = layer.route(h, biased=True)
+    mixed = layer.experts(
+        h, routes, biased=True, activation="clamped_swiglu", alpha=alpha, limit=limit
+    )
     return layer.node("ffn_add", "add", x, mixed)
 
 
