@@ -58,7 +58,7 @@ def test_layers_with_a_window_have_a_pool_of_their_own():
 
 def test_gemma_4_31b_holds_32768_tokens_in_4_gib():
     path = synthetic("gemma-4-31b", only_header=True)
-    Path("gpu.toml").write_text(f"kv_tokens = 32768\n{ONE_GPU}")
+    Path("gpu.toml").write_text(f"[scheduler]\nkv_tokens = 32768\n{ONE_GPU}")
     flags = ("--config=gpu.toml", "--workers=0", "--context=32768", "--json")
     found = json.loads(output(lahar("plan", path, *flags)))
     assert found["context"] == 32_768
@@ -76,7 +76,7 @@ def test_a_gguf_header_alone_gives_the_plan_of_the_file():
 
 
 def test_a_config_alone_gives_the_plan_of_the_folder():
-    folder = tiny_checkpoint("tiny", dtype="F16", torch_dtype="float16")
+    folder = tiny_checkpoint("own", dtype="F16", torch_dtype="float16")
     expected, weights = planned(folder), folder / "model.safetensors"
     os.truncate(weights, 8 + int.from_bytes(weights.read_bytes()[:8], "little"))
     assert planned(folder) == expected

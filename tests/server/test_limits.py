@@ -163,6 +163,7 @@ def test_a_client_that_stops_reading_stalls_nobody(server):
         assert server.metrics()["lahar_requests_total/completed"] == before + 2
 
 
+@pytest.mark.full
 def test_memory_is_flat_over_2000_requests(server):
     def ask(number):
         fields = {"max_tokens": 2, "stream": number % 2 == 0, "n": 0 if number % 10 == 9 else 1}

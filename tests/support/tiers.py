@@ -10,10 +10,11 @@ import pytest
 
 # They import what the quick tier does not install, or take minutes.
 FULL_FILES = {
-    "cli": "commands tokenize",
+    "cli": "commands mistakes tokenize",
+    "client": "clients",
     "models": "assumed_tensors family_files layouts llama tokenizer vocabularies",
     "reports": "pages",
-    "server": "completions connections fuzz harm long_words serve tool_templates tools",
+    "server": "completions connections formats fuzz harm long_words serve tool_templates tools",
     "system": "cleanup custom_kernels failover families hybrid machines manual membership "
     "quantised reports services serving smollm2 splits",
     "worker": "attention experts models projections sampling selftest subgroups tuning turboquant",

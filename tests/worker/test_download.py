@@ -5,6 +5,7 @@ import pytest
 
 from lahar import Graph, LaharError
 from lahar.protocol import messages as m
+from lahar.protocol.weight_files import Stamp
 from lahar.worker.download import Download, Policy
 from lahar.worker.executor import Executor
 from lahar.worker.steps import StageStep
@@ -20,7 +21,7 @@ async def copy_of_a_weight_in(path, reads_files):
     spec = m.BeginStage(
         **ids, batch_count=1, limits=LIMITS, sources=(), routes=(), feed=None, is_from_client=False
     )
-    reply = m.WeightInFile(**ids, path=bytes(path), offset=3)
+    reply = m.WeightInFile(**ids, path=bytes(path), stamp=Stamp.of(path.stat()), offset=3)
     download = Download(spec, lambda _: download.deliver(reply), Policy(reads_files))
     with Executor(None, graph.nodes, graph.buffers, LIMITS) as executor:
         await download.weights(executor)
@@ -37,5 +38,5 @@ async def test_only_a_schedulers_own_worker_opens_a_file(tmp_path):
 
 async def test_a_file_that_has_shrunk_is_an_error(tmp_path):
     (path := tmp_path / "weights").write_bytes(b"abc" + VALUES.tobytes()[:-1])
-    with pytest.raises(LaharError, match="'w' came with the wrong size"):
+    with pytest.raises(LaharError, match="weights has changed"):
         await copy_of_a_weight_in(path, True)

@@ -36,7 +36,7 @@ def graph():
             "x plain plain",
             {"head_dim": 8, "window": 10, "scale": 1},
             ("f32", ROWS),
-            (448, 128, 0, 1280),  # One cache is read once.
+            (768, 128, 0, 1280),
         ),
         ("tq_compress_keys", "narrow k p", {}, WORDS, (64, 12, 1024, 512)),
         ("tq_compress_values", "narrow v p", {}, WORDS, (64, 12, 1024, 512)),
