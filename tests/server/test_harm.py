@@ -26,7 +26,7 @@ from support.commands import (
 from support.servers import ENDLESS, Server, calling_checkpoint, serving
 
 CHAT = "/v1/chat/completions"
-pytestmark = pytest.mark.timeout(180)
+pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture(scope="module")

@@ -83,7 +83,8 @@ class Server:
 
     def request(self, path, body=None, headers=None):
         """The status and the text. It posts if there is a body."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)
+        # Sandboxes run at a low priority, so other tests' processes slow them tenfold.
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=5 * PATIENCE_S)
         headers = {"Authorization": f"Bearer {self.key}"} if headers is None else headers
         try:
             connection.request("GET" if body is None else "POST", path, body, headers)

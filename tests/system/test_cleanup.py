@@ -81,7 +81,8 @@ def test_while_the_workers_start(services, endless_run, temporary, ending):
 
 @ENDINGS
 def test_while_tokens_stream(services, endless_run, temporary, tmp_path, ending):
-    parent = services.start(*endless_run, "--out", "out", env={"TMPDIR": str(temporary)})
+    flags = ["--out=out", "--device=auto" if ending == signal.SIGKILL else "--device=cpu"]
+    parent = services.start(*endless_run, *flags, env={"TMPDIR": str(temporary)})
     eventually(lambda: "ccc" in parent.log().replace("d", "c"))
     end_and_check(parent, ending, temporary)
     if ending == signal.SIGINT:

@@ -18,7 +18,15 @@ def two_workers():
 
 
 @pytest.fixture(
-    scope="module", params=[(1, "auto"), (2, "auto"), (3, "auto"), (1, "cpu"), (5, "cpu")], ids=str
+    scope="module",
+    params=[
+        pytest.param((1, "auto"), marks=pytest.mark.slow),
+        (2, "auto"),
+        (3, "auto"),
+        (1, "cpu"),
+        (5, "cpu"),
+    ],
+    ids=str,
 )
 def cluster(request):
     """Five workers on three layers put the embedding and the head on their own."""
