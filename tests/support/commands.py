@@ -72,8 +72,8 @@ def importing_from(folder):
     }
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE_S
+def eventually(condition, patience_s=PATIENCE_S):
+    deadline = time.monotonic() + patience_s
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)

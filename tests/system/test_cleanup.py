@@ -83,7 +83,8 @@ def test_while_the_workers_start(services, endless_run, temporary, ending):
 def test_while_tokens_stream(services, endless_run, temporary, tmp_path, ending):
     flags = ["--out=out", "--device=auto" if ending == signal.SIGKILL else "--device=cpu"]
     parent = services.start(*endless_run, *flags, env={"TMPDIR": str(temporary)})
-    eventually(lambda: "ccc" in parent.log().replace("d", "c"))
+    # Lavapipe may compile for a minute first.
+    eventually(lambda: "ccc" in parent.log().replace("d", "c"), patience_s=180)
     end_and_check(parent, ending, temporary)
     if ending == signal.SIGINT:
         assert parent.returncode == 130
