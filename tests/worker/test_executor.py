@@ -200,7 +200,12 @@ def test_a_sliced_matrix_gives_the_same_products(request, device):
     (whole,), (sliced,) = (
         run_steps(each, graph, [step]) for each in (gpu, narrowed(gpu, max_binding_bytes=2**18))
     )
-    assert len(sliced.dispatches) == 3 * len(whole.dispatches)
+    # The slices share one rounding of x.
+    in_slices, at_once = (
+        [each for each in job.dispatches if not each.kernel.startswith("round")]
+        for job in (sliced, whole)
+    )
+    assert len(in_slices) == 3 * len(at_once) > 0
     assert_close(sliced.values["y"], whole.values["y"], F32)
 
 

@@ -28,8 +28,6 @@ _MAX_SPLITS = 64
 
 # Threads, the most query heads in a workgroup, workgroups per compute unit to aim for, unroll.
 SPREADS = ((256, 4, 2, 4), (1024, 1, 0, 2), (512, 2, 0, 4), (256, 1, 2, 4), (256, 2, 0, 2))
-# Subgroups, and workgroups per compute unit to aim for.
-LATENT_SPREADS = ((8, 1), (8, 2), (4, 1))
 TILE_KEYS = (64, 32, 16)
 TILE_SPANS = (128, 256)
 
@@ -84,14 +82,6 @@ class Spread:
     heads: int
     splits: int
     unroll: int
-
-
-@dataclass(frozen=True)
-class LatentSpread:
-    """See shaders/attention_latent.comp."""
-
-    subgroups: int
-    splits: int
 
 
 def tilings(device: DeviceInfo, attention: Attention) -> list[tuple[int, int]]:
@@ -171,23 +161,20 @@ def _one_at_a_time(
     problem = (
         f"attention {tuple(attention)} tokens={tokens} depth={attention.reach(target.shape.depth)}"
     )
-    spreads: list[Spread | LatentSpread] = [*_spreads(attention, target)]
-    spreads += _latent_spreads(attention, target)
-    spread = target.choose(problem, list(dict.fromkeys(spreads)))
+    spread = target.choose(problem, list(dict.fromkeys(_spreads(attention, target))))
     partials = Temp(tokens * attention.QUERY_HEADS * spread.splits * (attention.VALUE_DIM + 4) * 4)
-    constants = attention.constants | {"SPLITS": spread.splits}
-    if isinstance(spread, Spread):
-        heads, team = spread.heads, min(lanes, floor_power_of_two(attention.HEAD_DIM // 8))
-        shader = kernel(
-            "attention", spread.threads, **constants, HEADS=heads, TEAM=team, UNROLL=spread.unroll
-        )
-    else:
-        heads = target.device.tile
-        shader = kernel("attention_latent", spread.subgroups * lanes, **constants, TILE=heads)
     yield Dispatch(
-        shader,
+        kernel(
+            "attention",
+            spread.threads,
+            **attention.constants,
+            HEADS=spread.heads,
+            SPLITS=spread.splits,
+            TEAM=min(lanes, floor_power_of_two(attention.HEAD_DIM // 8)),
+            UNROLL=spread.unroll,
+        ),
         bindings | {"result": partials} if spread.splits > 1 else bindings,
-        (ceil_div(attention.QUERY_HEADS, heads), tokens, spread.splits),
+        (attention.QUERY_HEADS // spread.heads, tokens, spread.splits),
         problem=problem,
     )
     if spread.splits > 1:
@@ -214,24 +201,6 @@ def _spreads(attention: Attention, target: Target) -> Iterator[Spread]:
         wanted = waves * target.compute_units // (shape.lone * attention.QUERY_HEADS // together)
         splits = min(wanted, attention.reach(shape.depth) // _MIN_KEYS_PER_SPLIT, _MAX_SPLITS)
         yield Spread(threads, together, floor_power_of_two(splits), unroll)
-
-
-def _latent_spreads(attention: Attention, target: Target) -> Iterator[LatentSpread]:
-    device, shape, tile = target.device, target.shape, target.device.tile
-    is_latent = attention.ONE_CACHE and attention.KV_HEADS == 1 and not attention.BITS
-    if not (is_latent and 0 < tile <= attention.QUERY_HEADS and attention.HEAD_DIM % tile == 0):
-        return
-    for subgroups, waves in LATENT_SPREADS:
-        chunk, threads = subgroups * tile, subgroups * device.subgroup_size
-        shared_bytes = tile * (2 * attention.HEAD_DIM + 6 * chunk + 4 * tile + 48) + 16
-        fits = threads <= device.max_threads and shared_bytes <= device.max_shared_bytes
-        # Each thread takes at least four of a tile's scores.
-        has_work = 4 * device.subgroup_size <= tile * tile and threads >= tile * tile // 4
-        if fits and has_work and attention.VALUE_DIM % chunk == 0:
-            groups = shape.lone * ceil_div(attention.QUERY_HEADS, tile)
-            most = min(attention.reach(shape.depth) // tile, 2 * _MAX_SPLITS)
-            splits = min(waves * target.compute_units // groups, most)
-            yield LatentSpread(subgroups, max(2, floor_power_of_two(splits)))
 
 
 ATTENTION_OPS = {
