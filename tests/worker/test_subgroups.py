@@ -15,7 +15,7 @@ SUBSET = [
     "test_turboquant.py::test_kernels_agree_with_numpy[float_gpu-24-3]",
     "test_projections.py::test_each_type_in_f32[q6_k]",
     "test_experts.py::test_the_highest_logits_win_and_ties_go_to_the_lower_number[13-13]",
-    "test_fusion.py::test_biases_and_head_norms_come_along[False-between2]",
+    "test_fusion.py::test_an_output_is_never_fused_away[norm-fused1]",
     "test_sampling.py::test_the_gpu_draws_what_numpy_draws[37]",
     "test_simple_ops.py::test_norm_and_softmax[257]",
 ]
