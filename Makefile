@@ -13,6 +13,8 @@ PYTEST := $(BIN)/python -m pytest --dist loadfile
 LAVAPIPE := $(CURDIR)/.tools/lavapipe
 
 export MODEL PROMPT
+# The tests start hundreds of processes, and without bytecode each takes half as long again to start.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-all test-tiles lint shaders tools vulkan
 .NOTPARALLEL:

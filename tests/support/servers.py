@@ -83,7 +83,7 @@ class Server:
 
     def request(self, path, body=None, headers=None):
         """The status and the text. It posts if there is a body."""
-        # Sandboxes run at a low priority, so other tests' processes slow them tenfold.
+        # Sandboxes run at a low priority, so other tests' processes slow them severalfold.
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=5 * PATIENCE_S)
         headers = {"Authorization": f"Bearer {self.key}"} if headers is None else headers
         try:

@@ -23,7 +23,8 @@ LENGTH = struct.Struct("=Q")
 """Comes before each pickle that a sandbox sends."""
 
 _SPENT_BYTES = 64 * 2**20
-_NICENESS = 10
+# Streams come first, yet a sandbox still gets a quarter of a core that it shares.
+_NICENESS = 5
 
 
 class Budget(NamedTuple):
