@@ -56,7 +56,7 @@ def tokens_per_s(stages: int, costs: Costs, prompt: int) -> float:
                 free_at[stage] = max(ready, free_at[stage]) + busy
                 ready = free_at[stage] + costs.hop
             done_at.append(ready)
-            flights.append((step, len(batch.sampled)))
+            flights.append((step, len(batch.rows)))
         else:
             oldest, rows = flights.popleft()
             now = done_at[oldest]

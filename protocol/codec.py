@@ -18,7 +18,7 @@ Frame: TypeAlias = bytes | memoryview
 
 _INLINE_BYTES = 32 * 2**10
 _ARRAY = 1
-_DTYPES = ("<f4", "<i4", "|u1")
+_DTYPES = ("<f4", "<f2", "<i4", "|u1")
 _BY_NAME = {kind.__name__: kind for kind in MESSAGE_TYPES}
 # Two of msgpack's default buffers at once make the heap grow and shrink, at 45 µs a message.
 _pack = partial(msgpack.packb, buf_size=2**10)  # type: ignore[call-arg]  # The stubs lack it.

@@ -51,10 +51,16 @@ class Load(Request):
     """The size of the KV pool, in place of room for every sequence."""
     is_context_fixed: bool = False
     """A served model's context does not shrink."""
+    takes_turns: bool = False
+    """Other models are served too, and it may have to give way to them."""
 
 
 class Attach(Request):
-    """Asks to share the served program. The reply is `Loaded`."""
+    """Asks to share a served program. The reply is `Loaded`."""
+
+    model: Name | None = None
+    """By default, the first. A scheduler that serves only one takes any name."""
+    wants_timing: bool = False
 
 
 class RunStep(Request):
@@ -78,6 +84,12 @@ class Generate(Request):
     logprobs: Count | None = None
     allowed: InstanceOf[Array] | None = None
     """A mask on the first token. Each later one then waits for an `Allow`."""
+    min_tokens: Count = 0
+    echo: bool = False
+    """The prompt's tokens, from its second, come back before the answer's."""
+    speculates: bool = True
+    prediction: InstanceOf[Array] | None = None
+    """A guess at the answer, as i32."""
 
 
 class Allow(Request):
@@ -126,6 +138,8 @@ class Loading(Reply):
 class Loaded(Reply):
     placed: Placed
     limits: Limits
+    recorded: tuple[Recorded, ...] = ()
+    """For a client that wants timing: the events that came before it attached."""
 
 
 class StepResult(Reply):
@@ -146,6 +160,7 @@ class Committed(NamedTuple):
     finish: FinishReason | None
     cached_tokens: Count
     logprobs: Logprobs | None
+    predicted_tokens: Count = 0
 
 
 class Tokens(Message):
@@ -277,6 +292,8 @@ class Route(Frozen):
     stage: Count
     address: Address
     buffers: tuple[Name, ...]
+    narrow_from_bytes: Count | None = None
+    """An f32 array of this size or more is sent in 16 bits."""
 
 
 class StageMessage(Message):
@@ -363,6 +380,14 @@ class Step(StageMessage):
     """The input in which a negative id names a token that an earlier step samples."""
 
 
+class Masks(StageMessage):
+    """For the stage that samples a step whose runs await masks."""
+
+    step: Count
+    allowed: dict[Count, InstanceOf[Array]]
+    """By the index of the run. One whose sequence has ended gets none."""
+
+
 class StageDone(StageMessage):
     step: Count
     outputs: Arrays
@@ -377,6 +402,8 @@ class Activations(StageMessage):
     step: Count
     source: Count
     arrays: Arrays
+    scales: Arrays = Field(default_factory=dict)
+    """For those that were narrowed."""
 
 
 class Sampled(StageMessage):
@@ -408,5 +435,6 @@ MESSAGE_TYPES: tuple[type[Message], ...] = (
     *(Timed, Followed, Register, Welcome, Heartbeat, Ping, Rejoin, Dismiss),
     *(MeasureLink, LinkMeasured, Echo, Echoed),
     *(BeginStage, WantBatches, NodeBatch, WantWeight, WeightData, WeightInFile, WeightCached),
-    *(StageReady, StageFailed, LinkBroken, DropStage, Step, StageDone, Activations, Sampled),
+    *(StageReady, StageFailed, LinkBroken, DropStage, Step, Masks, StageDone),
+    *(Activations, Sampled),
 )

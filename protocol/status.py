@@ -1,5 +1,7 @@
 """What a scheduler tells of itself."""
 
+from typing import Literal
+
 from lahar.protocol.values import Count, Frozen
 
 
@@ -10,7 +12,7 @@ class WorkerStatus(Frozen):
     memory_bytes: Count
     used_bytes: Count
     layers: tuple[Count, Count] | None
-    """Of the served model, or else of the graph loaded last."""
+    """Of the served model that was used last, or else of the graph loaded last."""
     unused: str | None = None
     """Why that model or graph has no stage here."""
 
@@ -38,6 +40,20 @@ class ServingStatus(Frozen):
     recurrent_slots: Count = 0
     recurrent_slots_used: Count = 0
     """Without those that only the prefix cache holds."""
+    drafted_tokens: Count = 0
+    accepted_tokens: Count = 0
+
+
+class ModelStatus(Frozen):
+    name: str
+    state: Literal["loaded", "loading", "unloaded"]
+    """One that is moving between workers, or waiting for its turn on them, is loading."""
+    problem: str | None = None
+    """Why its last load failed."""
+    fingerprint: str | None = None
+    """A hash of its weights and settings, once it has been loaded."""
+    kv_cache: str = "f16"
+    serving: ServingStatus | None = None
 
 
 class ClusterStatus(Frozen):
@@ -45,6 +61,8 @@ class ClusterStatus(Frozen):
     graphs: tuple[str, ...]
     """The names of those that are loaded."""
     serving: ServingStatus | None = None
+    """Of the served model that was used last."""
+    models: tuple[ModelStatus, ...] = ()
     links: tuple[LinkStatus, ...] = ()
     dropped_events: Count = 0
     """Events that did not reach the scheduler's timing log."""

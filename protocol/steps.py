@@ -2,6 +2,7 @@
 
 from typing import Annotated, NamedTuple, Self, TypeAlias
 
+import numpy as np
 from pydantic import Field, InstanceOf
 
 from lahar.protocol.graph import Buffer, Extents
@@ -20,6 +21,8 @@ NOT_FINITE = (
 )
 
 TokenId: TypeAlias = Annotated[int, Field(ge=0, lt=2**31)]
+
+_NONE = Field(default_factory=lambda: np.empty(0, np.int32))
 
 
 class Sampling(Frozen):
@@ -41,16 +44,36 @@ class Sampling(Frozen):
         default_factory=dict, max_length=MAX_BIASES
     )
     """Added to logits. Like the penalties, it applies before the temperature."""
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    """Divides a positive logit of a token in the prompt or the answer, and multiplies any other."""
+    repetition_window: Positive | None = None
+    """It counts only so many of the last tokens."""
+
+    @property
+    def has_penalty(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
 class Steering(Frozen):
-    """Changes to a row of logits before its draw. The scheduler derives them, step by step."""
+    """What changes a run's logits before each draw. The arrays are i32, but for `changes`.
 
-    ids: InstanceOf[Array]
-    """Distinct, as i32."""
-    changes: InstanceOf[Array]
-    allowed: InstanceOf[Array] | None
-    """One bit for each token of the vocabulary, in i32 words."""
+    A token that an earlier step has yet to sample is given by its name: see `feed_index`.
+    `repeated` and `generated` are as the run's last row sees them. Each row before sees one fewer.
+    """
+
+    ids: InstanceOf[Array] = _NONE
+    """Distinct tokens, each with a bias in `changes`."""
+    changes: InstanceOf[Array] = _NONE
+    repeated: InstanceOf[Array] = _NONE
+    """Tokens that get the repetition penalty."""
+    generated: InstanceOf[Array] = _NONE
+    """Rows of a token and a count, for the other two penalties. A token may have several."""
+    forced: tuple[int, ...] = ()
+    """For each row, the only token that it may draw."""
+    allowed: InstanceOf[Array] | None = None
+    """One bit for each token of the vocabulary."""
+    awaits_mask: bool = False
+    """Whether `allowed` follows the step, in a `Masks` message."""
 
 
 class Limits(Frozen):
@@ -66,7 +89,13 @@ class Limits(Frozen):
     """Rows of each recurrent state. A sequence takes one, and so does a snapshot."""
     step_tokens: Positive
     step_rows: Positive
-    """Sampled rows in one step, and so also sequences in one step."""
+    """Sampled rows in one step."""
+    max_running: Positive | None = None
+
+    @property
+    def sequences(self) -> int:
+        """The most that run at once. Each needs a row."""
+        return min(self.step_rows, self.max_running or self.step_rows)
 
     def extents_of(self, buffer: Buffer) -> Extents:
         """The sizes at which the buffer is allocated."""
@@ -102,7 +131,7 @@ class Run(Frozen):
     sampled: Count = 0
     """How many of the run's last tokens get an output row."""
     sampling: Sampling | None = None
-    """Workers ignore its penalties and biases, which come as `steering`."""
+    """Workers ignore its biases, which come as `steering`."""
     steering: Steering | None = None
 
     def in_window(self, window: int | None) -> Self:

@@ -124,6 +124,12 @@ class StepTimed(Frozen):
     stages: tuple[StageSpan, ...]
     sampled: Count = 0
     """How many of its tokens got an output row."""
+    drafted: Count = 0
+    """How many of its tokens were guesses."""
+    accepted: Count = 0
+    """How many of those were right, and followed no wrong one."""
+    committed: Count | None = None
+    """How many of the tokens that it sampled joined an answer. Older logs lack it."""
     returned_ns: tuple[Count, ...] = ()
     """Each stage's report arrived."""
     delivered_ns: Count | None = None

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, ByteSize, Field
 
@@ -13,6 +14,9 @@ from lahar.scheduler.planning.planner import Objective, Wishes
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
+MAX_MODELS = 32
+
+_Source = Annotated[str, Field(min_length=1)]
 
 
 def _in_order(pins: dict[str, tuple[int, int]]) -> dict[str, tuple[int, int]]:
@@ -30,6 +34,17 @@ def _fit_for_a_header(key: str) -> str:
     return key
 
 
+def _as_an_origin(text: str) -> str:
+    """As a browser sends it."""
+    if text == "*":
+        return text
+    url = urlsplit(text.strip().lower())
+    if not (url.scheme and url.netloc) or url.path.strip("/") or "*" in url.netloc:
+        raise ValueError('write a scheme and a host, as in "http://localhost:3000", or "*"')
+    usual_port = {"http": ":80", "https": ":443"}.get(url.scheme, "")
+    return f"{url.scheme}://{url.netloc.removesuffix(usual_port)}"
+
+
 class SchedulerConfig(Frozen):
     listen: Address = DEFAULT_ADDRESS
     key_file: UserPath | None = None
@@ -43,8 +58,9 @@ class SchedulerConfig(Frozen):
     timing_log: UserPath | None = None
     timing_log_max_bytes: Annotated[ByteSize, Field(gt=0)] = ByteSize(256 * 2**20)
     timing_log_backups: Annotated[int, Field(ge=0, le=100)] = 3
+    speculation: bool = True
 
-    model: Annotated[str, Field(min_length=1)] | None = None
+    model: _Source | Annotated[tuple[_Source, ...], Field(max_length=MAX_MODELS)] | None = None
     """Served over HTTP. The settings below matter only with one."""
     context: Positive | None = None
     sequences: Annotated[int, Field(gt=0, le=1024)] = 64
@@ -55,6 +71,15 @@ class SchedulerConfig(Frozen):
     port: Annotated[int, Field(ge=0, le=65535)] = DEFAULT_PORT
     api_key: Annotated[str, AfterValidator(_fit_for_a_header)] | None = Field(None, repr=False)
     allow_unauthenticated: bool = False
+    cors_origins: tuple[Annotated[str, AfterValidator(_as_an_origin)], ...] = ()
+    sampling_defaults: Literal["model", "openai"] = "model"
+    thinking: bool | None = None
+    """For requests that do not say. By default, each chat template decides."""
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        listed = (self.model,) if isinstance(self.model, str) else self.model or ()
+        return tuple(dict.fromkeys(listed))
 
     @property
     def wishes(self) -> Wishes:

@@ -21,7 +21,9 @@ from lahar.scheduler.cluster.roster import Roster
 from lahar.scheduler.config import SchedulerConfig
 from lahar.scheduler.outbox import Outbox
 from lahar.scheduler.reports.outlet import TimingOutlet
+from lahar.scheduler.serving.catalog import Catalog
 from lahar.scheduler.serving.followers import Followers
+from lahar.scheduler.serving.masks import PATIENCE_S
 from lahar.scheduler.serving.placer import Placer
 from lahar.scheduler.serving.program import LoadedProgram, Outlets
 from lahar.scheduler.serving.programs import Programs
@@ -30,8 +32,6 @@ MAX_GRAPHS_PER_CLIENT = 64
 
 _TICK_SECONDS = 0.2
 _DISCRETE_STEP_TIMEOUT_S = 120
-_NOT_SERVING = "this scheduler serves no model; start it with `lahar serve`"
-_STILL_LOADING = "the served model is still loading"
 _STALLED = m.Failed(
     request=None, reason="the scheduler dropped this client, which had stopped reading"
 )
@@ -80,8 +80,6 @@ class Scheduler:
         self.key = key
         self.library = WeightReader()
         """Weights that this process holds, and so need not fetch from a client."""
-        self.why_unserved: str | None = None
-        """What a client is told if it attaches while no model is served."""
         self.timings = timings
         self._config = config
         self._socket = socket
@@ -91,6 +89,7 @@ class Scheduler:
         self._outbox = outbox = Outbox(socket)
         self.roster = Roster(config.worker_timeout_s, outbox, log, self._worker_lost)
         self._programs = Programs(self.roster.announce)
+        self.catalog = Catalog(self._programs)
         self._followers = Followers(outbox.send)
         timings.listeners.append(self._followers.emit)
         outlets = Outlets(outbox.send, outbox.is_congested, timings.emit, self.library)
@@ -107,7 +106,7 @@ class Scheduler:
         """Each one's requests that are under way. A worker that is joining counts as one."""
         self._farewells: dict[bytes, m.Message] = {}
         """For peers that were dropped with a full queue, and have yet to hear of it."""
-        for task in (self._listen, self._watch, self._placer.improve):
+        for task in (self._listen, self._watch, self._watch_masks, self._placer.improve):
             nursery.start_soon(task)
 
     async def wait_for_expected(self) -> None:
@@ -145,6 +144,14 @@ class Scheduler:
             self._outbox.sweep()
             self.timings.flush()
 
+    async def _watch_masks(self) -> None:
+        """A client that is late with a mask sends no message, so time alone must show it."""
+        while True:
+            waiting = [program for program in self._programs if program.awaits_masks]
+            for program in waiting:
+                program.issue_steps()
+            await trio.sleep(PATIENCE_S / 2 if waiting else _TICK_SECONDS)
+
     def _handle(self, peer: bytes, message: m.Message) -> None:
         match message:
             case m.WeightData():
@@ -152,7 +159,13 @@ class Scheduler:
                     program.from_client(peer, message)
             case m.StageMessage():
                 self._from_stage(peer, message)
-            case m.RunStep() | m.Reset() | m.Generate() | m.Allow():
+            case m.Generate():
+                if not self._config.speculation:
+                    message = message.model_copy(update={"speculates": False})
+                program = self._programs.held_by(peer, message.program)
+                program.from_client(peer, message)
+                self._placer.wake(program)
+            case m.RunStep() | m.Reset() | m.Allow():
                 self._programs.held_by(peer, message.program).from_client(peer, message)
             case m.Heartbeat():
                 self.roster.members.beat(message)
@@ -174,18 +187,15 @@ class Scheduler:
             case m.Load():
                 self._start(peer, request.request, partial(self._placer.load, peer, request))
             case m.Attach():
-                if not ((served := self._programs.served) and served.has_loaded):
-                    unexplained = _STILL_LOADING if served else _NOT_SERVING
-                    raise LaharError(self.why_unserved or unexplained)
-                self._clients.setdefault(peer, {})
-                served.attach(peer, request.request)
+                self._start(peer, request.request, partial(self._attach, peer, request))
             case m.Cancel():
                 if under_way := self._clients.get(peer, {}).get(request.request):
                     under_way.cancel()
                 self._followers.cancel(peer, request.request)
                 self._programs.cancel(peer, request)
             case m.GetStatus():
-                cluster = self._programs.status(self.roster.fleet({}), self.timings.dropped)
+                fleet, models = self.roster.fleet({}), self.catalog.statuses()
+                cluster = self._programs.status(fleet, models, self.timings.dropped)
                 self._outbox.send(peer, m.Status(request=request.request, cluster=cluster))
             case m.GetSurvey():
                 self._start(peer, request.request, partial(self._survey, peer, request))
@@ -195,10 +205,16 @@ class Scheduler:
                 self._clients.setdefault(peer, {})
                 self._followers.follow(peer, request, self._programs.history())
 
+    async def _attach(self, peer: bytes, request: m.Attach) -> None:
+        program = await self.catalog.program(request.model)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        program.attach(peer, request.request, request.wants_timing)
+
     async def _survey(self, peer: bytes, request: m.GetSurvey) -> None:
         await self.wait_for_expected()
         await self.roster.settled()
-        fleet = self.roster.fleet(self._programs.used_bytes(but=self._programs.served))
+        served = [program for program in self._programs if program.is_served]
+        fleet = self.roster.fleet(self._programs.used_bytes(but=served))
         survey = m.Survey(
             request=request.request,
             workers=tuple(fleet.workers),

@@ -1,24 +1,61 @@
 #version 460
-// Copies rows of logits, masking some and changing others. `table` starts with four words a row:
-// where its mask is (0 for none), where its pairs of an id and a change are, and how many.
+// Applies biases, penalties and masks to rows of logits, as worker/host/sampling.py defines them.
+// A workgroup owns SPAN tokens of one row, and picks theirs out of that row's lists.
 #include "common.glsl"
-#include "logits.glsl"
 
+layout(constant_id = 3) const uint VOCABULARY = 1;
+layout(constant_id = 4) const uint SPAN = 1024;
+
+layout(binding = 0) readonly buffer Logits { float logits[]; };
+// A record for each row, then the lists. worker/kernels/steering.py writes it.
 layout(binding = 1) readonly buffer Table { uint table[]; };
-layout(binding = 2) coherent writeonly buffer Result { float result[]; };
+layout(binding = 2) readonly buffer Masks { uint masks[]; };
+layout(binding = 3) readonly buffer Feed { uint feed[]; };
+layout(binding = 4) writeonly buffer Result { float result[]; };
 
-void store(uint mask_at, uint id, float value) {
-    const bool allowed = mask_at == 0 || (table[mask_at + id / 32] >> id % 32 & 1) == 1;
-    result[gl_WorkGroupID.x * VOCABULARY + id] = allowed || value == INFINITY ? value : LOWEST;
+// The words of a record. A list has two: where it starts, and how many entries it has.
+const uint BIASES = 0, REPEATED = 2, GENERATED = 4, FORCED = 6, IS_MASKED = 7;
+const uint REPETITION = 8, PRESENCE = 9, FREQUENCY = 10, RECORD = 11;
+const uint NOT_FORCED = 0xFFFFFFFFu;
+
+shared float biases[SPAN];
+// Twice the times that a token was generated, plus one if it is repeated.
+shared uint seen[SPAN];
+
+uint field(uint word) { return table[gl_WorkGroupID.y * RECORD + word]; }
+float amount(uint word) { return uintBitsToFloat(field(word)); }
+
+// Runs `body` for each entry whose token is in the span, at `place`. The entry starts at `at`.
+#define EACH_ENTRY(list, words, body) \
+    for (uint i = THREAD, count = field(list + 1); i < count; i += THREADS) { \
+        const uint at = field(list) + words * i, name = table[at]; \
+        const uint place = (int(name) < 0 ? feed[~name] : name) - gl_WorkGroupID.x * SPAN; \
+        if (place < SPAN) { body } \
+    }
+
+float steered(float value, uint id, uint place) {
+    if (isnan(value) || value == INFINITY) return INFINITY;
+    if (field(FORCED) != NOT_FORCED) return id == field(FORCED) ? 0.0 : LOWEST;
+    const uint word = gl_WorkGroupID.y * CEIL_DIV(VOCABULARY, 32) + id / 32;
+    if (field(IS_MASKED) == 1 && (masks[word] >> id % 32 & 1) == 0) return LOWEST;
+    value += biases[place];
+    if ((seen[place] & 1) == 1) value = value > 0.0 ? value / amount(REPETITION) : value * amount(REPETITION);
+    const uint times = seen[place] >> 1;
+    return times > 0 ? value - amount(PRESENCE) - float(times) * amount(FREQUENCY) : value;
 }
 
 void main() {
-    const uint record = 4 * gl_WorkGroupID.x, mask_at = table[record];
-    EACH_LOGIT(if (id < VOCABULARY) store(mask_at, id, value);)
-    groupMemoryBarrier();
+    for (uint place = THREAD; place < SPAN; place += THREADS) {
+        biases[place] = 0.0;
+        seen[place] = 0;
+    }
     barrier();
-    for (uint i = THREAD; i < table[record + 2]; i += THREADS) {
-        const uint at = table[record + 1] + 2 * i, id = min(table[at], VOCABULARY - 1);
-        store(mask_at, id, logit(id) + uintBitsToFloat(table[at + 1]));
+    EACH_ENTRY(BIASES, 2, biases[place] = uintBitsToFloat(table[at + 1]);)
+    EACH_ENTRY(REPEATED, 1, atomicOr(seen[place], 1);)
+    EACH_ENTRY(GENERATED, 2, atomicAdd(seen[place], 2 * table[at + 1]);)
+    barrier();
+    for (uint place = THREAD; place < SPAN; place += THREADS) {
+        const uint id = gl_WorkGroupID.x * SPAN + place, at = gl_WorkGroupID.y * VOCABULARY + id;
+        if (id < VOCABULARY) result[at] = steered(logits[at], id, place);
     }
 }

@@ -11,6 +11,7 @@ import trio
 
 from lahar.protocol import messages as m
 from lahar.protocol.graph import ExecDomain, OpType
+from lahar.protocol.narrowing import narrowed, widened
 from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, feed_source
 from lahar.protocol.timing import DispatchInfo, Recorded, StageSpan
 from lahar.protocol.values import Array
@@ -84,6 +85,7 @@ class Stage:
         self._arrivals: dict[int, _Arrivals] = defaultdict(_Arrivals)
         self._sampled: dict[int, tuple[tuple[int, ...], int]] = {}
         """Each recent step's tokens, and when they arrived."""
+        self._masks: dict[int, dict[int, Array]] = {}
         self._next_step = 0
         self._news = trio.lowlevel.ParkingLot()
         self._seen: Counter[Hashable] = Counter()
@@ -100,7 +102,11 @@ class Stage:
                 arrivals = self._arrivals[message.step]
                 arrivals.source, arrivals.arrived_ns = message.source, time.monotonic_ns()
                 arrivals.arrays |= message.arrays
+                for name, scales in message.scales.items():
+                    arrivals.arrays[name] = widened(message.arrays[name], scales)
                 arrivals.sources.add(message.source)
+            case m.Masks() if self._is_due(message.step) or self._is_due(message.step + 1):
+                self._masks[message.step] = message.allowed
             case m.Sampled() if message.step < self._next_step:
                 self._sampled[message.step] = message.tokens, time.monotonic_ns()
                 for old in [n for n in self._sampled if n < self._next_step - MAX_STEPS_IN_FLIGHT]:
@@ -166,8 +172,14 @@ class Stage:
         self._next_step += 1
         wanted = self._routed.union(order.outputs)
         step = StageStep(order.step, order.runs, values, wanted, self._should_time(order))
+        if any(run.steering and run.steering.awaits_mask for run in order.runs):
+            step.masks = partial(self._masks_of, order.step)
         finish = await executor.launch(step)
         return _LaunchedStep(step, finish, order.outputs, arrivals, started_ns, time.monotonic_ns())
+
+    async def _masks_of(self, step: int) -> dict[int, Array]:
+        await self._until(lambda: step in self._masks)
+        return self._masks.pop(step)
 
     async def _with_fed_tokens(self, ids: Array, arrivals: _Arrivals) -> Array:
         """Replaces each name of a token by the token, once its step has sampled it."""
@@ -214,9 +226,12 @@ class Stage:
         ids: dict[str, Any] = {"epoch": self._spec.epoch, "step": step.number}
         sent_bytes = 0
         for route in self._spec.routes:
-            arrays = {name: step.values[name] for name in route.buffers}
+            arrays, scales = {name: step.values[name] for name in route.buffers}, {}
+            for name, array in arrays.items() if route.narrow_from_bytes else ():
+                if array.dtype == "<f4" and array.nbytes >= (route.narrow_from_bytes or 0):
+                    arrays[name], scales[name] = narrowed(array)
             activations = m.Activations(
-                **ids, stage=route.stage, source=self._spec.stage, arrays=arrays
+                **ids, stage=route.stage, source=self._spec.stage, arrays=arrays, scales=scales
             )
             self._links.to_worker(route.address, activations)
             sent_bytes += sum(array.nbytes for array in arrays.values())

@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -25,6 +25,19 @@ class SampledRow(NamedTuple):
     position: int
     sampling: Sampling
     steering: Steering | None = None
+    later: int = 0
+    """How many rows of its run come after it."""
+
+    def repeated(self, steering: Steering) -> slice:
+        """The part of that list which the row sees."""
+        end = max(0, len(steering.repeated) - self.later)
+        return slice(max(0, end - (self.sampling.repetition_window or end)), end)
+
+    def generated(self, steering: Steering) -> slice:
+        return slice(0, max(0, len(steering.generated) - self.later))
+
+    def forced(self, steering: Steering) -> int | None:
+        return steering.forced[~self.later] if steering.forced else None
 
     def noise_keys(self) -> tuple[int, int]:
         """Depend on nothing but the seed and the position, so a replayed step draws the same."""
@@ -37,13 +50,17 @@ def sampled_rows(runs: Sequence[Run]) -> list[SampledRow]:
     rows, end = [], 0
     for run in runs:
         end += run.count
+        last, sampling = run.position + run.count - 1, run.sampling or _GREEDY
         rows += [
-            SampledRow(
-                end - back, run.position + run.count - back, run.sampling or _GREEDY, run.steering
-            )
-            for back in range(run.sampled, 0, -1)
+            SampledRow(end - 1 - later, last - later, sampling, run.steering, later)
+            for later in reversed(range(run.sampled))
         ]
     return rows
+
+
+def with_steering(run: Run, **changes: Array) -> Run:
+    assert run.steering
+    return run.model_copy(update={"steering": run.steering.model_copy(update=changes)})
 
 
 def slots_of(run: Run, positions: Array) -> Array:
@@ -62,6 +79,8 @@ class StageStep:
     wanted: frozenset[str]
     """The buffers that leave the stage."""
     timed: bool = False
+    masks: Callable[[], Awaitable[Mapping[int, Array]]] | None = None
+    """Waits for the masks that its runs await. They are keyed by the index of the run."""
     gpu_ns: int | None = None
     gpu_runs: list[GpuRun] = field(default_factory=list)
     host_ns: int = 0
@@ -77,6 +96,15 @@ class StageStep:
             "tokens": sum(run.count for run in self.runs),
             "sampled": sum(run.sampled for run in self.runs),
         }
+
+    async def receive_masks(self) -> None:
+        """Call it as late as can be: the scheduler may still be waiting for them."""
+        if self.masks:
+            found, self.masks = await self.masks(), None
+            self.runs = [
+                with_steering(run, allowed=found[index]) if index in found else run
+                for index, run in enumerate(self.runs)
+            ]
 
 
 @dataclass(frozen=True)

@@ -98,9 +98,18 @@ class AsyncClient:
         room = {"context": context, "sequences": sequences, "step_tokens": step_tokens}
         return await self._load(graph, weights or {}, on_timing, on_progress, **room)
 
-    async def attach(self) -> "AsyncProgram":
-        """The model that the scheduler serves. It only generates, and stays loaded when closed."""
-        return await self._hold(m.Attach, Graph(), LoadedGraph(WeightReader(), None), None)
+    async def attach(
+        self, model: str | None = None, *, on_timing: Callable[[TimingEvent], object] | None = None
+    ) -> "AsyncProgram":
+        """A model that the scheduler serves. It only generates, and stays loaded when closed.
+
+        Of several, it is the one with that name, or the first. `on_timing` gets the events of all
+        its steps, whoever asked for them.
+        """
+        held, wants_timing = LoadedGraph(WeightReader(), on_timing), on_timing is not None
+        return await self._hold(
+            m.Attach, Graph(), held, None, model=model, wants_timing=wants_timing
+        )
 
     async def status(self) -> ClusterStatus:
         return (await _reply(_ask(self._link, m.GetStatus, None), m.Status)).cluster
@@ -144,9 +153,6 @@ class AsyncClient:
                     if on_progress:
                         on_progress(answer.done_bytes, answer.total_bytes)
                 assert isinstance(answer, m.Loaded)
-                held.program = answer.placed.program
-                if held.on_timing:
-                    held.on_timing(answer.placed)
             except BaseException:
                 self._link.lose(exchange.request, "the load failed")
                 raise
@@ -160,10 +166,16 @@ class ServiceClient(AsyncClient):
         return await _reply(_ask(self._link, m.GetSurvey, None), m.Survey)
 
     async def serve(
-        self, graph: Graph, weights: Mapping[str, WeightBytes], **room: Any
+        self,
+        graph: Graph,
+        weights: Mapping[str, WeightBytes],
+        on_timing: Callable[[TimingEvent], object] | None = None,
+        on_progress: Callable[[int, int], object] | None = None,
+        **room: Any,
     ) -> "AsyncProgram":
         """Loads the model that any client may attach to. `room` holds fields of `m.Load`."""
-        return await self._load(graph, weights, None, None, served=True, step_tokens=None, **room)
+        room |= {"served": True, "step_tokens": None}
+        return await self._load(graph, weights, on_timing, on_progress, **room)
 
 
 class AsyncProgram:
@@ -174,7 +186,7 @@ class AsyncProgram:
         """Where its parts run."""
         self.context = loaded.limits.context
         """The most tokens in one sequence."""
-        self.sequences = loaded.limits.step_rows
+        self.sequences = loaded.limits.sequences
         """The most sequences that run at once."""
         self.id = loaded.placed.program
         """What its timing events give as their `program`."""
@@ -186,7 +198,7 @@ class AsyncProgram:
 
     def _moved(self, moved: m.Moved) -> None:
         self.stages, self.context = moved.placed.stages, moved.limits.context
-        self.sequences = moved.limits.step_rows
+        self.sequences = moved.limits.sequences
 
     @property
     def interrupted(self) -> str | None:
@@ -239,11 +251,18 @@ class AsyncProgram:
         stop_tokens: Iterable[int] = (),
         logprobs: int | None = None,
         mask: ArrayLike | None = None,
+        min_tokens: int = 0,
+        echo: bool = False,
+        speculate: bool = True,
+        prediction: Iterable[int] | None = None,
     ) -> "AsyncGeneration":
         """Starts to continue the prompt, greedily by default. Requests that overlap share steps.
 
         `logprobs` asks for each token's log-probability, and for that many of the likeliest.
         A `mask` limits the first token, and makes each later one wait for `allow`.
+        No stop token is drawn among the first `min_tokens`. With `echo`, the prompt's tokens from
+        its second are yielded first, for their `logprobs`.
+        `prediction` is a guess at the answer. Like `speculate`, it changes only the speed.
         """
         exchange = self._ask(
             m.Generate,
@@ -253,6 +272,10 @@ class AsyncProgram:
             stop_tokens=token_ids(stop_tokens),
             logprobs=logprobs,
             allowed=None if mask is None else bitmask(mask),
+            min_tokens=min_tokens,
+            echo=echo,
+            speculates=speculate,
+            prediction=None if prediction is None else prompt_array(prediction),
         )
         return AsyncGeneration(self._link, exchange, self.id)
 
@@ -270,6 +293,8 @@ class AsyncGeneration:
         """Of the token that was read last."""
         self.cached_tokens = 0
         """Set with the first token: how much of the prompt the prefix cache held."""
+        self.predicted_tokens = 0
+        """How many of the tokens so far the `prediction` had in their places."""
         self._exchange = exchange
         self._link = link
         self._program = program
@@ -309,7 +334,8 @@ class AsyncGeneration:
         answer = await self._exchange.answer()
         if not isinstance(answer, m.Committed):
             raise StopAsyncIteration
-        _, token, self.finish_reason, self.cached_tokens, self.logprobs = answer
+        _, token, self.finish_reason, self.cached_tokens, self.logprobs, predicted = answer
+        self.predicted_tokens = predicted
         if self.finish_reason:
             self.close()
         return token

@@ -115,9 +115,12 @@ class Client:
         )
         return Program(self._portal, self._portal.call(load))
 
-    def attach(self) -> "Program":
+    def attach(
+        self, model: str | None = None, *, on_timing: Callable[[TimingEvent], object] | None = None
+    ) -> "Program":
         """See `AsyncClient.attach`."""
-        return Program(self._portal, self._portal.call(self._inner.attach))
+        attach = partial(self._inner.attach, model, on_timing=on_timing)
+        return Program(self._portal, self._portal.call(attach))
 
     def status(self) -> ClusterStatus:
         return self._portal.call(self._inner.status)
@@ -210,6 +213,10 @@ class Program(_Closing):
         stop_tokens: Iterable[int] = (),
         logprobs: int | None = None,
         mask: ArrayLike | None = None,
+        min_tokens: int = 0,
+        echo: bool = False,
+        speculate: bool = True,
+        prediction: Iterable[int] | None = None,
     ) -> "Generation":
         """See `AsyncProgram.generate`."""
         start = partial(
@@ -220,6 +227,10 @@ class Program(_Closing):
             stop_tokens=stop_tokens,
             logprobs=logprobs,
             mask=mask,
+            min_tokens=min_tokens,
+            echo=echo,
+            speculate=speculate,
+            prediction=prediction,
         )
         return Generation(self._portal, self._portal.call(start))
 
@@ -250,6 +261,11 @@ class Generation(_Closing):
     def cached_tokens(self) -> int:
         """Set with the first token: how much of the prompt the prefix cache held."""
         return self._inner.cached_tokens
+
+    @property
+    def predicted_tokens(self) -> int:
+        """How many of the tokens so far the `prediction` had in their places."""
+        return self._inner.predicted_tokens
 
     def allow(self, mask: ArrayLike) -> None:
         """See `AsyncGeneration.allow`."""

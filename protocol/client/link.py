@@ -126,6 +126,8 @@ class Link:
                         if held.program == message.event.program and held.on_timing:
                             held.on_timing(message.event)
                             break
+                case m.Loaded() if message.request in self.graphs:
+                    self._loaded(self.graphs[message.request], message)
                 case m.Reply():
                     self._deliver(message.request, message)
                 case m.Failed(request=None):
@@ -150,6 +152,15 @@ class Link:
         if exchange := self.exchanges.get(request):
             exchange.received += not isinstance(answer, LaharError)
             exchange.deliver(answer)
+
+    def _loaded(self, held: LoadedGraph, loaded: m.Loaded) -> None:
+        """Here, since the next message may already be one of its timing events."""
+        held.program = loaded.placed.program
+        if held.on_timing:
+            held.on_timing(loaded.placed)
+            for event in loaded.recorded:
+                held.on_timing(event)
+        self._deliver(loaded.request, loaded)
 
     def _moved(self, held: LoadedGraph, moved: m.Moved) -> None:
         held.interrupted = None

@@ -18,6 +18,7 @@ from lahar.scheduler.planning.pools import sequences_expected, state_groups
 DEFAULT_STEP_TOKENS = 512
 
 _MIN_STEP_ROWS = 64
+_SHARED_POOL_TOKENS = 32_768
 # Operands, results and partial sums that are alive at once, in sizes of the largest activation.
 _SCRATCH_BUFFERS = 6
 # Each expert's tokens are padded to a whole tile.
@@ -41,6 +42,15 @@ class Demand:
     least_context: int = 0
     wished_context: int = 0
     """Worth using slower workers for. It is no less than `least_context`."""
+    takes_turns: bool = False
+    """Whether other models are served too. Then its default pool leaves them room."""
+
+    @property
+    def most_pages(self) -> int:
+        """Of a served model's default pool."""
+        pages = self.sequences * pages_for(self.context)
+        shared = pages_for(max(self.context, _SHARED_POOL_TOKENS))
+        return min(pages, shared) if self.takes_turns else pages
 
     @classmethod
     def served(cls, context: int, sequences: int, kv_tokens: int | None, is_fixed: bool) -> Self:

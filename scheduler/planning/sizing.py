@@ -33,8 +33,8 @@ def place_with_reserve(
     graph: Graph, demand: Demand, fleet: Fleet, place: Callable[[Demand], Placement | None]
 ) -> Placement | None:
     """Lets `place` choose with a modest pool, and grows that into what its stages leave free."""
-    most = demand.sequences * pages_for(demand.context)
-    pages = demand.kv_pages or min(most, pages_for(max(RESERVED_TOKENS, demand.wished_context)))
+    reserve = pages_for(max(RESERVED_TOKENS, demand.wished_context))
+    pages = demand.kv_pages or min(demand.most_pages, reserve)
     fewest = demand.kv_pages or max(1, pages_for(demand.least_context))
     while not (placement := place(_with_pages(demand, pages))):
         if pages <= fewest:
@@ -86,7 +86,7 @@ def _pages(
     share = _HOST_SHARE if on_host else _GPU_SHARE
     max_buffer_bytes = min(worker.device.max_buffer_bytes for worker in workers)
     step_tokens = limits_for(graph, demand, max_buffer_bytes).step_tokens
-    wanted = demand.sequences * pages_for(demand.context)
+    wanted = demand.most_pages
     wanted = min(wanted, state_groups(graph).most_kv_pages(step_tokens, max_buffer_bytes) or wanted)
     fitting = bisect_left(range(1, int(wanted / share) + 3), True, key=lambda n: not has_room(n))
     needed = min(fitting, pages_for(demand.wished_context))
@@ -105,5 +105,4 @@ def _finished(placement: Placement, demand: Demand) -> Placement:
             f"the KV cache holds {limits.context:,} tokens, too few for a context of "
             f"{demand.least_context:,}; lower the context, or add memory or workers"
         )
-    rows = min(limits.step_rows, demand.sequences)
-    return replace(placement, limits=limits.model_copy(update={"step_rows": rows}))
+    return replace(placement, limits=limits.model_copy(update={"max_running": demand.sequences}))

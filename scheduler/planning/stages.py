@@ -5,14 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from lahar.protocol.graph import Buffer, BufferKind, Graph, Node
+from lahar.protocol.graph import Buffer, BufferKind, Graph, Node, OpType
+from lahar.protocol.measures import LinkSpeed
 from lahar.protocol.messages import Register, Route
 from lahar.protocol.timing import StagePlacement
 from lahar.scheduler.planning.batches import Nodes
+from lahar.scheduler.planning.costs import speeds_of, work_of
 from lahar.scheduler.planning.fleet import Fleet
 
 Part: TypeAlias = tuple[Register, Sequence[Nodes], int]
 """A stage's worker, batches and memory."""
+
+# On a faster link, or for a shorter transfer, converting to 16 bits costs about what it saves.
+_FASTEST_NARROWED_GBPS, _SHORTEST_NARROWED_NS = 0.4, 500_000
+# Of a stage's time for a token.
+_LIMITING_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,17 @@ class StagePlan:
         )
 
 
+def _is_the_limit(
+    link: LinkSpeed, graph: Graph, buffers: Sequence[str], worker: Register, nodes: Sequence[Node]
+) -> bool:
+    """Whether a language model's prompts would spend much of their time on this link."""
+    if link.gbps > _FASTEST_NARROWED_GBPS or all(n.op is not OpType.SAMPLE for n in graph.nodes):
+        return False
+    token_bytes = sum(graph.buffers[n].row_bytes for n in buffers if graph.buffers[n].axis)
+    token_ns = work_of(graph, nodes, 2, 1).further_flops / (1000 * speeds_of(worker).tflops)
+    return token_bytes / link.gbps > _LIMITING_SHARE * token_ns
+
+
 def wire_stages(graph: Graph, parts: Sequence[Part], fleet: Fleet) -> list[StagePlan]:
     """`parts` are in topological order. Raises `NoLink` if a route has none."""
     nodes = [[node for batch in batches for node in batch] for _, batches, _ in parts]
@@ -70,7 +88,10 @@ def wire_stages(graph: Graph, parts: Sequence[Part], fleet: Fleet) -> list[Stage
     def route(source: int, target: int) -> Route:
         buffers = tuple(sorted(writes[source] & reads[target]))
         address = fleet.address(parts[source][0].name, parts[target][0].name)
-        return Route(stage=target, address=address, buffers=buffers)
+        link = fleet.link(parts[source][0].name, parts[target][0].name)
+        is_limit = link and _is_the_limit(link, graph, buffers, parts[source][0], nodes[source])
+        least = round(_SHORTEST_NARROWED_NS * link.gbps) if link and is_limit else None
+        return Route(stage=target, address=address, buffers=buffers, narrow_from_bytes=least)
 
     return [
         StagePlan(

@@ -63,7 +63,7 @@ class Live:
                 oldest = min(recent.tokens)
                 del recent.tokens[oldest], recent.sampled[oldest]
             recent.tokens[second] += event.tokens
-            recent.sampled[second] += event.sampled
+            recent.sampled[second] += event.sampled if event.committed is None else event.committed
 
     async def snapshot(self, graph: Callable[[], Graph]) -> dict[str, Any] | None:
         served = self._served()

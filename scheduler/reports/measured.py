@@ -120,6 +120,10 @@ class Gaps(Frozen):
 class PhaseTime(Frozen):
     steps: int
     tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+    wasted_tokens: int
+    """Guesses that were wrong, or followed a wrong one. The rates leave them out."""
     sampled_steps: int
     wall_ns: int
     setup_ns: int

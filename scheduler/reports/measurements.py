@@ -87,6 +87,8 @@ class WorkerTotals:
 class PhaseTotals:
     steps: int = 0
     tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
     sampled_steps: int = 0
     wall_ns: int = 0
     setup_ns: int = 0
@@ -224,6 +226,8 @@ class Measurements:
         wall_ns = self._wall.add(step.issued_ns, step.finished_ns)
         phase.steps += 1
         phase.tokens += step.tokens
+        phase.drafted += (drafted := min(step.drafted, step.tokens))
+        phase.accepted += min(step.accepted, drafted)
         phase.wall_ns += wall_ns
         phase.setup_ns += _setup_share_ns(step, wall_ns)
         sampled = {}

@@ -133,14 +133,18 @@ def _phase(graph: Graph, stages: Sequence[StagePlacement], totals: PhaseTotals) 
     remainder_ns = running_ns / steps - sum(worker.ns_per_step for worker in workers)
     tables = DispatchTables(graph, totals.recordings)
     extra_ns = totals.gaps.sampling_extra_ns
+    wasted = totals.drafted - totals.accepted
     return PhaseTime(
         steps=steps,
         tokens=totals.tokens,
+        drafted_tokens=totals.drafted,
+        accepted_tokens=totals.accepted,
+        wasted_tokens=wasted,
         sampled_steps=totals.sampled_steps,
         wall_ns=totals.wall_ns,
         setup_ns=totals.setup_ns,
-        tokens_per_s=_per_second(totals.tokens, running_ns),
-        tokens_per_s_with_setup=_per_second(totals.tokens, totals.wall_ns),
+        tokens_per_s=_per_second(totals.tokens - wasted, running_ns),
+        tokens_per_s_with_setup=_per_second(totals.tokens - wasted, totals.wall_ns),
         ns_per_step=running_ns / steps,
         other_ns_per_step=max(0.0, remainder_ns),
         overlap_ns_per_step=max(0.0, -remainder_ns),

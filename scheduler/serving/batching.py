@@ -1,7 +1,7 @@
 """Decides which tokens go into each step. It touches no socket and no clock.
 
-Steps run ahead of their results: a step may name a token that an earlier one has yet to sample.
-Only committed tokens count, so whatever is in flight can be thrown away and computed again.
+Steps run ahead of their results: a step may name a token that an earlier one has yet to sample,
+or guess it. Only committed tokens count, so whatever is in flight can be thrown away.
 """
 
 from collections import deque
@@ -12,7 +12,15 @@ from typing import NamedTuple
 
 from lahar.protocol.messages import FinishReason
 from lahar.protocol.status import ServingStatus
-from lahar.protocol.steps import MAX_SHORT_RUN, NO_TOKEN, PAGE_TOKENS, Limits, Run, feed_index
+from lahar.protocol.steps import (
+    MAX_SHORT_RUN,
+    NO_TOKEN,
+    PAGE_TOKENS,
+    Limits,
+    Run,
+    Steering,
+    feed_index,
+)
 from lahar.scheduler.serving.sequences import Awaited, TokenSequence
 from lahar.scheduler.serving.state import managers_for
 from lahar.scheduler.serving.state.manager import RunTables
@@ -24,15 +32,24 @@ _SPARSE_CHECKPOINTS = (2, 8, 32, 128, 512)
 _WAITING_COMPARED = 8
 
 
+class Row(NamedTuple):
+    """An output row of a step."""
+
+    sequence: TokenSequence
+    position: int
+    is_guess: bool = False
+    """Whether the token at its position was."""
+
+
 @dataclass
 class StepPlan:
     number: int
     runs: list[Run] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     prefilled: list[TokenSequence] = field(default_factory=list)
-    sampled: list[TokenSequence] = field(default_factory=list)
-    """One for each output row."""
-    drafted: int = 0
+    rows: list[Row] = field(default_factory=list)
+    extra_rows: int = 0
+    """Beyond the one that each running sequence is sure of."""
 
 
 class Commit(NamedTuple):
@@ -54,7 +71,7 @@ class Batcher:
         self._running: list[TokenSequence] = []
         self._next: TokenSequence | None = None
         """It waits for room, and meanwhile keeps its cached prefix from being evicted."""
-        self._in_flight: dict[int, list[TokenSequence]] = {}
+        self._in_flight: dict[int, list[Row]] = {}
         self._preemptions = preemptions
 
     def __len__(self) -> int:
@@ -76,12 +93,23 @@ class Batcher:
     def add(self, sequence: TokenSequence) -> None:
         self._waiting.append(sequence)
 
+    @property
+    def running(self) -> Sequence[TokenSequence]:
+        return self._running
+
     def cancel(self, sequence: TokenSequence) -> None:
+        sequence.unscored = 0
         if sequence in self._running:
             self._evict(sequence)
         else:
             self._unpin()
             self._waiting.remove(sequence)
+
+    def preempt(self, sequence: TokenSequence) -> None:
+        """It gives up its state, and is the next to be admitted."""
+        self._preemptions += 1
+        self._waiting.appendleft(sequence)
+        self._evict(sequence)
 
     def forget_prefixes(self) -> None:
         for manager in self.managers:
@@ -91,7 +119,7 @@ class Batcher:
         """What that step should carry, if there is anything to do now."""
         plan = StepPlan(number)
         for sequence in self._in_turn(plan):
-            self._add_run(plan, sequence)
+            (self._add_decode if sequence.is_decoding else self._add_prefill)(plan, sequence)
             if len(plan.tokens) == self._limits.step_tokens:
                 break
         if not plan.runs:
@@ -99,37 +127,42 @@ class Batcher:
         # Only now, since what this frees or caches is not for the runs of this same step.
         for sequence in plan.prefilled:
             self._commit_state(sequence)
-        self._in_flight[number] = plan.sampled
+        self._in_flight[number] = plan.rows
         return plan
 
     def finish(self, step: int, tokens: Sequence[int]) -> list[Commit]:
         """Takes the tokens that the oldest step in flight sampled."""
         commits: list[Commit] = []
-        for row, sequence in enumerate(self._in_flight.pop(step)):
-            if sequence.awaited and sequence.awaited[0][:2] == (step, row):
-                commits += self._accept(sequence, sequence.awaited.popleft(), tokens)
+        for index, (sequence, position, _) in enumerate(self._in_flight.pop(step)):
+            is_awaited = sequence.awaited and sequence.awaited[0] == (step, index)
+            if not (is_awaited or (sequence.unscored and position == sequence.scored)):
+                continue
+            finish = None
+            if (token := tokens[index]) == NO_TOKEN:
+                self.cancel(sequence)
+            elif is_awaited:
+                finish = self._accept(sequence, token)
+            else:
+                sequence.unscored -= 1
+            commits.append(Commit(sequence, index, token, finish))
+        for sequence in dict.fromkeys(each.sequence for each in commits):
+            if sequence.is_decoding:
+                self._commit_state(sequence)
+                sequence.redraft()
         return commits
 
-    def _accept(
-        self, sequence: TokenSequence, awaited: Awaited, tokens: Sequence[int]
-    ) -> list[Commit]:
-        """A drafted token stands if it is the one that was drawn at its position."""
-        commits: list[Commit] = []
-        for row, guess in enumerate((*awaited.draft, None), awaited.row):
-            if (token := tokens[row]) == NO_TOKEN:
-                self._evict(sequence)
-                return [*commits, Commit(sequence, row, token, None)]
-            commits.append(Commit(sequence, row, token, finish := sequence.commit(token)))
-            if finish or token != guess:
-                break
-        if awaited.draft:
-            sequence.issued = len(sequence.tokens) - 1
+    def _accept(self, sequence: TokenSequence, token: int) -> FinishReason | None:
+        """A guess stands only if it is the token that was drawn at its position."""
+        sequence.awaited.popleft()
+        finish = sequence.commit(token)
+        if sequence.ahead and 0 <= sequence.ahead.popleft() != token:
+            sequence.take_back(len(sequence.tokens) - 1)
             for manager in self.managers:
                 manager.rollback(sequence)
-        self._commit_state(sequence)
         if finish:
+            self._commit_state(sequence)
             self._evict(sequence)
-        return commits
+        return finish
 
     def _in_turn(self, plan: StepPlan) -> Iterator[TokenSequence]:
         """Decodes, then prefills, then new sequences. Those are admitted only if there is room."""
@@ -139,7 +172,7 @@ class Batcher:
         decoding = sorted((s for s in ready if s.is_decoding), key=lambda s: s.last_step)[:share]
         # A step that names a token of the step just before would hold up the first stage.
         yield from [
-            s for s in decoding if not s.awaited or plan.number - s.last_step >= self._lanes
+            s for s in decoding if not s.next_is_named or plan.number - s.last_step >= self._lanes
         ]
         yield from prefilling
         while has_room and (sequence := self._admit(plan)):
@@ -148,54 +181,80 @@ class Batcher:
         if not plan.runs:
             yield from decoding
 
-    def _add_run(self, plan: StepPlan, sequence: TokenSequence) -> None:
-        start, backlog = sequence.issued, sequence.backlog
-        count = min(backlog, self._limits.step_tokens - len(plan.tokens))
-        if start < len(sequence.tokens):
-            plan.tokens.extend(sequence.tokens[start : start + count])
+    def _add_prefill(self, plan: StepPlan, sequence: TokenSequence) -> None:
+        start, tokens = sequence.issued, sequence.tokens
+        end = start + min(sequence.backlog, self._limits.step_tokens - len(plan.tokens))
+        scored = range(0)
+        if sequence.unscored and start < len(tokens) - 1:
+            first = max(start, sequence.scored)
+            end = min(end, first + 1 + self._spare_rows(plan), len(tokens) - 1)
+            scored = range(first, end)
+        plan.tokens.extend(tokens[start:end])
+        plan.prefilled.append(sequence)
+        others = islice(self._waiting, _WAITING_COMPARED)
+        sequence.checkpoints.update(map(sequence.pages_shared_with, others))
+        if end == len(tokens):
+            self._add_draws(plan, sequence, [Row(sequence, end - 1)])
         else:
-            step, row, _ = sequence.awaited[-1]
-            plan.tokens.append(~feed_index(step, row, self._limits))
-        if not sequence.is_decoding:
-            plan.prefilled.append(sequence)
-            others = islice(self._waiting, _WAITING_COMPARED)
-            sequence.checkpoints.update(map(sequence.pages_shared_with, others))
-        draft = self._draft(plan, sequence) if sequence.drafter and sequence.is_decoding else ()
-        sampled = 1 + len(draft) if count == backlog else 0
-        end, tables = start + count + len(draft), RunTables()
+            forced = Steering(forced=tuple(tokens[at + 1] for at in scored)) if scored else None
+            self._add_run(plan, sequence, end, [Row(sequence, at) for at in scored], forced)
+
+    def _add_decode(self, plan: StepPlan, sequence: TokenSequence) -> None:
+        start, is_ahead = sequence.issued, bool(sequence.awaited)
+        if sequence.next_is_named:
+            tokens = [~feed_index(*sequence.awaited[-1], self._limits)]
+        elif not (tokens := self._window(plan, sequence)):
+            return
+        plan.tokens += tokens
+        sequence.ahead += tokens if is_ahead else tokens[1:]
+        known = len(sequence.tokens)
+        rows = [Row(sequence, at, at >= known and t >= 0) for at, t in enumerate(tokens, start)]
+        self._add_draws(plan, sequence, rows)
+
+    def _window(self, plan: StepPlan, sequence: TokenSequence) -> list[int]:
+        """Its next tokens, with as many guesses as there is room for. It preempts nobody."""
+        first = len(sequence.awaited)
+        room = min(self._limits.step_tokens - len(plan.tokens), 1 + self._spare_rows(plan))
+        count = min(sequence.draft.window, room, MAX_SHORT_RUN)
+        tokens = [sequence.tokens[-1], *sequence.draft.tokens][first : first + count]
+        sure = 0 if first else 1
+        while len(tokens) > sure and not self._reserve(sequence, len(tokens), is_drafted=True):
+            tokens.pop()
+        return tokens
+
+    def _add_draws(self, plan: StepPlan, sequence: TokenSequence, rows: list[Row]) -> None:
+        steering, first = sequence.steering(), len(plan.rows)
+        self._add_run(plan, sequence, rows[-1].position + 1, rows, steering)
+        sequence.is_decoding = True
+        sequence.awaited += (Awaited(plan.number, row) for row in range(first, len(plan.rows)))
+
+    def _add_run(
+        self,
+        plan: StepPlan,
+        sequence: TokenSequence,
+        end: int,
+        rows: list[Row],
+        steering: Steering | None,
+    ) -> None:
+        tables = RunTables()
         for manager in self.managers:
             manager.describe(sequence, end, tables)
         plan.runs.append(
             Run(
-                position=start,
-                count=end - start,
-                sampled=sampled,
-                sampling=sequence.draw if sampled else None,
-                steering=sequence.steering() if sampled else None,
+                position=sequence.issued,
+                count=end - sequence.issued,
+                sampled=len(rows),
+                sampling=sequence.draw if rows else None,
+                steering=steering,
                 **vars(tables),
             )
         )
+        plan.rows += rows
+        plan.extra_rows += max(0, len(rows) - 1)
         sequence.issued, sequence.last_step = end, plan.number
-        if sampled:
-            sequence.is_decoding = True
-            sequence.awaited.append(Awaited(plan.number, len(plan.sampled), draft))
-            plan.sampled += [sequence] * sampled
 
-    def _draft(self, plan: StepPlan, sequence: TokenSequence) -> Sequence[int]:
-        """Adds as much of a draft as there is room for. It preempts nobody."""
-        assert sequence.drafter
-        most = min(
-            0 if sequence.needs_each_token else MAX_SHORT_RUN - 1,
-            sequence.max_length - 1 - len(sequence.tokens),
-            self._limits.step_tokens - len(plan.tokens),
-            self._limits.step_rows - len(self._running) - plan.drafted,
-        )
-        draft = list(sequence.drafter(sequence.tokens)[:most])
-        while draft and not self._reserve(sequence, 1 + len(draft), is_drafted=True):
-            draft.pop()
-        plan.tokens += draft
-        plan.drafted += len(draft)
-        return draft
+    def _spare_rows(self, plan: StepPlan) -> int:
+        return self._limits.step_rows - len(self._running) - plan.extra_rows
 
     def _reserve(self, sequence: TokenSequence, count: int, *, is_drafted: bool = False) -> bool:
         end = sequence.issued + min(count, self._limits.step_tokens)
@@ -213,15 +272,14 @@ class Batcher:
                 # The youngest waits with its state, since giving it up would only repeat its work.
                 if youngest is sequence:
                     return ready, False
-                self._preemptions += 1
-                self._waiting.appendleft(youngest)
-                self._evict(youngest)
+                self.preempt(youngest)
             if sequence.backlog:
                 ready.append(sequence)
         return ready, True
 
     def _admit(self, plan: StepPlan) -> TokenSequence | None:
-        if not self._waiting or len(self._running) + plan.drafted >= self._limits.step_rows:
+        is_full = len(self._running) >= self._limits.sequences or not self._spare_rows(plan)
+        if is_full or not self._waiting:
             return None
         self._unpin()
         sequence = self._waiting[0]

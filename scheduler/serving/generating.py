@@ -1,18 +1,25 @@
 """A program's requests for tokens: checks them on the way in, and routes their tokens out."""
 
+import time
 from array import array
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
 from lahar.protocol import messages as m
 from lahar.protocol.errors import GraphError, LaharError
+from lahar.protocol.status import ServingStatus
 from lahar.protocol.steps import NO_TOKEN, NOT_FINITE, Limits
 from lahar.protocol.values import Array
-from lahar.scheduler.serving.batching import Batcher
+from lahar.scheduler.serving.batching import Batcher, Commit, Row
 from lahar.scheduler.serving.inputs import GraphInterface
+from lahar.scheduler.serving.masks import LateMasks
 from lahar.scheduler.serving.pipeline import IssuedStep, Phase, Pipeline
 from lahar.scheduler.serving.sequences import TokenSequence
+from lahar.scheduler.serving.speculation.drafting import Drafter, load_of
+from lahar.scheduler.serving.speculation.lookup import Acceptance
+from lahar.scheduler.serving.speculation.pace import Depth, Pace
 
 MAX_SEQUENCES = 4096
 
@@ -23,10 +30,25 @@ _IMPOSSIBLE = -9999.0
 class Generator:
     def __init__(self, interface: GraphInterface, limits: Limits, lanes: int) -> None:
         assert interface.loop
-        self.batcher = Batcher(limits, lanes)
         self._interface, self._loop = interface, interface.loop
-        self._context = limits.context
         self._sequences: dict[tuple[bytes, int], TokenSequence] = {}
+        self._drafted = self._accepted = 0
+        self._start(limits, lanes, preemptions=0)
+
+    def _start(self, limits: Limits, lanes: int, preemptions: int) -> None:
+        self.batcher = Batcher(limits, lanes, preemptions)
+        self.late_masks = LateMasks()
+        self.held: list[TokenSequence] = []
+        """Requests that came while `is_holding`. They wait outside the batcher."""
+        self.is_holding = False
+        self._limits = limits
+        self._pace, self._load = Pace(lanes), load_of((), limits)
+        self._rows: dict[int, list[Row]] = {}
+
+    def status(self) -> ServingStatus:
+        status = self.batcher.status()
+        totals = {"drafted_tokens": self._drafted, "accepted_tokens": self._accepted}
+        return status.model_copy(update=totals | {"waiting": status.waiting + len(self.held)})
 
     def longest(self) -> int:
         """The context in which all its sequences could finish."""
@@ -37,8 +59,8 @@ class Generator:
 
         Returns the refusals for sequences that are already too long for it.
         """
-        self.batcher = Batcher(limits, lanes, self.batcher.status().preemptions)
-        self._context, refusals = limits.context, []
+        self._start(limits, lanes, self.batcher.status().preemptions)
+        refusals = []
         for sequence in list(self._sequences.values()):
             sequence.forget_steps()
             sequence.max_length = min(sequence.max_length, limits.context)
@@ -54,17 +76,28 @@ class Generator:
 
     def add(self, client: bytes, request: m.Generate) -> None:
         self._check(client, request)
+        prompt, drafter = array("i", request.prompt.tobytes()), None
+        if request.speculates:
+            drafter = Drafter(prompt, self._prediction(request.prediction), self._depth)
         sequence = self._sequences[client, request.request] = TokenSequence(
             request.request,
-            array("i", request.prompt.tobytes()),
-            min(len(request.prompt) + request.max_tokens, self._context),
-            frozenset(request.stop_tokens),
+            prompt,
+            min(len(prompt) + request.max_tokens, self._limits.context),
+            frozenset(id for id in request.stop_tokens if id < self._loop.vocabulary),
             request.sampling,
             client,
             request.logprobs,
             None if request.allowed is None else self._mask(request.allowed),
+            min_length=len(prompt) + request.min_tokens,
+            unscored=len(prompt) - 1 if request.echo else 0,
+            drafter=drafter,
         )
-        self.batcher.add(sequence)
+        (self.held.append if self.is_holding else self.batcher.add)(sequence)
+
+    def release(self) -> None:
+        for sequence in self.held:
+            self.batcher.add(sequence)
+        self.held, self.is_holding = [], False
 
     def allow(self, client: bytes, allow: m.Allow) -> None:
         """A refusal ends the request, as any other does."""
@@ -74,13 +107,14 @@ class Generator:
             if not sequence.is_constrained or sequence.allowed is not None:
                 raise LaharError("allow follows each token of a generation that began with a mask")
             sequence.allowed = self._mask(allow.allowed)
+            self.late_masks.answered(sequence, time.monotonic())
         except LaharError:
             self.cancel(client, allow.request)
             raise
 
     def cancel(self, client: bytes, request: int) -> None:
         if sequence := self._sequences.pop((client, request), None):
-            self.batcher.cancel(sequence)
+            (self.held.remove if sequence in self.held else self.batcher.cancel)(sequence)
 
     def cancel_all(self, client: bytes) -> None:
         for key in [key for key in self._sequences if key[0] == client]:
@@ -91,20 +125,31 @@ class Generator:
         if not (plan := self.batcher.plan_step(pipeline.next_step)):
             return False
         loop, outputs = self._loop, [self._loop.sampled]
-        if loop.logprobs and any(sequence.logprobs is not None for sequence in plan.sampled):
+        if loop.logprobs and any(row.sequence.logprobs is not None for row in plan.rows):
             outputs.append(loop.logprobs)
         phase: Phase = "prefill" if plan.prefilled else "decode"
         pipeline.issue(
             phase, plan.runs, {loop.input: np.array(plan.tokens, np.int32)}, outputs, loop.input
         )
+        self._rows[plan.number] = plan.rows
+        self.late_masks.issued(plan)
         return True
+
+    def send_masks(self, pipeline: Pipeline) -> None:
+        """Those that steps in flight are waiting for. A sequence that is too slow is left out."""
+        for sequence in self.late_masks.overdue(time.monotonic()):
+            self.batcher.preempt(sequence)
+        for step, allowed in self.late_masks.ready():
+            pipeline.send_masks(step, self._loop.sampled, allowed)
 
     def retire(self, issued: IssuedStep) -> list[tuple[bytes, m.Message]]:
         """The step's tokens, and its failures, each with its client."""
         items: dict[bytes, list[m.Committed]] = defaultdict(list)
         failures: list[tuple[bytes, m.Message]] = []
-        tokens = issued.outputs[self._loop.sampled].tolist()
-        for sequence, row, token, finish in self.batcher.finish(issued.step, tokens):
+        self._measure(issued)
+        commits = self.batcher.finish(issued.step, issued.outputs[self._loop.sampled].tolist())
+        self._count(issued, commits)
+        for sequence, row, token, finish in commits:
             if token == NO_TOKEN:
                 del self._sequences[sequence.client, sequence.request]
                 failures.append(
@@ -114,13 +159,45 @@ class Generator:
             logprobs = None
             if sequence.logprobs is not None and self._loop.logprobs:
                 logprobs = _logprobs(issued.outputs[self._loop.logprobs][row], sequence.logprobs)
-            cached = sequence.cached_tokens or 0
+            if sequence.is_constrained:
+                self.late_masks.asked(sequence, time.monotonic(), sum(issued.stages_s))
+            cached, predicted = sequence.cached_tokens or 0, _predicted_tokens(sequence)
             items[sequence.client].append(
-                m.Committed(sequence.request, token, finish, cached, logprobs)
+                m.Committed(sequence.request, token, finish, cached, logprobs, predicted)
             )
             if finish:
                 del self._sequences[sequence.client, sequence.request]
         return [(client, m.Tokens(items=tuple(own))) for client, own in items.items()] + failures
+
+    def _measure(self, issued: IssuedStep) -> None:
+        stages_s = issued.stages_s
+        if issued.phase == "decode":
+            self._pace.measure(sum(run.count for run in issued.runs), stages_s)
+        if issued.was_alone:
+            setup_ns = sum(span.setup_ns for span in issued.spans.values())
+            trip_ns = time.monotonic_ns() - issued.issued_ns - setup_ns
+            self._pace.measure_overhead(trip_ns / 1e9 - sum(stages_s))
+        self._load = load_of(self.batcher.running, self._limits)
+
+    def _count(self, issued: IssuedStep, commits: list[Commit]) -> None:
+        rows = self._rows.pop(issued.step)
+        used = [rows[commit.row] for commit in commits if commit.token != NO_TOKEN]
+        issued.drafted = sum(row.is_guess for row in rows)
+        issued.accepted = sum(row.is_guess for row in used)
+        issued.committed = sum(row.position + 1 >= row.sequence.prompt_length for row in used)
+        self._drafted += issued.drafted
+        self._accepted += issued.accepted
+
+    def _depth(self, acceptance: Acceptance) -> Depth:
+        return self._pace.depth(acceptance, self._load)
+
+    def _prediction(self, tokens: Array | None) -> Sequence[int]:
+        if tokens is None or not tokens.size:
+            return ()
+        if tokens.ndim != 1 or tokens.dtype != np.int32:
+            raise GraphError("a prediction is a flat int32 array")
+        self._interface.check_ids(self._loop.input, int(tokens.min()), int(tokens.max()))
+        return array("i", tokens[: self._limits.context].tobytes())
 
     def _check(self, client: bytes, request: m.Generate) -> None:
         loop, prompt = self._loop, request.prompt
@@ -133,10 +210,10 @@ class Generator:
         if not len(prompt):
             raise GraphError("the prompt is empty")
         self._interface.check_ids(loop.input, int(prompt.min()), int(prompt.max()))
-        if len(prompt) >= self._context:
+        if len(prompt) >= self._limits.context:
             raise GraphError(
                 f"a prompt of {len(prompt):,} tokens leaves no room in a context of "
-                f"{self._context:,}"
+                f"{self._limits.context:,}"
             )
         if (highest := max(request.sampling.logit_bias, default=0)) >= loop.vocabulary:
             raise GraphError(
@@ -160,6 +237,11 @@ class Generator:
         if not mask.any():
             raise GraphError("the mask allows no token")
         return mask
+
+
+def _predicted_tokens(sequence: TokenSequence) -> int:
+    drafter = sequence.drafter
+    return drafter.predicted_tokens(sequence.tokens) if isinstance(drafter, Drafter) else 0
 
 
 def _logprobs(pairs: Array, count: int) -> m.Logprobs:

@@ -23,9 +23,22 @@ class IssuedStep:
     phase: Phase
     runs: Sequence[Run]
     issued_ns: int
+    was_alone: bool
+    """Whether no earlier step was in flight."""
+    drafted: int = 0
+    accepted: int = 0
+    committed: int | None = None
     outputs: dict[str, Array] = field(default_factory=dict)
     spans: dict[int, StageSpan] = field(default_factory=dict)
     returned_ns: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def stages_s(self) -> list[float]:
+        """How long each stage worked on it. A GPU without a clock also counts its queue."""
+        return [
+            (span.host_ns + (span.gpu_ns or 0) or span.finished_ns - span.submitted_ns) / 1e9
+            for span in self.spans.values()
+        ]
 
     def timed(self, program: int) -> StepTimed:
         stages = sorted(self.spans)
@@ -36,6 +49,9 @@ class IssuedStep:
             tokens=sum(run.count for run in self.runs),
             sequences=len(self.runs),
             sampled=sum(run.sampled for run in self.runs),
+            drafted=self.drafted,
+            accepted=self.accepted,
+            committed=self.committed,
             depth=max(run.position + run.count for run in self.runs),
             issued_ns=self.issued_ns,
             finished_ns=time.monotonic_ns(),
@@ -67,7 +83,9 @@ class Pipeline:
         outputs: Sequence[str],
         fed_input: str | None = None,
     ) -> None:
-        self._issued[self.next_step] = IssuedStep(self.next_step, phase, runs, time.monotonic_ns())
+        self._issued[self.next_step] = IssuedStep(
+            self.next_step, phase, runs, time.monotonic_ns(), was_alone=not self._issued
+        )
         for stage in self._stages:
             wanted = tuple(name for name in outputs if name in stage.writes)
             self._to_stage(
@@ -83,6 +101,11 @@ class Pipeline:
             )
         self.next_step += 1
 
+    def send_masks(self, step: int, sampled: str, allowed: dict[int, Array]) -> None:
+        """To the stage that writes the buffer `sampled`."""
+        stage = next(stage.index for stage in self._stages if sampled in stage.writes)
+        self._to_stage(m.Masks(epoch=self._epoch, stage=stage, step=step, allowed=allowed))
+
     def stage_done(self, done: m.StageDone) -> IssuedStep | None:
         """The step, if this was its last stage."""
         issued = self._issued[done.step]
@@ -93,5 +116,5 @@ class Pipeline:
 
 
 def _unsteered(run: Run) -> Run:
-    """Masks are large, and matter only to the stage that returns the tokens."""
+    """Steering is large, and matters only to the stage that returns the tokens."""
     return run.model_copy(update={"steering": None}) if run.steering else run

@@ -2,8 +2,8 @@
 
 import itertools
 import secrets
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -24,6 +24,7 @@ from lahar.scheduler.reports.units import counted
 from lahar.scheduler.serving.epoch import Assignment
 from lahar.scheduler.serving.program import LoadedProgram, Outlets, demand_of
 from lahar.scheduler.serving.programs import Programs
+from lahar.scheduler.serving.turns import Turns
 
 MAX_SETBACKS = 5
 
@@ -48,23 +49,33 @@ class Placer:
         self._ids = itertools.count(1)
         # A worker that slept through a scheduler's restart still holds the old one's epochs.
         self._epochs = itertools.count(secrets.randbits(30) << 24)
+        self._turns = Turns(self.programs, self._planning, self._plan, self.wake, self.log)
 
     async def load(self, owner: bytes, load: m.Load) -> None:
         graph = Graph.from_document(load.graph)
         await trio.to_thread.run_sync(graph.validate, abandon_on_cancel=True)
         while True:
             await self._enough_workers(graph)
-            async with self._planning:
-                if load.served and self.programs.served:
+            await self.roster.settled()
+            async with self._room_for(graph, demand_of(load)) as demand:
+                rival = (
+                    self.programs.named(graph.name) if load.takes_turns else self.programs.served
+                )
+                if load.served and rival:
                     raise LaharError("this scheduler already serves a model")
-                await self.roster.settled()
-                if assignment := await self._assignment(graph, demand_of(load), self._fleet()):
+                if assignment := await self._assignment(graph, demand, self._fleet()):
                     program = LoadedProgram(
                         next(self._ids), owner, load, graph, assignment, self.outlets
                     )
                     self.programs.add(program)
                     self._say("loading", program, assignment.placement)
                     return
+
+    def wake(self, program: LoadedProgram) -> None:
+        """If it is parked and has requests, it asks for a turn."""
+        if program.is_parked and program.is_wanted:
+            program.is_parked, patience_s = False, self.config.recovery_timeout_s
+            self.nursery.start_soon(self._recover, program, "it had been unloaded", patience_s)
 
     def worker_lost(self, name: str, reason: str) -> None:
         for program in self._on(name):
@@ -128,6 +139,8 @@ class Placer:
             await changed.wait()
             await trio.sleep(_QUIET_S)
             program = self.programs.served
+            if program and program.demand().takes_turns:
+                program = None
             if program and not (program.is_running and program.is_idle):
                 continue
             news, changed = changed, self.roster.changed
@@ -176,8 +189,9 @@ class Placer:
         while program in self.programs:
             changed = self.roster.changed
             try:
-                async with self._planning:
-                    assignment = await self._any_assignment(program)
+                await self.roster.reassured()
+                async with self._room_for(program.graph, program.demand(), program) as demand:
+                    assignment = await self._any_assignment(program, demand)
                     if assignment and program in self.programs:
                         self._start(program, assignment, reason)
                         return
@@ -195,17 +209,28 @@ class Placer:
                 with trio.move_on_at(deadline):
                     await changed.wait()
 
-    async def _any_assignment(self, program: LoadedProgram) -> Assignment | None:
+    @asynccontextmanager
+    async def _room_for(
+        self, graph: Graph, demand: Demand, moving: LoadedProgram | None = None
+    ) -> AsyncIterator[Demand]:
+        """Holds the planning lock. Other served models have left, if they had to."""
+        if demand.takes_turns:
+            async with self._turns.room_for(graph, demand, partial(self._fleet, moving)) as fitted:
+                yield fitted
+        else:
+            async with self._planning:
+                yield demand
+
+    async def _any_assignment(self, program: LoadedProgram, demand: Demand) -> Assignment | None:
         """Streams are waiting, so it does without a newcomer's unmeasured links if it can.
 
         As a last resort it takes a worker that is being drained.
         """
-        await self.roster.reassured()
         with suppress(LaharError):
-            return await self._new_assignment(program)
+            return await self._assignment(program.graph, demand, self._fleet(program))
         await self.roster.settled()
         return await self._assignment(
-            program.graph, program.demand(), self._fleet(program, is_last_resort=True)
+            program.graph, demand, self._fleet(program, is_last_resort=True)
         )
 
     async def _new_assignment(self, program: LoadedProgram) -> Assignment | None:
@@ -220,24 +245,27 @@ class Placer:
     async def _assignment(self, graph: Graph, demand: Demand, fleet: Fleet) -> Assignment | None:
         """None if a worker left in the meantime. Hold the planning lock."""
         members = {member.name: member for member in self.roster.members}
-        planning: Callable[[], Placement] = partial(plan, graph, demand, fleet, self.config.wishes)
-        try:
-            placement = await trio.to_thread.run_sync(planning, abandon_on_cancel=True)
-        except LaharError:
-            raise
-        except Exception as error:
-            self.log.error("planning failed unexpectedly", exc_info=error)
-            raise LaharError(f"internal error in the planner: {error!r}") from None
+        placement = await self._plan(graph, demand, fleet)
         await trio.lowlevel.checkpoint_if_cancelled()
         chosen = [members[stage.worker.name] for stage in placement.stages]
         if not all(member in self.roster.members for member in chosen):
             return None
         return Assignment(next(self._epochs), placement, [member.peer for member in chosen])
 
+    async def _plan(self, graph: Graph, demand: Demand, fleet: Fleet) -> Placement:
+        planning: Callable[[], Placement] = partial(plan, graph, demand, fleet, self.config.wishes)
+        try:
+            return await trio.to_thread.run_sync(planning, abandon_on_cancel=True)
+        except LaharError:
+            raise
+        except Exception as error:
+            self.log.error("planning failed unexpectedly", exc_info=error)
+            raise LaharError(f"internal error in the planner: {error!r}") from None
+
     def _fleet(self, moving: LoadedProgram | None = None, *, is_last_resort: bool = False) -> Fleet:
         failed = {w.name for w in (moving.failed_on if moving else ()) if w in self.roster.members}
         shunned = failed if is_last_resort else failed | self._draining
-        return self.roster.fleet(self.programs.used_bytes(but=moving), shunned)
+        return self.roster.fleet(self.programs.used_bytes(but=[moving]), shunned)
 
     def _on(self, worker: str) -> list[LoadedProgram]:
         return [

@@ -1,5 +1,6 @@
 """A loaded graph and its requests. It outlives its placements."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +11,7 @@ from lahar.protocol.errors import GraphError, LaharError
 from lahar.protocol.graph import Graph
 from lahar.protocol.scattered import WeightReader
 from lahar.protocol.status import ServingStatus
-from lahar.protocol.timing import Placed, TimingEvent
+from lahar.protocol.timing import Placed, Recorded, TimingEvent
 from lahar.scheduler.cluster.membership import Member
 from lahar.scheduler.planning.memory import Demand
 from lahar.scheduler.serving.epoch import Assignment, Epoch
@@ -21,6 +22,9 @@ from lahar.scheduler.serving.pipeline import IssuedStep
 from lahar.scheduler.serving.stepping import Stepper
 
 MAX_ATTACHMENTS = 1024
+
+# Long enough for the client that asked for a model to send it a request.
+_SHORTEST_TURN_S = 1.0
 
 FromClient: TypeAlias = m.RunStep | m.Reset | m.Generate | m.Allow | m.Cancel | m.WeightData
 
@@ -35,7 +39,8 @@ class Outlets:
 
 def demand_of(load: m.Load) -> Demand:
     if load.served:
-        return Demand.served(load.context, load.sequences, load.kv_tokens, load.is_context_fixed)
+        demand = Demand.served(load.context, load.sequences, load.kv_tokens, load.is_context_fixed)
+        return replace(demand, takes_turns=load.takes_turns)
     return Demand(load.context, load.sequences, load.step_tokens)
 
 
@@ -60,11 +65,15 @@ class LoadedProgram:
         """Interruptions of its work since it last had a result."""
         self.failed_on: list[Member] = []
         """Workers on which a stage of it has failed."""
+        self.is_parked = False
+        """Whether it gave way to another model, and nothing has asked for it since."""
+        self.last_used_s = self._turn_ends_s = time.monotonic()
         self._demand = demand_of(load)
         self._outlets = outlets
         self._to_owner = partial(outlets.send, owner)
-        self._holders = {(owner, load.request)}
-        self._wants_timing = load.wants_timing
+        self._holders = {(owner, load.request): load.wants_timing}
+        """For each client and its request, whether it wants timing events."""
+        self._timed = {owner} if load.wants_timing else set()
         self._limits = assignment.placement.limits
         self._interface = GraphInterface(graph)
         self._generator: Generator | None = None
@@ -92,6 +101,20 @@ class LoadedProgram:
         return bool(self._generator and self._generator.batcher)
 
     @property
+    def is_wanted(self) -> bool:
+        """Whether requests wait for its next turn."""
+        return bool(self._generator and self._generator.held)
+
+    @property
+    def has_had_its_turn(self) -> bool:
+        """A turn lasts at least as long as its load took, so most time goes to requests."""
+        return self.is_running and time.monotonic() >= self._turn_ends_s
+
+    @property
+    def awaits_masks(self) -> bool:
+        return bool(self.epoch and self._generator and self._generator.late_masks)
+
+    @property
     def is_moving(self) -> bool:
         return self._placed is not None and not self.is_running
 
@@ -111,7 +134,7 @@ class LoadedProgram:
         return client == self.owner or any(holder == client for holder, _ in self._holders)
 
     def serving_status(self) -> ServingStatus | None:
-        return self._generator.batcher.status() if self._generator and self._placed else None
+        return self._generator.status() if self._generator and self._placed else None
 
     # Placements
 
@@ -143,6 +166,23 @@ class LoadedProgram:
         if self._placed:
             self._tell_holders(m.Interrupted, reason=reason)
 
+    def hold_new_requests(self) -> None:
+        """They wait for `take_new_requests`, or for the next `start`."""
+        if self._generator:
+            self._generator.is_holding = True
+
+    def take_new_requests(self) -> None:
+        if self._generator:
+            self._generator.release()
+        self.issue_steps()
+
+    def park(self) -> None:
+        """Drops the stages of an idle program. Its clients are not told."""
+        assert self.epoch
+        self.epoch.drop()
+        self.hold_new_requests()
+        self.epoch, self.is_parked, self._interruption = None, True, ""
+
     def close(self, reason: str) -> None:
         self._tell_holders(m.Lost, reason=reason)
         if self.epoch:
@@ -172,23 +212,26 @@ class LoadedProgram:
 
     def _loaded(self, placed: Placed) -> None:
         has_moved, self._placed = self._placed is not None, placed
+        self._turn_ends_s = time.monotonic() + max(_SHORTEST_TURN_S, placed.load_ns / 1e9)
         self._outlets.to_log(placed)
         if has_moved:
             self._tell_holders(m.Moved, placed=placed, limits=self._limits)
             self.issue_steps()
         else:
-            self.attach(self.owner, self.load_request)
+            self.attach(self.owner, self.load_request, self.owner in self._timed)
 
     # Clients
 
-    def attach(self, client: bytes, request: int) -> None:
+    def attach(self, client: bytes, request: int, wants_timing: bool) -> None:
         assert self._placed
         if len(self._holders) > MAX_ATTACHMENTS:
             raise LaharError(f"a served model takes at most {MAX_ATTACHMENTS:,} attachments")
-        self._holders.add((client, request))
+        self._set_holders(self._holders | {(client, request): wants_timing})
+        history = self.epoch.history if self.epoch and wants_timing else ()
+        recorded = tuple(event for event in history if isinstance(event, Recorded))
         send = partial(self._outlets.send, client)
-        send(m.Loaded(request=request, placed=self._placed, limits=self._limits))
-        if not self.is_running:
+        send(m.Loaded(request=request, placed=self._placed, limits=self._limits, recorded=recorded))
+        if not self.is_running and self._interruption:
             send(m.Interrupted(request=request, reason=self._interruption))
 
     def from_client(self, client: bytes, message: FromClient) -> None:
@@ -199,7 +242,7 @@ class LoadedProgram:
 
     def forget(self, client: bytes) -> None:
         """Drops a client other than the owner."""
-        self._holders = {holder for holder in self._holders if holder[0] != client}
+        self._set_holders({key: timed for key, timed in self._holders.items() if key[0] != client})
         if self._generator:
             self._generator.cancel_all(client)
         self.issue_steps()
@@ -210,12 +253,14 @@ class LoadedProgram:
                 if self.epoch and self.epoch.loader:
                     self.epoch.loader.pass_on(message)
             case m.Cancel():
-                self._holders.discard((client, message.request))
+                if self._holders.pop((client, message.request), False):
+                    self._set_holders(self._holders)
                 if self._generator:
                     self._generator.cancel(client, message.request)
             case _ if not self._placed:
                 raise LaharError("the graph is still loading")
             case m.Generate():
+                self.last_used_s = time.monotonic()
                 self._generating().add(client, message)
             case m.Allow():
                 self._generating().allow(client, message)
@@ -246,6 +291,10 @@ class LoadedProgram:
             raise LaharError("this program holds a stepped sequence; reset it before generating")
         return self._generator
 
+    def _set_holders(self, holders: dict[tuple[bytes, int], bool]) -> None:
+        self._holders = holders
+        self._timed = {client for (client, _), wants_timing in holders.items() if wants_timing}
+
     def _tell_holders(self, kind: type[m.Message], **fields: object) -> None:
         for client, request in self._holders:
             self._outlets.send(client, kind.model_validate({"request": request, **fields}))
@@ -262,7 +311,9 @@ class LoadedProgram:
                     return
                 self._stepper.issue(pipeline)
             elif not (self._generator and self._generator.issue(pipeline)):
-                return
+                break
+        if self._generator and self._generator.late_masks:
+            self._generator.send_masks(pipeline)
 
     def _retire(self, issued: IssuedStep) -> None:
         replies: list[tuple[bytes, m.Message]]
@@ -271,7 +322,7 @@ class LoadedProgram:
         else:
             replies = [(self.owner, self._stepper.retire(issued))]
         if replies:
-            self.setbacks = 0
+            self.setbacks, self.last_used_s = 0, time.monotonic()
         self.issue_steps()
         # A client that has its result has also had the step's timing.
         self._emit(issued.timed(self.id))
@@ -280,5 +331,5 @@ class LoadedProgram:
 
     def _emit(self, event: TimingEvent) -> None:
         self._outlets.to_log(event)
-        if self._wants_timing:
-            self._to_owner(m.Timed(event=event))
+        for client in self._timed:
+            self._outlets.send(client, m.Timed(event=event))

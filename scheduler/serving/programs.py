@@ -1,12 +1,12 @@
 """The loaded programs, and who may use each."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from lahar.protocol import messages as m
 from lahar.protocol.errors import LaharError
 from lahar.protocol.measures import LinkSpeed
-from lahar.protocol.status import ClusterStatus, LinkStatus, WorkerStatus
+from lahar.protocol.status import ClusterStatus, LinkStatus, ModelStatus, WorkerStatus
 from lahar.protocol.timing import TimingEvent
 from lahar.scheduler.planning.fleet import Ends, Fleet
 from lahar.scheduler.serving.program import LoadedProgram
@@ -25,7 +25,12 @@ class Programs:
 
     @property
     def served(self) -> LoadedProgram | None:
-        return next((program for program in self if program.is_served), None)
+        """Of several, the one that was used last, preferring those that are loaded."""
+        served = (program for program in self if program.is_served)
+        return max(served, key=lambda p: (p.epoch is not None, p.last_used_s), default=None)
+
+    def named(self, name: str) -> LoadedProgram | None:
+        return next((p for p in self if p.is_served and p.graph.name == name), None)
 
     def add(self, program: LoadedProgram) -> None:
         self._by_id[program.id] = program
@@ -56,18 +61,20 @@ class Programs:
         self._by_id.pop(program.id).close(reason)
         self._on_unload()
 
-    def used_bytes(self, but: LoadedProgram | None = None) -> Counter[str]:
+    def used_bytes(self, but: Collection[LoadedProgram | None] = ()) -> Counter[str]:
         """By worker."""
         used: Counter[str] = Counter()
         for program in self:
             for stage in program.epoch.placement.stages if program.epoch else ():
-                used[stage.worker.name] += 0 if program is but else stage.memory_bytes
+                used[stage.worker.name] += 0 if program in but else stage.memory_bytes
         return used
 
     def history(self) -> Iterator[TimingEvent]:
         return (event for program in self if program.epoch for event in program.epoch.history)
 
-    def status(self, fleet: Fleet, dropped_events: int) -> ClusterStatus:
+    def status(
+        self, fleet: Fleet, models: tuple[ModelStatus, ...], dropped_events: int
+    ) -> ClusterStatus:
         used, served = self.used_bytes(), self.served
         shown = [p.epoch.placement for p in ([served] if served else self) if p.epoch]
         layers = {stage.worker.name: stage.layers for each in shown for stage in each.stages}
@@ -91,8 +98,9 @@ class Programs:
         )
         return ClusterStatus(
             workers=tuple(statuses),
-            graphs=tuple(program.graph.name for program in self),
+            graphs=tuple(program.graph.name for program in self if not program.is_parked),
             serving=served.serving_status() if served else None,
+            models=models,
             links=tuple(link_status(*entry) for entry in fleet.links.items()),
             dropped_events=dropped_events,
         )

@@ -3,25 +3,31 @@
 import hashlib
 from array import array
 from bisect import bisect_left
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from lahar.protocol.messages import FinishReason
 from lahar.protocol.steps import PAGE_TOKENS, Sampling, Steering
 from lahar.protocol.values import Array
+from lahar.scheduler.serving.steering import Steerer
 
 
 class Awaited(NamedTuple):
-    """Where a token is being sampled. The tokens after each of `draft` are in the next rows."""
+    """Where a token is being sampled."""
 
     step: int
     row: int
-    draft: Sequence[int] = ()
+
+
+class Draft(NamedTuple):
+    """Guesses at the tokens that follow the committed ones."""
+
+    tokens: Sequence[int] = ()
+    window: int = 1
+    """How many of the sequence's tokens one step takes. The rest go in the steps behind it."""
 
 
 @dataclass(eq=False)
@@ -36,34 +42,38 @@ class TokenSequence:
     logprobs: int | None = None
     allowed: Array | None = None
     """The mask on its next token, if it has come."""
+    min_length: int = 0
+    """No stop token is drawn until it is this long."""
+    unscored: int = 0
+    """How many of the prompt's last tokens still have to be given back with their logprobs."""
     cached_tokens: int | None = None
     """Of the prompt, once it has been admitted."""
-    drafter: Callable[[Sequence[int]], Sequence[int]] | None = None
-    """Guesses the tokens that come next, so that one step can commit several."""
+    drafter: Callable[[Sequence[int]], Draft] | None = None
+    """It is given the tokens after each step that commits any."""
+    draft: Draft = field(default_factory=Draft)
     checkpoints: set[int] = field(default_factory=set)
     """Prefixes, in pages, after which later requests are likely to resume."""
     issued: int = 0
     """Positions that steps have covered."""
     awaited: deque[Awaited] = field(default_factory=deque)
+    """For each token after the committed ones."""
+    ahead: deque[int] = field(default_factory=deque)
+    """What steps were given for those tokens: a guess, or the negative name of a draw."""
     last_step: int = -1
     is_decoding: bool = False
 
     def __post_init__(self) -> None:
         self.is_constrained = self.allowed is not None
-        self._is_penalised = bool(self.sampling.presence_penalty or self.sampling.frequency_penalty)
-        self._counts: Counter[int] = Counter()
-        self._keys: list[bytes] = []
+        self.waits_for_masks = self.is_constrained
+        """Whether a step takes it only once its mask has come."""
         self.prompt_length = len(self.tokens)
+        self._steerer = Steerer(self.sampling, self.tokens, self.stop_tokens)
+        self._keys: list[bytes] = []
 
     @property
     def settled(self) -> int:
         """Positions whose state is final. A token that is not committed may lie past a stop."""
         return min(self.issued, len(self.tokens))
-
-    @property
-    def needs_each_token(self) -> bool:
-        """Whether a draw depends on the host's having seen the token before it."""
-        return self._is_penalised or self.is_constrained
 
     @property
     def length(self) -> int:
@@ -72,42 +82,69 @@ class TokenSequence:
 
     @property
     def backlog(self) -> int:
-        """Positions for the next step."""
-        if self.awaited and (self.needs_each_token or self.drafter):
+        """Positions for the next step, without any guesses after the first."""
+        if self.waits_for_masks and (self.awaited or self.allowed is None):
             return 0
-        return 0 if self.is_constrained and self.allowed is None else self.length - self.issued
+        # A draft follows on from known tokens and from itself, but not from an unseen draw.
+        if (guesses := self.draft.tokens) and (
+            len(self.awaited) > len(guesses) or min(self.ahead, default=0) < 0
+        ):
+            return 0
+        return self.length - self.issued
+
+    @property
+    def next_is_named(self) -> bool:
+        """Whether its next step takes a token that an earlier one has yet to sample."""
+        return bool(self.awaited and not self.draft.tokens)
+
+    @property
+    def scored(self) -> int:
+        """The first position whose logits are still needed."""
+        return self.prompt_length - 1 - self.unscored if self.unscored else len(self.tokens) - 1
 
     @cached_property
     def draw(self) -> Sampling | None:
         """As much of its sampling as a worker needs."""
-        return (
-            self.sampling.model_copy(update={"logit_bias": {}})
-            if self.sampling.temperature
-            else None
-        )
+        is_needed = self.sampling.temperature or self.sampling.has_penalty
+        return self.sampling.model_copy(update={"logit_bias": {}}) if is_needed else None
 
     def steering(self) -> Steering | None:
-        how = self.sampling
-        if not (self._counts or how.logit_bias or self.is_constrained):
-            return None
-        changes = dict(how.logit_bias)
-        for id, count in self._counts.items():
-            changes[id] = changes.get(id, 0) - how.presence_penalty - count * how.frequency_penalty
-        ids, values = np.fromiter(changes, np.int32), np.fromiter(changes.values(), np.float32)
-        return Steering(ids=ids, changes=values, allowed=self.allowed)
+        """For the run whose tokens have just joined `ahead`."""
+        may_stop = len(self.tokens) + len(self.awaited) >= self.min_length
+        fields: dict[str, Any] = {
+            **self._steerer.biases(may_stop=may_stop),
+            **self._steerer.penalties(self.tokens, self.ahead),
+        }
+        if self.is_constrained:
+            is_known = self.allowed is not None and not self.awaited
+            fields |= {"allowed": self.allowed} if is_known else {"awaits_mask": True}
+        return Steering(**fields) if fields else None
 
     def commit(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
         self.allowed = None
-        if self._is_penalised:
-            self._counts[token] += 1
+        self._steerer.add(token)
         if token in self.stop_tokens:
             return "stop"
         return "length" if len(self.tokens) == self.max_length else None
 
-    def forget_steps(self) -> None:
-        self.issued, self.is_decoding, self.last_step = 0, False, -1
+    def redraft(self) -> None:
+        """Each row under a mask would need its own, and a ban on stopping holds for a whole run."""
+        if self.drafter:
+            tokens, window = self.drafter(self.tokens)
+            may_draft = not self.is_constrained and len(self.tokens) >= self.min_length
+            most = self.max_length - 1 - len(self.tokens) if may_draft else 0
+            self.draft = Draft(tokens[:most], window)
+
+    def take_back(self, issued: int) -> None:
+        """Forgets every step past that many positions. Their results will be ignored."""
+        self.issued, self.draft = issued, Draft()
         self.awaited.clear()
+        self.ahead.clear()
+
+    def forget_steps(self) -> None:
+        self.take_back(0)
+        self.is_decoding, self.last_step, self.waits_for_masks = False, -1, self.is_constrained
 
     def key(self, page: int) -> bytes:
         """Names the content of a full page, which depends on its tokens and on all before them."""
@@ -124,8 +161,8 @@ class TokenSequence:
 
     @property
     def resumable_pages(self) -> int:
-        """The longest prefix that could come from the cache. The last token gives the logits."""
-        return (len(self.tokens) - 1) // PAGE_TOKENS
+        """The longest prefix that could come from the cache, which holds no logits."""
+        return self.scored // PAGE_TOKENS
 
     def pages_shared_with(self, other: "TokenSequence") -> int:
         pages = range(min(len(self.tokens) // PAGE_TOKENS, other.resumable_pages))

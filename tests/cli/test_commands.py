@@ -188,7 +188,8 @@ def test_submit_refuses_a_number_that_float32_cannot_hold(running):
 
 
 def test_a_saved_model_graph_gives_the_logits_of_run_and_keeps_its_state(tiny_folder):
-    ran = printed("run", "tiny", "a<|bos|>a<|bos|>a", "--raw", *GREEDY, "--workers=2")
+    on_numpy = "--workers=2", "--device=cpu"
+    ran = printed("run", "tiny", "a<|bos|>a<|bos|>a", "--raw", *GREEDY, *on_numpy)
     pair = ran["prompt_tokens"][:2]
     assert ran["prompt_tokens"] == pair * 3
     np.save("pair.npy", pair)
@@ -199,13 +200,13 @@ def test_a_saved_model_graph_gives_the_logits_of_run_and_keeps_its_state(tiny_fo
         "--weights=tiny",
         "--input=tokens=pair.npy",
         "--repeat=3",
-        "--workers=2",
+        *on_numpy,
     )
     assert submitted["next_token"] == ran["tokens"][:1]
     expected = reference.logits(tiny_folder, pair * 3)[-1:]
     np.testing.assert_allclose(submitted["logits"], expected, atol=LOGIT_TOLERANCE)
     model = Model("tiny")
-    with local_cluster() as address, connect(address) as client:
+    with local_cluster(device="cpu") as address, connect(address) as client:
         direct = client.load(model.graph, weights=model.weights).step({"tokens": pair * 3})
     np.testing.assert_allclose(submitted["logits"], direct["logits"], atol=LOGIT_TOLERANCE)
 

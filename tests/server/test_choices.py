@@ -8,12 +8,13 @@ from lahar.models import Model
 from lahar.server.choices import Choice
 from lahar.server.launch import ModelCard
 from lahar.server.preparing import Preparer
+from lahar.server.schemas import CompletionRequest
 
 
 class Pausing:
     """A program and its generation. It pauses before the last of its tokens."""
 
-    context, cached_tokens, received = 64, 0, 0
+    context, cached_tokens, predicted_tokens, received = 64, 0, 0, 0
     finish_reason = logprobs = None
 
     def __init__(self, model, text):
@@ -37,7 +38,9 @@ class Pausing:
 async def test_text_is_not_held_for_a_token_that_is_slow_to_come(folder, autojump_clock):
     model, texts = Model(folder), []
     program = Pausing(model, "1234")
-    request = Preparer(ModelCard.of(model)).completion(b'{"prompt": "a", "stream": true}', 64)
+    request = Preparer(ModelCard.of(model)).completion(
+        CompletionRequest(prompt="a", stream=True), 64
+    )
     choice = Choice(0, request, model.tokenizer, None)
 
     async def emit(_, deltas):

@@ -4,7 +4,6 @@ import json
 import pickle
 import random
 from functools import cache
-from typing import NamedTuple
 
 import jsonschema
 import numpy as np
@@ -14,112 +13,12 @@ from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from lahar.models import Model
-from lahar.models.formats import format_of
-from lahar.server.errors import ApiError
+from lahar.models.formats import call_format_of, format_of
 from support.answers import Chat, total
+from support.formats import FAMILIES, Q, checkpoint, turn
 from support.servers import HELLO, calling_checkpoint, serving, tokenizer_of
 from support.texts import cut
 
-Q = '<|"|>'
-CALLS, END_CALLS, CALL, END_CALL, SEP = (
-    f"<\uff5ctool {name}\uff5c>".replace(" ", "\u2581")
-    for name in ("calls begin", "calls end", "call begin", "call end", "sep")
-)
-
-
-class Family(NamedTuple):
-    format: str
-    tags: list[str]
-    """The first two begin and end its reasoning."""
-    opening: str
-    """What the prompt ends with."""
-    turn: str
-    """A template of what the model writes, given the message `m`."""
-
-
-def each_call(text):
-    return "{% for c in m.tool_calls or [] %}{% set f = c.function %}" + text + "{% endfor %}"
-
-
-def each_argument(text):
-    return "{% for k, v in f.arguments.items() %}" + text + "{% endfor %}"
-
-
-THINK = ["<think>", "</think>"]
-THOUGHT = "{{ m.reasoning_content }}</think>{{ m.content }}"
-BARE = "{{ v if v is string else v | tojson }}"
-GLM_TAGS = [f"<{end}{tag}>" for tag in ("tool_call", "arg_key", "arg_value") for end in ("", "/")]
-GLM = "<tool_call>{{ f.name }}~" + each_argument(
-    "<arg_key>{{ k }}</arg_key>~<arg_value>" + BARE + "</arg_value>~"
-)
-GEMMA_VALUE = (
-    '{% macro show(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ "{" }}'
-    '{% for k in v | sort %}{{ k }}:{{ show(v[k]) }}{{ "," * (not loop.last) }}{% endfor %}}'
-    '{% elif v is sequence %}[{% for x in v %}{{ show(x) }}{{ "," * (not loop.last) }}{% endfor %}]'
-    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
-)
-FAMILIES = {
-    "gemma": Family(
-        "Gemma4",
-        ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", Q],
-        "",
-        GEMMA_VALUE
-        + "<|channel>thought\n{{ m.reasoning_content }}\n<channel|>{{ m.content }}"
-        + each_call("<|tool_call>call:{{ f.name }}{{ show(f.arguments) }}<tool_call|>"),
-    ),
-    "harmony": Family(
-        "Harmony",
-        ["<|channel|>", "<|end|>", "<|start|>", "<|message|>", "<|constrain|>", "<|call|>"],
-        "",
-        "<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant"
-        "{% if m.tool_calls %}{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}"
-        "<|channel|>commentary json<|message|>{{ f.arguments | tojson }}"
-        "{% else %}<|channel|>final<|message|>{{ m.content }}{% endif %}",
-    ),
-    "glm": Family(
-        "Glm",
-        THINK + GLM_TAGS,
-        "<think>",
-        THOUGHT + each_call(GLM.replace("~", "") + "</tool_call>"),
-    ),
-    "glm-4.5": Family(
-        "Glm",
-        THINK + GLM_TAGS,
-        "<think>",
-        THOUGHT + each_call('{{ "\n" }}' + GLM.replace("~", "\n") + "</tool_call>"),
-    ),
-    "qwen3.5": Family(
-        "QwenCoder",
-        THINK + GLM_TAGS[:2],
-        "<think>\n",
-        THOUGHT
-        + each_call(
-            '{{ "\n" }}<tool_call>\n<function={{ f.name }}>\n'
-            + each_argument("<parameter={{ k }}>\n" + BARE + "\n</parameter>\n")
-            + "</function>\n</tool_call>"
-        ),
-    ),
-    **{
-        name: Family(
-            format,
-            [*THINK, CALLS, END_CALLS, CALL, END_CALL, SEP],
-            "<think>",
-            THOUGHT
-            + ("{% if m.tool_calls %}" + CALLS)
-            + each_call(CALL + call + END_CALL + gap)
-            + (END_CALLS + "{% endif %}"),
-        )
-        for name, format, call, gap in [
-            ("deepseek-3.1", "DeepSeek", "{{ f.name }}" + SEP + "{{ f.arguments }}", ""),
-            (
-                "deepseek-3",
-                "DeepSeekFenced",
-                "function" + SEP + "{{ f.name }}\n```json\n{{ f.arguments }}\n```",
-                '{{ "\n" * (not loop.last) }}',
-            ),
-        ]
-    },
-}
 NEW = ["gemma", "harmony", "glm"]
 BY_COST = [pytest.param(n, marks=() if n in NEW else pytest.mark.slow) for n in FAMILIES]
 
@@ -163,20 +62,6 @@ def tools(schema=SCHEMA, **fields):
     return [{"type": "function", "function": {"name": "f", "parameters": schema, **fields}}]
 
 
-def checkpoint(folder, name, are_special=True):
-    family = FAMILIES[name]
-    tokenizer = tokenizer_of(calling_checkpoint(folder, "hermes"))
-    (tokenizer.add_special_tokens if are_special else tokenizer.add_tokens)(family.tags)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    opening = "<|im_start|>assistant{{ " + json.dumps(family.opening) + " }}"
-    (folder / "chat_template.jinja").write_text(
-        "{{ reasoning_effort }}{{ tools | tojson }}{% for m in messages %}"
-        "{% if m.role == 'assistant' %}" + opening + family.turn + "{% else %}"
-        "<|im_start|>{{ m.role }} {{ m.content }}{% endif %}<|im_end|>{% endfor %}" + opening
-    )
-    return folder
-
-
 @pytest.fixture(scope="module")
 def model_of(tmp_path_factory):
     @cache
@@ -184,15 +69,6 @@ def model_of(tmp_path_factory):
         return Model(checkpoint(tmp_path_factory.mktemp("format"), name, are_special))
 
     return model
-
-
-def turn(content="", calls=(), reasoning="Hm, 火."):
-    listed = [
-        {"id": str(n), "function": {"name": "f", "arguments": arguments}}
-        for n, arguments in enumerate(calls)
-    ]
-    fields = {"content": content, "reasoning_content": reasoning, "tool_calls": listed}
-    return {"role": "assistant", **fields}
 
 
 def written(model, message):
@@ -267,7 +143,7 @@ def test_any_path_through_the_grammar_fits_the_schema(model_of, name, are_specia
     for draw in map(random.Random, range(12)):
         chat = Chat(model, tools=tools(), tool_choice="required", parallel_tool_calls=False)
         tokens = []
-        while not chat.mask.is_complete:
+        while not chat.mask.finish_reason:
             allowed = np.flatnonzero(np.unpackbits(chat.mask.allowed.view("u1"), bitorder="little"))
             # Chance alone would seldom close a free text.
             tags_now = [*filter(chat.allows, tags)] if draw.random() < 0.2 else []
@@ -383,11 +259,16 @@ def test_mistral_may_write_an_id_where_its_template_does(tmp_path, id):
     assert answer(model, chat, text) == ("", "", ["{}"])
 
 
-def test_a_template_that_never_shows_the_tools_takes_none(tmp_path):
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_format_passes_the_trial_of_its_own_template(model_of, name):
+    format = call_format_of(model_of(name).tokenizer.template)
+    assert type(format).__name__ == FAMILIES[name].format
+
+
+def test_a_template_that_never_shows_the_tools_gets_them_in_its_prompt(tmp_path):
     path = checkpoint(tmp_path, "deepseek-3") / "chat_template.jinja"
     path.write_text(path.read_text().replace("{{ tools | tojson }}", ""))
-    with pytest.raises(ApiError, match="has no tool calls"):
-        Chat(Model(tmp_path), tools=tools())
+    assert '"description": "Anything."' in Chat(Model(tmp_path), tools=tools()).prompt
 
 
 @pytest.mark.full
@@ -429,6 +310,6 @@ def test_two_rounds_with_reasoning_through_the_client(tmp_path, name):
             asked = turn("", [{"city": "Oslo"}], first.message.reasoning_content)
             expected = Chat(model, tools=offered, messages=[*HELLO, asked, result])
             assert first.message.reasoning_content in expected.prompt
-            assert second.usage.prompt_tokens == expected.request.prompt_tokens
+            assert second.usage.prompt_tokens == len(expected.request.prompts[0].tokens)
             seen.append((first.message.reasoning_content, last.message.content))
     assert seen[0] == seen[1]

@@ -50,7 +50,7 @@ def test_text_ends_before_the_first_stop_and_is_held_no_longer_than_needed(text,
     filter, seen, shown = StopFilter(stops), "", ""
     for piece in cut(text, [at % 21 for at in cuts]):
         seen, shown = seen + piece, shown + filter.push(piece)
-        if filter.has_stopped:
+        if filter.matched:
             break
         doubtful = (at for at in range(len(seen)) if any(s.startswith(seen[at:]) for s in stops))
         assert shown == seen[: next(doubtful, None)]
@@ -61,7 +61,7 @@ def test_text_ends_before_the_first_stop_and_is_held_no_longer_than_needed(text,
         if text[:end].endswith(stop)
     )
     assert shown + filter.flush() == next(ends, text)
-    assert filter.has_stopped == any(stop in text for stop in stops)
+    assert bool(filter.matched) == any(stop in text for stop in stops)
 
 
 @given(st.sampled_from(FORMATS), st.sampled_from(["", "So: a < b", "{x} [1]"]), CALLS, CUTS)

@@ -28,7 +28,14 @@ WEATHER = {"type": "function", "function": {"name": "weather"}}
 STOPS = {"1": -100, "3": -100}
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+# test_parsers.py and test_history.py cover every format without a server.
+QUICK = ("hermes", "xml", "mistral-named")
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in FAMILIES],
+)
 def server(request, tmp_path_factory):
     home = tmp_path_factory.mktemp("tools")
     folder = calling_checkpoint(home / "tiny", request.param)

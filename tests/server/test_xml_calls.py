@@ -222,7 +222,7 @@ def test_any_path_through_the_grammar_fits_the_schema(model, seed):
         task.advance(token)
         return decoder.push(token)
 
-    while not task.mask.is_complete:
+    while not task.mask.finish_reason:
         allowed = np.unpackbits(task.mask.allowed.view(np.uint8), bitorder="little")
         text += write(int(draw.choice(np.flatnonzero(allowed))))
         # Chance alone would never close a free text.

@@ -4,11 +4,14 @@ import copy
 import json
 from functools import lru_cache
 
-from lahar.server.choices import Choice, Delta
+from lahar.server.apis.completions import Answer, prepare_chat
+from lahar.server.intake import Supplied
 from lahar.server.launch import ModelCard
 from lahar.server.preparing import Preparer
-from lahar.server.replies import Answer
+from lahar.server.reading import AnswerReader, Delta
 from support.servers import HELLO
+
+ROOM = Supplied(10**7, {})
 
 _card_of = lru_cache(maxsize=1)(ModelCard.of)
 
@@ -24,9 +27,11 @@ def total(found):
 class Chat:
     """A prepared chat request, and its place in its grammar."""
 
-    def __init__(self, model, **fields):
+    def __init__(self, model, prepare=prepare_chat, **fields):
         self._tokenizer, self._preparer = model.tokenizer, Preparer(_card_of(model))
-        self.request = self._preparer.chat(json.dumps({"messages": HELLO} | fields), 10**7)
+        self.request = prepare(
+            json.loads(json.dumps({"messages": HELLO} | fields)), self._preparer, ROOM
+        )
         self.prompt = model.tokenizer.decode(self.request.prompts[0].tokens.tolist())
         self.full_prompt = b"".join(
             map(model.tokenizer.spell, self.request.prompts[0].tokens.tolist())
@@ -36,10 +41,14 @@ class Chat:
 
     def read(self, tokens):
         """The answer, if the model writes these and then ends its turn."""
-        choice, answer = Choice(0, self.request, self._tokenizer, None), Answer()
+        reader, answer = (
+            AnswerReader(self.request, self.request.prompts[0], self._tokenizer),
+            Answer(),
+        )
         stop = min(self.request.stop_tokens)
         for token in [*tokens, stop]:
-            answer.add(delta := choice._read(token, None, "stop" if token == stop else None))
+            finish_reason = "stop" if token in self.request.stop_tokens else None
+            answer.add(delta := reader.read(token, None, finish_reason))
             if delta.finish_reason:
                 break
         return answer.total()

@@ -109,11 +109,18 @@ def no_process_left():
     before = set(psutil.Process().children(recursive=True))
     yield
     now = set(psutil.Process().children(recursive=True))
-    left = now - before - set(filter(is_sandbox, now))
+    left = [process for process in now - before if not (is_sandbox(process) or _has_ended(process))]
     described = list(map(str, left))
     for process in left:
         process.kill()
     assert not described
+
+
+def _has_ended(process):
+    """A sandbox can end between the listing and the look at it. Our own zombies count as left."""
+    with suppress(psutil.NoSuchProcess):
+        return is_gone(process) and process.ppid() != os.getpid()
+    return True
 
 
 class Services(ExitStack):

@@ -83,8 +83,7 @@ class Server:
 
     def request(self, path, body=None, headers=None):
         """The status and the text. It posts if there is a body."""
-        # Sandboxes run at a low priority, so other tests' processes slow them severalfold.
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=5 * PATIENCE_S)
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=2 * PATIENCE_S)
         headers = {"Authorization": f"Bearer {self.key}"} if headers is None else headers
         try:
             connection.request("GET" if body is None else "POST", path, body, headers)
@@ -140,3 +139,28 @@ def serving(folder, *arguments, key="unused", **options):
         assert server.process.wait(PATIENCE_S) == 0
         assert not [process for process in family if process.is_running()]
         assert not re.search("Traceback|dropped a connection", server.process.log())
+
+
+_THINKING = (
+    "{{ reasoning_effort }}{{ motto }}{{ tools | tojson if tools }}{% for m in messages %}"
+    "<|im_start|>{{ m.role }}\n{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>"
+    "{% endif %}{{ m.content }}" + _CALLS.replace("CALL", _FAMILIES["hermes"][0]) + "<|im_end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{{ '<think></think>' if enable_thinking is false else '<think>' }}{% endif %}"
+)
+
+
+def thinking_checkpoint(folder, **options):
+    """It calls as Hermes does, and its template opens the reasoning unless that is switched off."""
+    tokenizer = tokenizer_of(calling_checkpoint(folder, "hermes", **options))
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(_THINKING)
+    return folder
+
+
+def script(folder, *tokens):
+    """Fields under which a model repeats each token until a penalty drops it below the next."""
+    ids = map(tokenizer_of(folder).token_to_id, tokens)
+    bias = {str(id): 100 - 20 * rank for rank, id in enumerate(ids)}
+    return {"logit_bias": bias, "temperature": 0, "frequency_penalty": 2}

@@ -101,7 +101,7 @@ def test_a_mixture_runs_as_llama_quantize_rewrites_it(on_numpy, files_of, tmp_pa
     assert 0 < (rounded - exact).std() < 0.03 * exact.std()
 
 
-def test_a_layer_with_a_large_key_bias_is_left_uncompressed(on_vulkan, tmp_path):
+def test_a_layer_with_a_large_key_bias_is_left_uncompressed(on_numpy, tmp_path):
     def error_with(bias):
         folder = family_folder(tmp_path / str(bias), "qwen2", head_dim=64, rope_parameters=plain)
         weights = {name: w.copy() for name, w in read_safetensors(folder / "model.safetensors")}
@@ -109,7 +109,7 @@ def test_a_layer_with_a_large_key_bias_is_left_uncompressed(on_vulkan, tmp_path)
         weights["model.layers.0.self_attn.k_proj.bias"][[30, 31, 62, 63]] += bias
         write_safetensors(folder / "model.safetensors", weights)
         model = lahar.Model(folder, kv_cache="tq4")
-        found = logits_of(on_vulkan, model, tokens, PREFILLED)
+        found = logits_of(on_numpy, model, tokens, PREFILLED)
         types = [model.graph.buffers[f"blk.{layer}.keys"].type for layer in range(2)]
         return types, (found - reference.logits(folder, tokens)[PREFILLED - 1 :]).std()
 

@@ -24,7 +24,9 @@ def endless_generation(client, folder):
     return generation
 
 
-@pytest.mark.parametrize("order", ["s01", "1s0", "01s"])
+@pytest.mark.parametrize(
+    "order", ["1s0", *(pytest.param(o, marks=pytest.mark.slow) for o in ("s01", "01s"))]
+)
 def test_the_shipped_configs_in_any_order(services, order):
     for role in order:
         if role == "s":

@@ -14,7 +14,7 @@ from lahar import GraphError, LaharError, Sampling
 from lahar.local import open_cluster, worker_configs
 from lahar.protocol.client.asynchronous import connect_service
 from lahar.scheduler.config import SchedulerConfig
-from lahar.server.hosting import load_served
+from lahar.server.served_models import load_served
 
 NEAR_TIE = 0.05
 VOCABULARY = 272
@@ -64,7 +64,9 @@ async def idle_status(client):
             await trio.sleep(0.01)
 
 
-@pytest.mark.parametrize(("device", "kv_tokens"), [("auto", None), ("cpu", 384)])
+@pytest.mark.parametrize(
+    ("device", "kv_tokens"), [pytest.param("auto", None, marks=pytest.mark.slow), ("cpu", 384)]
+)
 async def test_sixteen_requests_give_what_each_gives_alone(
     tiny_folder, reference, device, kv_tokens
 ):

@@ -21,7 +21,14 @@ NEAR_TIE = 0.1
 pairing = product if os.environ.get("LAHAR_THOROUGH") else zip
 
 
-@pytest.mark.parametrize(("setup", "number"), list(pairing(SETUPS, [2, 0, 1, 3])), ids=str)
+@pytest.mark.parametrize(
+    ("setup", "number"),
+    [
+        pytest.param(setup, number, marks=() if setup in SETUPS[2:] else pytest.mark.slow)
+        for setup, number in pairing(SETUPS, [2, 0, 1, 3])
+    ],
+    ids=str,
+)
 def test_greedy_tokens_equal_the_reference(request, setup, number):
     (format, workers), case = setup, CASES[number]
     source = request.getfixturevalue("smollm2_f16") if format == "gguf" else SMOLLM2

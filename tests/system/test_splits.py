@@ -22,7 +22,7 @@ def two_workers():
     params=[
         pytest.param((1, "auto"), marks=pytest.mark.slow),
         (2, "auto"),
-        (3, "auto"),
+        pytest.param((3, "auto"), marks=pytest.mark.slow),
         (1, "cpu"),
         (5, "cpu"),
     ],

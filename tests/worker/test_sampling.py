@@ -3,7 +3,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from lahar.protocol.steps import NO_TOKEN, Limits, Run, Sampling, Steering
+from lahar.protocol.steps import NO_TOKEN, Limits, Run, Sampling, Steering, feed_index
 from support.gpu import RandomGraph, load, run_steps
 
 ROWS = 500
@@ -163,3 +163,48 @@ def test_top_logprobs(wide_gpu, on_host, vocabulary, count):
         ids = [chosen, *sorted(range(vocabulary), key=lambda id: -row[id])[:count]]
         assert found[:, 0].tolist() == ids
         np.testing.assert_allclose(found[:, 1], row[ids] - np.logaddexp.reduce(row), atol=1e-4)
+
+
+def penalised(logits, history, prompt_length, how):
+    """As transformers and vLLM define the three penalties."""
+    logits, answer = logits.copy(), history[prompt_length:]
+    for token in set(history[-(how.repetition_window or len(history)) :]):
+        factor = how.repetition_penalty
+        logits[token] = logits[token] / factor if logits[token] > 0 else logits[token] * factor
+    for token in set(answer):
+        logits[token] -= how.presence_penalty + answer.count(token) * how.frequency_penalty
+    return logits
+
+
+@pytest.mark.parametrize("window", [None, 2])
+@pytest.mark.parametrize("on_host", [False, True])
+def test_penalties_count_tokens_that_only_the_device_has_seen(wide_gpu, on_host, window):
+    """Each step names the draws of those before it, and the last has a row for each of three."""
+    how = Sampling(
+        presence_penalty=0.4,
+        frequency_penalty=0.3,
+        repetition_penalty=1.5,
+        repetition_window=window,
+    )
+    logits = np.full(2500, -9, np.float32)
+    logits[[3, 1023, 1024, 2499]] = 3, 2.5, 1.9, -0.1
+    history, names, steps = [3, 7], [3, 7], []
+    for step, guesses in enumerate([[]] * 8 + [[3, 1024]]):
+        expected = [history + guesses[:row] for row in range(1 + len(guesses))]
+        names += guesses
+        generated = np.array([(name, 1) for name in names[2:]], np.int32).reshape(-1, 2)
+        steering = Steering(repeated=np.array(names, np.int32), generated=generated)
+        rows = len(expected)
+        run = Run(position=step, count=rows, sampled=rows, sampling=how, steering=steering)
+        steps.append(([run], np.tile(logits, (rows, 1))))
+        history += [int(penalised(logits, seen, 2, how).argmax()) for seen in expected]
+        names.append(~feed_index(step, 0, LIMITS))
+    assert draws(None if on_host else wide_gpu, *steps).tolist() == history[2:]
+    assert len(set(history[2:])) > 2
+
+
+def test_a_forced_row_draws_its_token(gpu):
+    steering = Steering(forced=(36, 0, 5))
+    run = Run(position=0, count=3, sampled=3, sampling=Sampling(temperature=2), steering=steering)
+    for device in (gpu, None):
+        assert draws(device, ([run], RandomGraph().normal(3, 37))).tolist() == [36, 0, 5]

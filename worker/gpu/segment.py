@@ -18,6 +18,7 @@ from lahar.worker.gpu.store import GpuStore
 from lahar.worker.kernels.attention import can_tile
 from lahar.worker.kernels.dispatch import Chooser, Target
 from lahar.worker.kernels.plan import Plan
+from lahar.worker.kernels.steering import write_masks
 from lahar.worker.kernels.tables import StepShape, fill_tables, shape_of
 from lahar.worker.kernels.tuning import Timer, Tuner
 from lahar.worker.steps import Finish, Section, StageStep
@@ -62,6 +63,11 @@ class _Slot:
     def forget(self, keep: int = 0) -> None:
         while len(self.replays) > keep:
             self.replays.pop(next(iter(self.replays))).recording.close()
+
+
+def _fill_masks(plan: Plan, upload: Region, shape: StepShape, step: StageStep) -> None:
+    if plan.masks:
+        write_masks(step.runs, upload.view()[plan.masks].view(np.int32).reshape(shape.sampled, -1))
 
 
 class GpuSegment:
@@ -118,7 +124,14 @@ class GpuSegment:
             step.setup_ns += time.monotonic_ns() - started_ns
         self._fill(replay.plan, replay.upload, shape, step)
         submitted_ns = time.monotonic_ns()
-        replay.recording.submit()
+        try:
+            if step.masks and replay.plan.first_masked:
+                # The layers run while the masks are made. Only the draw needs them.
+                replay.recording.begin(replay.plan.first_masked)
+                await step.receive_masks()
+                _fill_masks(replay.plan, replay.upload, shape, step)
+        finally:
+            replay.recording.submit()
         return partial(self._finish, step, key, slot, replay, submitted_ns)
 
     async def _finish(
@@ -162,6 +175,7 @@ class GpuSegment:
         for name, place in plan.imports.items():
             data = np.ascontiguousarray(step.values[name]).reshape(-1).view(np.uint8).data
             view[place][: len(data)] = data
+        _fill_masks(plan, upload, shape, step)
 
     def _record(self, key: _Key, slot: _Slot, step: StageStep) -> _Replay:
         if key not in self._plans:

@@ -6,7 +6,7 @@ draws the same token from the same logits, rounding aside.
 
 import numpy as np
 
-from lahar.protocol.steps import NO_TOKEN
+from lahar.protocol.steps import NO_TOKEN, Steering
 from lahar.protocol.values import Array
 from lahar.worker.steps import SampledRow
 
@@ -19,13 +19,10 @@ def draw(logits: Array, row: SampledRow) -> int:
     if not logits.max() < np.inf:
         return NO_TOKEN
     logits = logits.astype(np.float64)
-    if steering := row.steering:
-        logits[steering.ids] += steering.changes
-        if steering.allowed is not None:
-            bits = np.unpackbits(
-                steering.allowed.view(np.uint8), count=len(logits), bitorder="little"
-            )
-            logits[bits == 0] = -np.inf
+    if row.steering:
+        if (forced := row.forced(row.steering)) is not None:
+            return forced
+        _steer(logits, row, row.steering)
     if logits.max() == -np.inf:
         return NO_TOKEN
     if sampling.temperature < MIN_TEMPERATURE:
@@ -51,6 +48,19 @@ def top_logprobs(logits: Array, chosen: Array, count: int) -> Array:
     likeliest = np.argsort(-logits, axis=-1, kind="stable")[:, :count]
     ids = np.column_stack([chosen.clip(0, logits.shape[1] - 1), likeliest])
     return np.stack([ids, np.take_along_axis(logprobs, ids, -1)], -1, dtype=np.float32)
+
+
+def _steer(logits: Array, row: SampledRow, steering: Steering) -> None:
+    how = row.sampling
+    logits[steering.ids] += steering.changes
+    repeated = steering.repeated[row.repeated(steering)]
+    logits[repeated] *= how.repetition_penalty ** -np.sign(logits[repeated])
+    tokens, counts = steering.generated[row.generated(steering)].reshape(-1, 2).T
+    logits[tokens] -= how.presence_penalty
+    np.subtract.at(logits, tokens, counts * how.frequency_penalty)
+    if steering.allowed is not None:
+        bits = np.unpackbits(steering.allowed.view(np.uint8), count=len(logits), bitorder="little")
+        logits[bits == 0] = -np.inf
 
 
 def _gumbel(count: int, first_key: int, second_key: int) -> Array:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import trio
 
-from lahar.protocol.graph import Buffer, BufferKind, ExecDomain, Node, TensorType
+from lahar.protocol.graph import Buffer, BufferKind, ExecDomain, Node, OpType, TensorType
 from lahar.protocol.graph.signatures import params_of
 from lahar.protocol.graph.tensor_types import NUMPY_TYPES
-from lahar.protocol.steps import Limits, Run
+from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, Limits, Run, feed_index
 from lahar.protocol.timing import DispatchInfo
 from lahar.protocol.values import Array
 from lahar.worker.host.ops import HOST_OPS
-from lahar.worker.steps import Finish, Section, StageStep
+from lahar.worker.steps import Finish, Section, StageStep, with_steering
 
 # Below this many bytes of operands, a hop to a thread costs more than the ops.
 _INLINE_BYTES = 2**18
@@ -39,6 +39,8 @@ class HostStore:
 
     def __init__(self, buffers: Iterable[Buffer], limits: Limits) -> None:
         buffers = list(buffers)
+        self._limits = limits
+        self._feed = np.zeros(MAX_STEPS_IN_FLIGHT * limits.step_rows, np.int32)
         self.windows = {buffer.name: buffer.window for buffer in buffers if buffer.window}
         self.arrays = {
             buffer.name: np.zeros(
@@ -57,6 +59,21 @@ class HostStore:
             start = offset // weight.type.block_bytes * weight.type.block_elements
             self.arrays[weight.name].reshape(-1)[start : start + len(values)] = values
 
+    def keep_sampled(self, step: int, tokens: Array) -> None:
+        self._feed[feed_index(step, 0, self._limits) :][: len(tokens)] = tokens.clip(0)
+
+    def with_sampled(self, run: Run) -> Run:
+        """The run, with the tokens in place of their names in its steering."""
+
+        def found(names: Array) -> Array:
+            return np.where(names < 0, self._feed[(~names).clip(0)], names)
+
+        if not (steering := run.steering):
+            return run
+        return with_steering(
+            run, repeated=found(steering.repeated), generated=found(steering.generated)
+        )
+
 
 async def _finish(pass_on: Callable[[], None] | None = None) -> None:
     await trio.lowlevel.checkpoint()
@@ -69,8 +86,11 @@ class HostSegment:
         self._section = section
         self._store = store
         self._operands = {name for node in section.nodes for name in node.inputs}
+        self._samples = any(node.op is OpType.SAMPLE for node in section.nodes)
 
     async def launch(self, step: StageStep) -> Finish:
+        if self._samples:
+            await step.receive_masks()
         known = self._store.arrays | step.values
         if sum(known[name].nbytes for name in self._operands & known.keys()) < _INLINE_BYTES:
             self._run(step, known)
@@ -79,7 +99,9 @@ class HostSegment:
         return _finish
 
     def _runs_for(self, node: Node, runs: Sequence[Run]) -> Sequence[Run]:
-        """With the pages of the node's own caches."""
+        """With the pages of the node's own caches, or with the tokens that its penalties name."""
+        if node.op is OpType.SAMPLE:
+            return [*map(self._store.with_sampled, runs)]
         window = next(filter(None, map(self._store.windows.get, node.inputs)), None)
         return [run.in_window(window) for run in runs] if window else runs
 
@@ -94,6 +116,8 @@ class HostSegment:
                     self._runs_for(node, step.runs), *operands, **params_of(node)
                 )
             known[name := node.outputs[0]] = result
+            if node.op is OpType.SAMPLE:
+                self._store.keep_sampled(step.number, result)
             if name in step.wanted or name in self._section.passes_on:
                 step.values[name] = result
             for spent in {name for name in node.inputs if last_reader[name] == node.id}:

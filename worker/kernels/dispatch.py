@@ -81,6 +81,8 @@ class Target:
     choose: Chooser
     temps: dict[str, Temp] = field(default_factory=dict)
     tables: dict[Table, Temp] = field(default_factory=dict)
+    masks: Temp | None = None
+    """Kernels read it in the host's memory, where it can be written after the step has begun."""
     roundings: dict[Hashable, Dispatch] = field(default_factory=dict)
 
     @property

@@ -23,7 +23,7 @@ _Name = TypeVar("_Name")
 
 
 class Plan:
-    """`tables`, `imports` and `exports` are byte ranges of the upload and download regions."""
+    """`tables`, `imports` and `masks` are ranges of the upload, and `exports` of the download."""
 
     def __init__(self, nodes: Sequence[Node], exported: Collection[str], target: Target) -> None:
         self.dispatches = lower(nodes, exported, target)
@@ -38,7 +38,10 @@ class Plan:
         self._offsets = lay_out(uses, uploaded, self._exports.values(), target.device.alignment)
         self.tables, self.imports = self._ranges(target.tables), self._ranges(imports)
         self.arena_bytes = self._end(self._offsets)
-        self.upload_bytes = self._end(uploaded)
+        self._copied_bytes = max(self._end(uploaded), 4)
+        masks_at = round_up(self._copied_bytes, target.device.alignment)
+        self.masks = slice(masks_at, masks_at + target.masks.size) if target.masks else None
+        self.upload_bytes = self.masks.stop if self.masks else self._copied_bytes
         self.exports: dict[str, slice] = {}
         self.download_bytes = 0
         for name, temp in self._exports.items():
@@ -58,11 +61,12 @@ class Plan:
         def place(operand: Operand) -> Region:
             if isinstance(operand, Region):
                 return operand
+            if self.masks and operand is self._target.masks:
+                return upload.part(self.masks.start, operand.size)
             return arena.part(self._offsets[operand], operand.size)
 
-        uploaded = max(self.upload_bytes, 4)
         return [
-            Copy(upload.part(0, uploaded), arena.part(0, uploaded)),
+            Copy(upload.part(0, self._copied_bytes), arena.part(0, self._copied_bytes)),
             *(dispatch.command(place) for dispatch in self.dispatches),
             *(
                 Copy(place(temp), download.part(self.exports[name].start, temp.size))
@@ -70,12 +74,20 @@ class Plan:
             ),
         ]
 
+    @cached_property
+    def first_masked(self) -> int | None:
+        """The first command that reads the masks."""
+        numbered = zip(self.dispatch_range, self.dispatches, strict=True)
+        return next(
+            (n for n, each in numbered if self._target.masks in each.bindings.values()), None
+        )
+
     def cuts(self, bandwidth_gbps: float) -> list[int]:
         """The commands that start a new submission."""
         budget = SUBMISSION_SECONDS * bandwidth_gbps * 1e9
         cuts, spent = [], 0.0
         for index, cost in zip(self.dispatch_range, self._costs, strict=True):
-            if spent and spent + cost > budget:
+            if index == self.first_masked or (spent and spent + cost > budget):
                 cuts.append(index)
                 spent = 0
             spent += cost

@@ -10,6 +10,7 @@ from lahar.worker.kernels.matrices import type_constants
 
 _UNGATED = (OpType.COPY, OpType.ADD, OpType.MUL, OpType.SIGMOID_MUL, OpType.SOFT_CAP)
 _GATED = (OpType.SWIGLU, OpType.GEGLU)
+_STEERED_SPAN = 1024
 
 
 def bind(node: Node, target: Target, *bindings: str) -> dict[str, Operand]:
@@ -127,18 +128,25 @@ def _per_row(
     )
 
 
+def _steer(logits: Buffer, source: Operand, target: Target) -> Dispatch:
+    rows, result = target.rows(logits.name), Temp(logits.nbytes(target.shape.extents))
+    bindings = {"logits": source, "table": target.table("steering"), "feed": target.feed}
+    if target.shape.has_masks:
+        target.masks = target.masks or Temp(rows * ceil_div(logits.width, 32) * 4)
+        bindings["masks"] = target.masks
+    return Dispatch(
+        kernel("steer", target.threads(256), VOCABULARY=logits.width, SPAN=_STEERED_SPAN),
+        bindings | {"result": result},
+        (ceil_div(logits.width, _STEERED_SPAN), rows, 1),
+    )
+
+
 def _sample(node: Node, target: Target) -> Iterator[Dispatch]:
     logits = target.buffers[node.inputs[0]]
     bindings = bind(node, target, "logits", "result")
     if target.shape.steering:
-        steered = Temp(logits.nbytes(target.shape.extents))
-        yield _per_row(
-            "steer",
-            logits,
-            target,
-            bindings | {"table": target.table("steering"), "result": steered},
-        )
-        bindings["logits"] = steered
+        yield (steering := _steer(logits, bindings["logits"], target))
+        bindings["logits"] = steering.bindings["result"]
     yield _per_row(
         "sample", logits, target, bindings | {"rows": target.table("rows"), "feed": target.feed}
     )

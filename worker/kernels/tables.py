@@ -1,19 +1,17 @@
 """The tables that tell recorded kernels about a step, and the step shapes that size them.
 
 Push constants freeze when they are recorded, so everything that varies travels in these. The
-layouts are the shaders' structs Token, Row, Query and Run, the table of steer.comp, and
-the structs of recurrent.glsl.
+layouts are the shaders' structs Token, Row, Query and Run, and those of recurrent.glsl.
 """
 
 import struct
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from lahar.protocol.graph import Extents
 from lahar.protocol.steps import PAGE_TOKENS, Limits, Run, feed_index
 from lahar.worker.host.sampling import MIN_TEMPERATURE
+from lahar.worker.kernels.steering import has_masks, steering_table, steering_words
 from lahar.worker.steps import sampled_rows
 
 TILE_RUN_TOKENS = 64
@@ -45,7 +43,8 @@ class StepShape(NamedTuple):
     """Runs of up to TILE_RUN_TOKENS that it takes together."""
     sequences: int
     steering: int = 0
-    """Words in the table of masks and changes to logits."""
+    """Words in the table of changes to logits."""
+    has_masks: bool = False
 
     @property
     def extents(self) -> Extents:
@@ -86,11 +85,9 @@ def shape_of(runs: Sequence[Run], limits: Limits, can_tile: bool) -> StepShape:
         sampled, lone = coarse_bucket(sampled, 4), coarse_bucket(lone, 4)
         tiled = max(tiled, 2 * tokens // TILE_RUN_TOKENS)
     sampled = min(bucket(sampled), limits.step_rows)
-    steering = 0
-    if any(run.steering for run in runs):
-        steering = coarse_bucket(len(_steering(runs, sampled)) // 4, _MIN_STEERING_WORDS)
+    steering = coarse_bucket(steering_words(runs, sampled), _MIN_STEERING_WORDS)
     if not limits.kv_pages:
-        return StepShape(tokens, sampled, 0, 0, 0, 0, steering)
+        return StepShape(tokens, sampled, 0, 0, 0, 0, steering, has_masks(runs))
     return StepShape(
         tokens,
         sampled,
@@ -99,6 +96,7 @@ def shape_of(runs: Sequence[Run], limits: Limits, can_tile: bool) -> StepShape:
         tiled=bucket(tiled),
         sequences=min(tokens, limits.step_rows),
         steering=steering,
+        has_masks=has_masks(runs),
     )
 
 
@@ -116,7 +114,7 @@ def fill_tables(
             case "rows":
                 return _rows(step, runs, shape, limits)
             case "steering":
-                return _steering(runs, shape.sampled)
+                return steering_table(runs, shape.sampled)
             case "runs":
                 return _runs(runs)
             case "turns":
@@ -180,18 +178,3 @@ def _rows(step: int, runs: Sequence[Run], shape: StepShape, limits: Limits) -> b
         filters = (how.temperature if is_random else 0, how.top_p, how.min_p, how.top_k)
         records.append(_ROW.pack(row.token, feed_index(step, index, limits), *keys, *filters))
     return b"".join(records) + _PADDING_ROW * (shape.sampled - len(records))
-
-
-def _steering(runs: Sequence[Run], rows: int) -> bytes:
-    """A record for each row, and then the masks and the pairs of an id and a change."""
-    records, data = bytearray(), bytearray()
-    for row in sampled_rows(runs):
-        mask_at = changes_at = count = 0
-        if steering := row.steering:
-            if steering.allowed is not None:
-                mask_at = (rows * _RECORD.size + len(data)) // 4
-                data += steering.allowed.tobytes()
-            changes_at, count = (rows * _RECORD.size + len(data)) // 4, len(steering.ids)
-            data += np.column_stack([steering.ids, steering.changes.view(np.int32)]).tobytes()
-        records += _RECORD.pack(mask_at, changes_at, count, 0)
-    return bytes(records.ljust(rows * _RECORD.size, b"\0") + data)

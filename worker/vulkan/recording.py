@@ -50,6 +50,7 @@ class Recording:
         self._device = device
         self._stamps, self._cuts = stamps, set(cuts)
         self._in_flight = False
+        self._begun = 0
         self._stamp_count = len(stamps) + 2 if device.info.timestamp_bits else 0
         self._ticks = np.zeros(self._stamp_count, np.uint64)
         self._ticks_pointer = ffi.from_buffer(self._ticks)
@@ -103,9 +104,16 @@ class Recording:
             lib.vkResetCommandPool(self._device.handle, self._command_pool, 0)
             self._record(commands, self._stamps, self._cuts)
 
+    def begin(self, cut: int) -> None:
+        """Submits only the commands before that cut. `submit` must follow."""
+        self._begun = 1 + sorted(self._cuts).index(cut)
+        for submission in self._submissions[: self._begun]:
+            self._device.submit(submission)
+
     def submit(self) -> None:
         assert not self._in_flight
-        for submission in self._submissions[:-1]:
+        rest, self._begun = self._submissions[self._begun : -1], 0
+        for submission in rest:
             self._device.submit(submission)
         self._device.submit(self._submissions[-1], self._fence[0])
         self._in_flight = True

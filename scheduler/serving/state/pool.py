@@ -23,6 +23,11 @@ class Pool:
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    @property
+    def cached(self) -> int:
+        """Those of the free entries that the prefix cache would lose."""
+        return len(self._idle)
+
     def take(self, count: int) -> list[int]:
         entries = [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
         self._users.update(entries)

@@ -12,6 +12,9 @@ from lahar.scheduler.serving.sequences import TokenSequence
 from lahar.scheduler.serving.state.manager import RunTables
 from lahar.scheduler.serving.state.pool import Pool
 
+SNAPSHOTS_SPARED = 3
+"""Drafts leave so many in the cache. A chat's next turn resumes from one of the latest."""
+
 
 @dataclass
 class _Slots:
@@ -39,14 +42,19 @@ class RecurrentState:
             (slots.kept[sequence.issued],) = self.pool.share([_key(sequence, sequence.issued)])
 
     def reserve(self, sequence: TokenSequence, end: int, is_drafted: bool = False) -> bool:
-        slots = self._slots[sequence]
-        doubtful = range(sequence.issued + 1, end) if is_drafted else ()
-        if (slots.live is None) + len(doubtful) > self.pool.free:
+        """The state before each guess is kept, in case that guess is wrong."""
+        slots, start = self._slots[sequence], sequence.issued
+        guessed = range(max(start, len(sequence.tokens)), end) if is_drafted else ()
+        doubtful = [length for length in guessed if length not in slots.kept]
+        spared = min(self.pool.cached, SNAPSHOTS_SPARED) if doubtful else 0
+        if (slots.live is None) + len(doubtful) + spared > self.pool.free:
             return False
         if slots.live is None:
             (slots.live,) = self.pool.take(1)
-        if doubtful:
-            slots.kept |= zip(doubtful, self.pool.take(len(doubtful)), strict=True)
+        for length, slot in zip(doubtful, self.pool.take(len(doubtful)), strict=True):
+            if length == start:
+                slot, slots.live = slots.live, slot
+            slots.kept[length] = slot
         return True
 
     def describe(self, sequence: TokenSequence, end: int, tables: RunTables) -> None:

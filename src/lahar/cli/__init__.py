@@ -9,6 +9,7 @@ import typer
 
 from lahar.cli import (
     bench,
+    chat,
     cluster,
     graphs,
     inspection,
@@ -31,7 +32,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(run.run, serve.serve, submit.submit, bench.bench),
+    *(run.run, chat.chat, serve.serve, submit.submit, bench.bench),
     *(services.up, services.scheduler, worker.worker, plan.plan, cluster.keygen, cluster.drain),
     *(
         graphs.graph,

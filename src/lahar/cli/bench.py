@@ -12,7 +12,8 @@ import trio
 from typer import Option
 
 from lahar.cli import options
-from lahar.cli.session import Timings, Where, graph_of, open_session
+from lahar.cli.session import Room, Where, open_session
+from lahar.cli.timings import Timings
 from lahar.models import Model
 from lahar.protocol.client.asynchronous import AsyncProgram
 from lahar.protocol.errors import LaharError
@@ -32,6 +33,7 @@ class Workload:
     streams: int
     repeat: int
     sampling: Sampling
+    speculates: bool = False
 
     @property
     def context(self) -> int:
@@ -40,11 +42,14 @@ class Workload:
 
 
 class Bench:
-    def __init__(self, program: AsyncProgram, vocabulary_size: int, work: Workload) -> None:
+    def __init__(
+        self, program: AsyncProgram, vocabulary_size: int, work: Workload, is_shared: bool
+    ) -> None:
         self._program = program
         self._ids = range(vocabulary_size)
         self._work = work
-        self._random = random.Random(0)
+        # A served model would find the prompts of an earlier benchmark in its prefix cache.
+        self._random = random.Random(None if is_shared else 0)
 
     async def run(self) -> dict[str, list[float]]:
         """Tokens a second in each run. A first run of each phase, not counted, warms up."""
@@ -72,7 +77,7 @@ class Bench:
         """From the moment that every stream has a token, until the last has `tokens` more."""
         work = self._work
         generations = [
-            self._program.generate(prompt, sampling=work.sampling)
+            self._program.generate(prompt, sampling=work.sampling, speculate=work.speculates)
             for prompt in self._prompts(max(work.depth, 1))
         ]
         # Streams start in order.
@@ -103,6 +108,7 @@ def bench(
     repeat: Annotated[int, Option(metavar="N", min=1, help="Runs to take the median of.")] = 5,
     temperature: options.Temperature = 0.0,
     top_p: options.TopP = 1.0,
+    speculation: options.Speculation = False,
     timing: Annotated[bool, Option(help="Collect timing events, as `run` does.")] = True,
     context: options.Context = None,
     kv_cache: options.KvCache = None,
@@ -115,7 +121,7 @@ def bench(
 ) -> None:
     """Measure prefill and decode, in tokens a second, summed over the streams."""
     sampling = options.sampling_from(temperature=temperature, top_p=top_p)
-    work = Workload(prompt, tokens, depth, streams, repeat, sampling)
+    work = Workload(prompt, tokens, depth, streams, repeat, sampling, bool(speculation))
     if context and context < work.context:
         raise LaharError(f"this benchmark needs a context of {work.context:,}; raise --context")
     if out and not timing:
@@ -125,7 +131,7 @@ def bench(
         Model(source, kv_cache=kv_cache or "f16"),
     )
     timings = Timings(out) if timing else None
-    result = trio.run(_measure, model, work, context or work.context, where, timings)
+    result = trio.run(_measure, model, kv_cache, work, context or work.context, where, timings)
     if as_json:
         print(json.dumps(result))
         return
@@ -140,23 +146,26 @@ def bench(
             )
             print(f"{phase:<7} {size:>6,}  {median:>8} tokens/s  ({spread})", flush=True)
     if timings:
-        timings.print_summary(model.graph)
+        timings.print_summary()
 
 
 async def _measure(
-    model: Model, work: Workload, context: int, where: Where, timings: Timings | None
+    model: Model,
+    kv_cache: str | None,
+    work: Workload,
+    context: int,
+    where: Where,
+    timings: Timings | None,
 ) -> dict[str, Any]:
     async with open_session(where, **({} if timings else {"sample_every": 0})) as session:
-        graph = await graph_of(model)
-        async with session.loaded(
-            graph, model, timings, context=context, sequences=work.streams
-        ) as program:
+        room = Room(context, work.streams, least_context=context)
+        async with session.generating(model, kv_cache, room, timings) as program:
             if work.streams > program.sequences:
                 raise LaharError(
                     f"these workers run at most {counted(program.sequences, 'stream')} of "
                     "this model at once; lower --streams"
                 )
-            rates = await Bench(program, model.vocabulary_size, work).run()
+            rates = await Bench(program, model.vocabulary_size, work, bool(where.connect)).run()
     return {
         "model": model.name,
         **{

@@ -84,10 +84,18 @@ def _anchor_paths(table: dict[str, Any], folder: Path) -> None:
     """A key file is beside the config. So is a model, unless the working folder has it."""
     if isinstance(key_file := table.get("key_file"), str):
         table["key_file"] = folder / expanded(key_file)
-    if isinstance(model := table.get("model"), str) and model:
+    if isinstance(models := table.get("model"), list):
+        table["model"] = [_anchored(model, folder) for model in models]
+    elif models:
+        table["model"] = _anchored(models, folder)
+
+
+def _anchored(model: object, folder: Path) -> object:
+    if isinstance(model, str) and model:
         is_beside = os.path.exists(beside := folder / expanded(model))  # noqa: PTH110 (never raises)
         if is_beside and not os.path.exists(expanded(model)):  # noqa: PTH110
-            table["model"] = str(beside)
+            return str(beside)
+    return model
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

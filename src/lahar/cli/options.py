@@ -1,7 +1,8 @@
 """Arguments and options that several commands share."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ValidationError
 from typer import Argument, Option
@@ -43,9 +44,31 @@ Out = Annotated[
     Path | None, Option(metavar="DIR", help="Write the timing log and the reports here.")
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
-Temperature = Annotated[float, Option(help="0 always takes the likeliest token.")]
+Raw = Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")]
+MaxTokens = Annotated[
+    int | None, Option("-n", "--max-tokens", metavar="N", min=1, help="Stop after N tokens.")
+]
+Temperature = Annotated[float | None, Option(help="0 always takes the likeliest token.")]
 TopP = Annotated[
-    float, Option(help="Draw from the likeliest tokens that add up to this probability.")
+    float | None, Option(help="Draw from the likeliest tokens that add up to this probability.")
+]
+TopK = Annotated[int | None, Option(help="Draw from this many of the likeliest tokens; 0 is all.")]
+MinP = Annotated[float | None, Option(help="Leave out tokens below this share of the likeliest.")]
+Seed = Annotated[int | None, Option(help="Makes the draws repeatable.", show_default="random")]
+Speculation = Annotated[
+    bool | None,
+    Option(
+        "--speculation/--no-speculation",
+        help="Guess tokens ahead where that is faster. The answer is the same.",
+    ),
+]
+Thinking = Annotated[
+    bool | None,
+    Option(
+        "--thinking/--no-thinking",
+        help="Whether the model reasons before it answers.",
+        show_default="as its template has it",
+    ),
 ]
 
 KeyFile = Annotated[
@@ -72,8 +95,9 @@ def key_in(file: Path | None) -> str | None:
     return key.text if file and (key := find_key(file)) else None
 
 
-def sampling_from(**fields: float) -> Sampling:
+def sampling_from(defaults: Mapping[str, Any] | None = None, /, **flags: float | None) -> Sampling:
+    given = {name: value for name, value in flags.items() if value is not None}
     try:
-        return Sampling.model_validate(fields)
+        return Sampling.model_validate({**(defaults or {}), **given})
     except ValidationError as error:
         raise LaharError(explain(error)) from None

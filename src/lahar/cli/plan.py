@@ -106,7 +106,7 @@ def _described(
     fixed = settings.context
     demand = Demand.served(fixed or context, settings.sequences, settings.kv_tokens, bool(fixed))
     placement = make_plan(graph, demand, fleet, settings.wishes)
-    stages, streams = placement.stages, placement.limits.step_rows
+    stages, streams = placement.stages, placement.limits.sequences
     names = [stage.worker.name for stage in stages]
     hops = zip(names, [*names[1:], names[0]], strict=True) if len(names) > 1 else ()
     rooms = dict(zip((worker.name for worker in fleet.workers), fleet.rooms(), strict=True))

@@ -8,15 +8,18 @@ from functools import partial
 from typing import Annotated, Any
 
 import trio
-from typer import Argument, Option
+from typer import Argument
 
 from lahar.cli import options
-from lahar.cli.session import Timings, Where, graph_of, open_session
+from lahar.cli.session import Room, Where, open_session
 from lahar.cli.stdin import read_stdin
+from lahar.cli.timings import Timings
 from lahar.models import Model
 from lahar.protocol.errors import LaharError
 from lahar.protocol.steps import Sampling
 from lahar.scheduler.reports.report import measure
+
+DEFAULT_SAMPLING = {"temperature": 0.8, "top_p": 0.95}
 
 _DEFAULT_MAX_TOKENS = 2048
 
@@ -28,6 +31,8 @@ class _Question:
     max_tokens: int
     context: int | None
     sampling: Sampling
+    speculates: bool
+    kv_cache: str | None
 
 
 def run(
@@ -35,23 +40,14 @@ def run(
     prompt: Annotated[
         str, Argument(metavar="PROMPT", help="The text, or - to read it from stdin.")
     ],
-    raw: Annotated[
-        bool, Option("--raw", help="Continue the text, without the chat template.")
-    ] = False,
-    max_tokens: Annotated[
-        int, Option("-n", "--max-tokens", metavar="N", min=1, help="Stop after N tokens.")
-    ] = _DEFAULT_MAX_TOKENS,
-    temperature: options.Temperature = 0.8,
-    top_p: options.TopP = 0.95,
-    top_k: Annotated[
-        int, Option(help="Draw from this many of the likeliest tokens; 0 is all.")
-    ] = 0,
-    min_p: Annotated[
-        float, Option(help="Leave out tokens below this share of the likeliest.")
-    ] = 0.0,
-    seed: Annotated[
-        int | None, Option(help="Makes the draws repeatable.", show_default="random")
-    ] = None,
+    raw: options.Raw = False,
+    max_tokens: options.MaxTokens = _DEFAULT_MAX_TOKENS,
+    temperature: options.Temperature = DEFAULT_SAMPLING["temperature"],
+    top_p: options.TopP = DEFAULT_SAMPLING["top_p"],
+    top_k: options.TopK = 0,
+    min_p: options.MinP = 0.0,
+    seed: options.Seed = None,
+    speculation: options.Speculation = True,
     context: options.Context = None,
     kv_cache: options.KvCache = None,
     workers: options.Workers = None,
@@ -67,16 +63,15 @@ def run(
         temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p, seed=seed
     )
     where = Where(connect, workers, device, key_file)
-    question = _Question(
-        read_stdin() if prompt == "-" else prompt, raw, max_tokens, context, sampling
-    )
+    text, most = read_stdin() if prompt == "-" else prompt, max_tokens or _DEFAULT_MAX_TOKENS
+    question = _Question(text, raw, most, context, sampling, bool(speculation), kv_cache)
     model, timings = Model(source, kv_cache=kv_cache or "f16"), Timings(out)
     result = trio.run(partial(_answer, model, question, where, timings, echo=not as_json))
     if as_json:
         print(json.dumps(result))
     else:
         print(flush=True)
-        timings.print_summary(model.graph)
+        timings.print_summary()
 
 
 async def _answer(
@@ -85,20 +80,22 @@ async def _answer(
     async with open_session(where) as session:
         prompt = await trio.to_thread.run_sync(_encode, model, question, abandon_on_cancel=True)
         context = _context(model, question, len(prompt))
-        graph, tokenizer = await graph_of(model), model.tokenizer
+        room = Room(context, least_context=question.context or len(prompt) + 1)
+        tokenizer = model.tokenizer
         stream = tokenizer.stream()
         if question.raw:
             # A continuation keeps its leading space, and can finish the prompt's last character.
             for token in prompt:
                 stream.push(token)
         tokens, pieces, arrivals_ns = [], [], []
-        async with session.loaded(graph, model, timings, context=context) as program:
+        async with session.generating(model, question.kv_cache, room, timings) as program:
             asked_ns = time.monotonic_ns()
             generation = program.generate(
                 prompt,
-                max_tokens=question.max_tokens,
+                max_tokens=min(question.max_tokens, context - len(prompt)),
                 sampling=question.sampling,
                 stop_tokens=tokenizer.stop_tokens,
+                speculate=question.speculates,
             )
             async for token in generation:
                 arrivals_ns.append(time.monotonic_ns() - asked_ns)
@@ -109,7 +106,7 @@ async def _answer(
                     pieces[-1] += stream.flush()
                 if echo:
                     print(pieces[-1], end="", flush=True)
-    measured = measure(graph, timings.measurements)
+    measured = measure(timings.graph, timings.measurements)
     return {
         "prompt_tokens": prompt,
         "tokens": tokens,

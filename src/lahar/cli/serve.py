@@ -1,6 +1,6 @@
 """`lahar serve`."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -12,11 +12,11 @@ from lahar.scheduler.config import DEFAULT_HOST, DEFAULT_PORT
 
 
 def serve(
-    source: Annotated[
-        str | None,
+    sources: Annotated[
+        list[str] | None,
         Argument(
-            metavar="MODEL",
-            help="A GGUF file, a checkpoint folder, or a Hugging Face id.",
+            metavar="MODEL...",
+            help="Each is a GGUF file, a checkpoint folder, or a Hugging Face id.",
             show_default="the config's",
         ),
     ] = None,
@@ -33,6 +33,16 @@ def serve(
     allow_unauthenticated: Annotated[
         bool, Option("--allow-unauthenticated", help="Serve beyond loopback without a key.")
     ] = False,
+    cors_origins: Annotated[
+        list[str] | None,
+        Option("--cors-origin", metavar="URL", help="Let web pages of this origin call the API."),
+    ] = None,
+    sampling_defaults: Annotated[
+        Literal["model", "openai"] | None,
+        Option(help="Whose settings apply where a request has none.", show_default="model"),
+    ] = None,
+    thinking: options.Thinking = None,
+    speculation: options.Speculation = None,
     context: services.Context = None,
     kv_cache: options.KvCache = None,
     workers: services.Workers = None,
@@ -49,23 +59,27 @@ def serve(
     placement: options.Placement = None,
     config: options.Config = None,
 ) -> None:
-    """Serve a model through the OpenAI API."""
+    """Serve models through the APIs of OpenAI and Anthropic."""
     members, settings = services.read_cluster(
         config,
         workers,
         device,
-        model=source,
+        model=sources or None,
         host=host,
         port=port,
         api_key=api_key,
         allow_unauthenticated=allow_unauthenticated or None,
+        cors_origins=cors_origins or None,
+        sampling_defaults=sampling_defaults,
+        thinking=thinking,
+        speculation=speculation,
         context=context,
         kv_cache=kv_cache,
         listen=listen,
         key_file=key_file,
         placement=placement,
     )
-    if not settings.model:
+    if not settings.models:
         raise LaharError("name the model to serve, as in `lahar serve MODEL`")
     is_private = "listen" not in settings.model_fields_set
     if is_private and not members:

@@ -14,12 +14,13 @@ from typer import Option
 from lahar.cli import options
 from lahar.cli.configs import ClusterConfig, read_config
 from lahar.local import start_cluster, worker_configs
-from lahar.models import Model
 from lahar.protocol.addresses import DEFAULT_ADDRESS, is_local
 from lahar.protocol.errors import LaharError
 from lahar.protocol.logs import stderr_logger
 from lahar.scheduler.config import SchedulerConfig
 from lahar.scheduler.service import Scheduler, open_scheduler
+from lahar.server.hosting import host
+from lahar.server.served_models import Opened, open_models
 from lahar.worker.config import WorkerConfig
 from lahar.worker.devices import list_devices
 from lahar.worker.vulkan.info import choose_device
@@ -109,23 +110,21 @@ def read_cluster(
 def run_service(
     service: AbstractAsyncContextManager[Scheduler], settings: SchedulerConfig, *, has_workers: bool
 ) -> None:
-    """Runs a scheduler until SIGTERM, and serves the model that its settings name."""
-    model = None
-    if settings.model:
+    """Runs a scheduler until SIGTERM, and serves the models that its settings name."""
+    opened = None
+    if settings.models:
         settings.check_exposure()
-        model = Model(settings.model, kv_cache=settings.kv_cache)
+        opened = open_models(settings, stderr_logger())
 
-    async def serve(scheduler: Scheduler, model: Model) -> None:
-        from lahar.server.hosting import host
-
+    async def serve(scheduler: Scheduler, opened: Opened) -> None:
         must_load = has_workers and is_local(settings.listen) and not scheduler.key
-        await host(scheduler, model, settings, stderr_logger(), must_load=must_load)
+        await host(scheduler, opened, settings, stderr_logger(), must_load=must_load)
 
     async def run() -> None:
         with trio.open_signal_receiver(signal.SIGTERM) as terminations:
             async with service as scheduler, trio.open_nursery() as nursery:
-                if model:
-                    nursery.start_soon(serve, scheduler, model)
+                if opened:
+                    nursery.start_soon(serve, scheduler, opened)
                 await anext(terminations)
                 nursery.cancel_scope.cancel()
 

@@ -1,38 +1,29 @@
-"""What the commands that run a graph share: a cluster, a progress bar and the timings."""
+"""What the commands that run a graph share: a cluster, and a program on it."""
 
-import math
 import signal
 import sys
 import threading
-import time
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import trio
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
-from rich.text import Text
 
 from lahar.cli import options
+from lahar.cli.timings import Timings
 from lahar.local import start_cluster, worker_configs
 from lahar.models import Model
+from lahar.models.model import fingerprint_of, served_graph
 from lahar.protocol.client.arrays import weight_bytes
-from lahar.protocol.client.asynchronous import AsyncClient, AsyncProgram, connect_async
+from lahar.protocol.client.asynchronous import AsyncProgram, ServiceClient, connect_service
 from lahar.protocol.errors import LaharError, sole_error
 from lahar.protocol.graph import Graph
-from lahar.protocol.graph.text import printable
-from lahar.protocol.timing import StepTimed, TimingEvent
-from lahar.scheduler.reports import Measurements, TimingLog, summary, write_reports
-from lahar.scheduler.reports.runs import LOG, PAGE, begin_folder
-from lahar.scheduler.reports.units import counted
+from lahar.protocol.status import ModelStatus
 from lahar.scheduler.service import Scheduler
-
-# Summing shares a thread with a local scheduler, so a run of ordinary length leaves it to the end.
-_MAX_UNSUMMED = 8192
-_FLUSH_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -55,85 +46,37 @@ class Where:
             raise LaharError("--key-file is for --connect; local workers need no key")
 
 
-class Timings:
-    """Sums a program's timing events, and keeps them in a folder if there is one."""
+@dataclass(frozen=True)
+class Room:
+    """What a command needs of a model's program."""
 
-    def __init__(self, folder: Path | None) -> None:
-        self._measurements = Measurements()
-        self._folder = folder
-        self._graph = Graph()
-        self._log: TimingLog | None = None
-        self._unread: tuple[StepTimed, int] | None = None
-        self._unsummed: deque[TimingEvent] = deque()
-        self._flushed = -math.inf
-
-    @property
-    def measurements(self) -> Measurements:
-        self._release()
-        while self._unsummed:
-            self._measurements.add(self._unsummed.popleft())
-        return self._measurements
-
-    @contextmanager
-    def collecting(self, graph: Graph) -> Iterator[None]:
-        """A run that is cut short still gets its reports. One that never loads keeps the old."""
-        self._graph = graph
-        if self._folder:
-            self._folder.mkdir(parents=True, exist_ok=True)
-        try:
-            yield
-        finally:
-            self._release()
-            if self._folder and self._log:
-                self._log.close()
-                if self._log.dropped:
-                    lost = counted(self._log.dropped, "event")
-                    print(f"lahar: the disk did not take {lost} of {LOG}", file=sys.stderr)
-                write_reports(self._folder, graph, self.measurements)
-
-    def add(self, event: TimingEvent) -> None:
-        arrived_ns = time.monotonic_ns()
-        self._release()
-        if isinstance(event, StepTimed):
-            self._unread = event, arrived_ns
-        else:
-            self._keep(event)
-
-    def result_read(self) -> None:
-        """Marks when the last step's result was read. Otherwise its event's arrival stands in."""
-        self._release(time.monotonic_ns())
-
-    def print_summary(self, graph: Graph) -> None:
-        console = Console(stderr=True)
-        console.print("", summary(graph, self.measurements))
-        if self._folder:
-            note = f"The full report is {printable(str(self._folder / PAGE))}"
-            console.print(Text(note), soft_wrap=True)
-
-    def _release(self, read_ns: int | None = None) -> None:
-        if self._unread:
-            (step, arrived_ns), self._unread = self._unread, None
-            self._keep(step.model_copy(update={"delivered_ns": read_ns or arrived_ns}))
-
-    def _keep(self, event: TimingEvent) -> None:
-        self._unsummed.append(event)
-        if len(self._unsummed) > _MAX_UNSUMMED:
-            self._measurements.add(self._unsummed.popleft())
-        if not self._folder:
-            return
-        if not self._log:
-            begin_folder(self._folder, self._graph)
-            self._log = TimingLog(self._folder / LOG)
-        self._log.write(event)
-        if (now := time.monotonic()) - self._flushed > _FLUSH_SECONDS:
-            self._flushed = now
-            self._log.flush()
+    context: int
+    sequences: int = 1
+    least_context: int = 1
+    """A served model will do if it has this much."""
+    may_grow_to: int | None = None
+    """On local workers, the context is as much of this as fits."""
 
 
 class Session:
-    def __init__(self, client: AsyncClient, local: Scheduler | None) -> None:
+    def __init__(self, client: ServiceClient, local: Scheduler | None) -> None:
         self._client = client
         self._local = local
+
+    @asynccontextmanager
+    async def generating(
+        self, model: Model, kv_cache: str | None, room: Room, timings: Timings | None
+    ) -> AsyncIterator[AsyncProgram]:
+        """The scheduler's copy of the model, if it serves one that will do, or else a new one."""
+        if served := await self._served(model, kv_cache, room):
+            graph = await trio.to_thread.run_sync(served_graph, model, served.kv_cache)
+            with timings.collecting(graph) if timings else nullcontext():
+                on_timing = timings.add if timings else None
+                with await self._client.attach(served.name, on_timing=on_timing) as program:
+                    yield program
+        else:
+            async with self.loaded(await graph_of(model), model, timings, room) as program:
+                yield program
 
     @asynccontextmanager
     async def loaded(
@@ -141,9 +84,7 @@ class Session:
         graph: Graph,
         model: Model | None,
         timings: Timings | None,
-        *,
-        context: int,
-        sequences: int = 1,
+        room: Room,
         step_tokens: int | None = None,
     ) -> AsyncIterator[AsyncProgram]:
         if self._local:
@@ -151,17 +92,35 @@ class Session:
             await self._local.wait_for_expected()
         with timings.collecting(graph) if timings else nullcontext():
             with _progress_bar() as on_progress:
-                program = await self._client.load(
-                    graph,
-                    weights=model.weights if model else None,
-                    context=context,
-                    sequences=sequences,
-                    step_tokens=step_tokens,
-                    on_timing=timings.add if timings else None,
-                    on_progress=on_progress,
-                )
+                shared: dict[str, Any] = {
+                    "weights": model.weights if model else {},
+                    "sequences": room.sequences,
+                    "on_timing": timings.add if timings else None,
+                    "on_progress": on_progress,
+                }
+                if self._local and room.may_grow_to:
+                    program = await self._client.serve(graph, context=room.may_grow_to, **shared)
+                else:
+                    shared |= {"context": room.context, "step_tokens": step_tokens}
+                    program = await self._client.load(graph, **shared)
             with program:
                 yield program
+
+    async def _served(self, model: Model, kv_cache: str | None, room: Room) -> ModelStatus | None:
+        """A model that has never been loaded is known only by its name, until it is."""
+        models = () if self._local else (await self._client.status()).models
+        if not (listed := [each for each in models if kv_cache in (None, each.kv_cache)]):
+            return None
+        own = await trio.to_thread.run_sync(fingerprint_of, model, abandon_on_cancel=True)
+        for each in listed:
+            if each.fingerprint == own or (each.fingerprint is None and each.name == model.name):
+                with await self._client.attach(each.name) as program:
+                    fits = program.context >= room.least_context
+                    fits &= program.sequences >= room.sequences
+                known = {it.name: it.fingerprint for it in (await self._client.status()).models}
+                if fits and known[each.name] == own:
+                    return each
+        return None
 
 
 @asynccontextmanager
@@ -170,7 +129,7 @@ async def open_session(where: Where, **worker_settings: object) -> AsyncIterator
     if where.connect:
         async with (
             _until_terminated(),
-            connect_async(where.connect, key=options.key_in(where.key_file)) as client,
+            connect_service(where.connect, key=options.key_in(where.key_file)) as client,
         ):
             yield Session(client, None)
         return
@@ -178,7 +137,7 @@ async def open_session(where: Where, **worker_settings: object) -> AsyncIterator
     async with (
         _until_terminated(),
         start_cluster(configs) as scheduler,
-        connect_async(scheduler.address) as client,
+        connect_service(scheduler.address) as client,
     ):
         yield Session(client, scheduler)
 

@@ -13,7 +13,8 @@ import trio
 from typer import Argument, Option
 
 from lahar.cli import options
-from lahar.cli.session import Timings, Where, open_session
+from lahar.cli.session import Room, Where, open_session
+from lahar.cli.timings import Timings
 from lahar.models import Model
 from lahar.protocol.client.arrays import input_arrays, weight_bytes
 from lahar.protocol.errors import LaharError
@@ -70,7 +71,7 @@ def submit(
         room = context or tokens * repeat
         async with (
             open_session(where, allow_custom_kernels=allow_custom_kernels) as session,
-            session.loaded(graph, model, timings, context=room, step_tokens=tokens) as program,
+            session.loaded(graph, model, timings, Room(room), step_tokens=tokens) as program,
         ):
             for _ in range(repeat):
                 outputs = await program.step(arrays)
@@ -86,7 +87,7 @@ def submit(
     for name, array in outputs.items():
         print(f"{printable(name)}: {array.dtype} {list(array.shape)}")
         print(np.array2string(array, threshold=64, precision=5), flush=True)
-    timings.print_summary(graph)
+    timings.print_summary()
 
 
 def _read_inputs(pairs: list[str]) -> dict[str, Array]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -160,6 +160,7 @@ class Checkpoint:
     """Keyed by GGUF's names, such as "blk.0.attn_q.weight"."""
     tied_output: bool
     load_tokenizer: Callable[[], Tokenizer]
+    load_sampling: Callable[[], Mapping[str, Any]] = dict
 
     def check_gains(self) -> None:
         """An unfinished download can have its full size, with zeros. Gains lie all over a file."""

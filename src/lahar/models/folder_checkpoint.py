@@ -11,6 +11,7 @@ from lahar.models.folder_config import read_config, text_settings
 from lahar.models.folder_tokenizer import folder_tokenizer
 from lahar.models.layouts import weights_among, without_layers
 from lahar.models.safetensors_file import Stored, read_folder
+from lahar.models.sampling_defaults import folder_sampling
 from lahar.models.settings import Settings
 from lahar.models.stacks import stack_experts
 from lahar.protocol.errors import ModelError
@@ -71,9 +72,8 @@ def open_folder(folder: Path, read: Callable[[Path], Stored] = read_folder) -> C
         tensors.pop("output.weight", None)
     if family.arrange:
         family.arrange(tensors, config)
-    return Checkpoint(
-        folder, config, weights_among(tensors), tied, partial(folder_tokenizer, folder)
-    )
+    loaders = partial(folder_tokenizer, folder), partial(folder_sampling, folder)
+    return Checkpoint(folder, config, weights_among(tensors), tied, *loaders)
 
 
 def _gguf_name(name: str, names: Mapping[str, str]) -> str:

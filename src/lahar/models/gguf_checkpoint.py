@@ -12,6 +12,7 @@ from lahar.models.gguf_splits import read_whole
 from lahar.models.gguf_tokenizer import gguf_tokenizer
 from lahar.models.layouts import weights_among, without_layers
 from lahar.models.rope import Rope
+from lahar.models.sampling_defaults import gguf_sampling
 from lahar.models.settings import Settings
 from lahar.models.stacks import stack_experts
 from lahar.protocol.errors import ModelError
@@ -40,6 +41,7 @@ def gguf_checkpoint(path: Path, file: GgufFile) -> Checkpoint:
         tensors=weights_among(tensors),
         tied_output="output.weight" not in file.tensors,
         load_tokenizer=partial(gguf_tokenizer, file.metadata),
+        load_sampling=partial(gguf_sampling, file.metadata),
     )
 
 

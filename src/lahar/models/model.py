@@ -1,12 +1,15 @@
 """A language model: its graph, its weights and its tokenizer."""
 
+import hashlib
 import os
 from collections.abc import Mapping
 from functools import cached_property
 from types import MappingProxyType
+from typing import Any
 
 from lahar.models import digests
 from lahar.models.builder import Builder
+from lahar.models.checkpoint import Weight
 from lahar.models.folder_tokenizer import folder_tokenizer
 from lahar.models.gguf_splits import read_first_metadata
 from lahar.models.gguf_tokenizer import gguf_tokenizer
@@ -15,6 +18,7 @@ from lahar.models.sources import locate, open_path
 from lahar.models.tokenizer import Tokenizer
 from lahar.protocol.errors import ModelError
 from lahar.protocol.graph import Graph
+from lahar.protocol.graph.signatures import MAX_TOP_LOGPROBS
 from lahar.protocol.scattered import Scattered
 
 KV_CACHES = tuple(KV_BITS)
@@ -58,7 +62,16 @@ class Model:
         return self._checkpoint.load_tokenizer()
 
     @cached_property
+    def sampling_defaults(self) -> Mapping[str, Any]:
+        """The fields of `Sampling` that the checkpoint recommends."""
+        return self._checkpoint.load_sampling()
+
+    @cached_property
     def _built(self) -> Builder:
+        return build(self.name, self._checkpoint, self.kv_cache, self._digests.__getitem__)
+
+    @cached_property
+    def _digests(self) -> Mapping[Weight, str]:
         tensors = self._checkpoint.tensors.values()
         known = digests.recall(tensors)
         if missing := [tensor for tensor in tensors if tensor not in known]:
@@ -67,12 +80,31 @@ class Model:
             self._checkpoint.check_gains()
             known |= digests.compute(missing)
             digests.remember(known)
-        return build(self.name, self._checkpoint, self.kv_cache, known.__getitem__)
+        return known
 
 
 def outline_of(model: Model) -> Graph:
     """The graph with placeholder digests, for which no matrix is read."""
     return outline(model.name, model._checkpoint, model.kv_cache)
+
+
+def fingerprint_of(model: Model) -> str:
+    """Equal for two copies of a model, whatever their names and KV caches."""
+    graph = _graph_with(model, "model", "f16")
+    return hashlib.sha256(graph.to_document().model_dump_json().encode()).hexdigest()
+
+
+def _graph_with(model: Model, name: str, kv_cache: str) -> Graph:
+    return build(name, model._checkpoint, kv_cache, model._digests.__getitem__).graph
+
+
+def served_graph(model: Model, kv_cache: str) -> Graph:
+    """Its graph as a server loads it, which also gives logprobs."""
+    is_own = kv_cache == model.kv_cache
+    graph = model.graph.copy() if is_own else _graph_with(model, model.name, kv_cache)
+    count = min(MAX_TOP_LOGPROBS, model.vocabulary_size)
+    graph.output(graph.apply("top_logprobs", "logits", "next_token", name="logprobs", count=count))
+    return graph
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:

@@ -15,13 +15,16 @@ import trio
 from lahar.protocol.client.asynchronous import connect_async
 from lahar.protocol.errors import LaharError, sole_error
 from lahar.protocol.logs import stderr_logger
+from lahar.server.admission import Queue
+from lahar.server.apis.response_store import ResponseStore
 from lahar.server.connections import allow_many_connections, serve_connections
-from lahar.server.engine import Engine
+from lahar.server.engine import Engines
 from lahar.server.gate import Gate
+from lahar.server.handling import Handling
 from lahar.server.hosting import BEAT_S
+from lahar.server.intake import Intake
 from lahar.server.launch import FrontEndLaunch
 from lahar.server.live_page import LivePage
-from lahar.server.preparing import Preparer
 from lahar.server.routes import application
 from lahar.server.sandboxes import Sandboxes
 from lahar.server.zygote import Zygote
@@ -34,10 +37,11 @@ async def _serve(launch: FrontEndLaunch, zygote: Zygote) -> None:
             connect_async(launch.scheduler_address, key=launch.scheduler_key) as client,
             trio.open_nursery() as nursery,
         ):
-            engine = Engine(launch.model, config, client)
-            live = LivePage(engine, config.api_key)
+            engines = Engines(launch.models, launch.unopened, client)
+            live = LivePage(engines, config.api_key)
             nursery.start_soon(live.follow)
-            app = application(engine, Sandboxes(zygote, config.sequences), live, log)
+            sandboxes, queue = Sandboxes(zygote, config.sequences), Queue(config.max_queue)
+            app = application(Handling(engines, sandboxes, queue, ResponseStore(), log), live)
             nursery.start_soon(serve_connections, Gate(app, config), listener, log)
             while zygote.is_alive:
                 os.write(sys.stdout.fileno(), b".")
@@ -57,10 +61,10 @@ def main() -> None:
     except (EOFError, pickle.UnpicklingError):
         return
     allow_many_connections()
-    preparer = Preparer(launch.model)
+    intake = Intake(launch.models)
     # A collection would touch, and so copy, every page that the sandboxes share.
     gc.freeze()
-    zygote = Zygote(preparer, closing=[launch.listener, sys.stdin.fileno(), sys.stdout.fileno()])
+    zygote = Zygote(intake, closing=[launch.listener, sys.stdin.fileno(), sys.stdout.fileno()])
     threading.Thread(target=_exit_with_parent, args=[zygote], daemon=True).start()
     try:
         trio.run(_serve, launch, zygote)

@@ -1,11 +1,13 @@
 """From the bytes of a body to a validated request."""
 
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from lahar.models.formats.json_text import TooDeepError, read_json
 from lahar.protocol.errors import explain
+from lahar.server.dialects import in_our_words
 from lahar.server.errors import ApiError, unsupported
 from lahar.server.schemas import GenerationRequest
 
@@ -25,23 +27,11 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "dynatemp_range": (0,),
     "function_call": ("none",),
     "functions": ([],),
-    "grammar": ("",),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
     "include_stop_str_in_output": (False,),
-    "json_schema": (),
-    "min_tokens": (0,),
     "mirostat": (0,),
     "modalities": (["text"],),
-    "n_predict": (-1,),
     "prompt_logprobs": (),
-    "repeat_penalty": (1,),
-    "repetition_penalty": (1,),
     "skip_special_tokens": (True,),
-    "stop_token_ids": ([],),
-    "structured_outputs": (),
     "suffix": ("",),
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
@@ -51,7 +41,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-def read_request(kind: type[_Request], body: bytes | bytearray) -> _Request:
+def read_object(body: bytes | bytearray) -> dict[str, Any]:
     try:
         fields = read_json(body)
     except TooDeepError as error:
@@ -60,11 +50,21 @@ def read_request(kind: type[_Request], body: bytes | bytearray) -> _Request:
         raise ApiError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise ApiError("the body must be a JSON object")
-    for name, harmless in _UNSUPPORTED.items():
-        if name not in kind.model_fields and fields.get(name) not in (None, *harmless):
-            raise unsupported(name)
+    return fields
+
+
+def validated(kind: type[_Request], fields: dict[str, Any]) -> _Request:
+    refuse_unsupported(
+        fields, {n: v for n, v in _UNSUPPORTED.items() if n not in kind.model_fields}
+    )
     try:
-        return kind.model_validate(fields)
+        return kind.model_validate(in_our_words(fields))
     except ValidationError as error:
         place = error.errors(include_input=False)[0]["loc"]
         raise ApiError(explain(error), param=str(place[0]) if place else None) from None
+
+
+def refuse_unsupported(fields: dict[str, Any], harmless: Mapping[str, Sequence[object]]) -> None:
+    for name, values in harmless.items():
+        if fields.get(name) not in (None, *values):
+            raise unsupported(name)

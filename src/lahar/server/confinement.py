@@ -25,6 +25,7 @@ LENGTH = struct.Struct("=Q")
 _SPENT_BYTES = 64 * 2**20
 # Streams come first, yet a sandbox still gets a quarter of a core that it shares.
 _NICENESS = 5
+_CLOCK_FACTOR = 20
 
 
 class Budget(NamedTuple):
@@ -61,7 +62,7 @@ def spend(budget: Budget) -> None:
     if _front_end:
         _send(_front_end, budget)
         _seconds = budget.seconds
-        signal.setitimer(signal.ITIMER_PROF, _seconds)
+        _set_timers(_seconds)
         most = psutil.Process().memory_info().vms + budget.mebibytes * 2**20
         with suppress(ValueError):  # The system's own limit is lower.
             resource.setrlimit(
@@ -74,12 +75,13 @@ def answer_calls(front_end: socket.socket, resident: object) -> None:
     _front_end, calls, first_peak = front_end, front_end.makefile("rb"), _peak_bytes()
     os.nice(_NICENESS)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # A library's last words would hold the user's text.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     while True:
         method, arguments = pickle.load(calls)
-        signal.setitimer(signal.ITIMER_PROF, _seconds)
+        _set_timers(_seconds)
         result = None
         error: Exception | None = None
         try:
@@ -90,8 +92,15 @@ def answer_calls(front_end: socket.socket, resident: object) -> None:
             return
         except Exception:
             error = RuntimeError(traceback.format_exc())
+        _set_timers(0)
         _send(front_end, Outcome(result, error, _peak_bytes() - first_peak > _SPENT_BYTES))
         del arguments, result, error
+
+
+def _set_timers(seconds: float) -> None:
+    """A library that deadlocks uses no processor time, so the clock sets a far looser limit too."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    signal.setitimer(signal.ITIMER_REAL, _CLOCK_FACTOR * seconds)
 
 
 def _send(front_end: socket.socket, message: Budget | Outcome) -> None:

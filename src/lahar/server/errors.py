@@ -1,10 +1,16 @@
-"""Errors in OpenAI's shape."""
+"""Errors, in OpenAI's shape or in Anthropic's."""
 
 import json
 
 from starlette.responses import Response
 
 _TYPES = {401: "authentication_error", 403: "permission_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 
@@ -25,15 +31,34 @@ class ApiError(Exception):
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return json.dumps({"error": error})
 
-    def response(self) -> Response:
-        return Response(self.to_json(), self.status, _HEADERS.get(self.status), "application/json")
+    def to_anthropic_json(self) -> str:
+        # Agents compact their history when they see these words.
+        lead = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return json.dumps({"type": "error", "error": {"type": kind, "message": f"{lead}{self}"}})
+
+    def response(self, path: str) -> Response:
+        """In the shape of the API that has this route."""
+        is_anthropic = path.removeprefix("/v1").startswith("/messages")
+        text = self.to_anthropic_json() if is_anthropic else self.to_json()
+        return Response(text, self.status, _HEADERS.get(self.status), "application/json")
 
 
 def unavailable(reason: str) -> ApiError:
     return ApiError(reason, status=503, code="model_unavailable")
 
 
-def unsupported(param: str, advice: str = "leave it out") -> ApiError:
+def unsupported(param: str, advice: str = "leave it out", *, what: str = "") -> ApiError:
     return ApiError(
-        f"{param} is not supported; {advice}", param=param, code="unsupported_parameter"
+        f"{what or param} is not supported; {advice}", param=param, code="unsupported_parameter"
+    )
+
+
+def too_long(size: str, context: int, param: str | None) -> ApiError:
+    """Agents know it by its first words, which are OpenAI's."""
+    return ApiError(
+        f"This model's maximum context length is {context} tokens. The prompt has {size}, which "
+        "leaves no room for an answer; shorten it, or raise the server's --context",
+        param=param,
+        code="context_length_exceeded",
     )

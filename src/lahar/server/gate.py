@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import trio
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lahar.scheduler.config import SchedulerConfig
@@ -58,6 +59,15 @@ class Gate:
         self._app = app
         self._config = config
         self._tally = _Tally()
+        self._entrance: ASGIApp = self._admit
+        if config.cors_origins:
+            self._entrance = CORSMiddleware(
+                self._admit,
+                allow_origins=config.cors_origins,
+                allow_methods=["*"],
+                allow_headers=["*"],
+                allow_private_network=True,
+            )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
@@ -66,18 +76,23 @@ class Gate:
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(exchange.listen, receive, nursery.cancel_scope)
-                try:
-                    headers = Headers(scope=scope)
-                    check_access(self._config, scope["path"], headers)
-                    await exchange.wait_for_body(int(headers.get("content-length", 0)))
-                except ApiError as error:
-                    await exchange.refuse(error)
-                else:
-                    await self._app({**scope, "body": body}, receive, exchange.send)
+                scope = {**scope, "body": body, "exchange": exchange}
+                await self._entrance(scope, receive, exchange.send)
                 nursery.cancel_scope.cancel()
         finally:
             body.take()
         return None
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange: _Exchange = scope["exchange"]
+        try:
+            headers = Headers(scope=scope)
+            check_access(self._config, scope["path"], headers)
+            await exchange.wait_for_body(int(headers.get("content-length", 0)))
+        except ApiError as error:
+            await exchange.refuse(error, scope["path"], send)
+        else:
+            await self._app(scope, receive, send)
 
 
 class _Exchange:
@@ -119,17 +134,17 @@ class _Exchange:
         self._is_answered = "body" in message and not message.get("more_body")
         await self._send(message)
 
-    async def refuse(self, error: ApiError) -> None:
+    async def refuse(self, error: ApiError, path: str, send: Send) -> None:
         self._refusal = error
         self._body.take()
-        response = error.response()
+        response = error.response(path)
         start = {"status": response.status_code, "headers": response.raw_headers}
-        await self.send({"type": "http.response.start", **start})
-        await self.send({"type": "http.response.body", "body": response.body, "more_body": True})
+        await send({"type": "http.response.start", **start})
+        await send({"type": "http.response.body", "body": response.body, "more_body": True})
         # Closing on a client that is still sending resets the connection, and loses the answer.
         with trio.move_on_after(BODY_TIMEOUT_S):
             await self._is_received.wait()
-        await self.send({"type": "http.response.body", "body": b""})
+        await send({"type": "http.response.body", "body": b""})
 
 
 def _too_large() -> ApiError:

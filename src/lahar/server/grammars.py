@@ -1,5 +1,6 @@
-"""Holds an answer to a JSON schema, or to tool calls, with llguidance."""
+"""Holds an answer to a grammar, with llguidance."""
 
+import re
 from collections.abc import Iterable
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from lahar.models import Tokenizer
 from lahar.models.formats.lark import Lark
+from lahar.protocol.messages import FinishReason
 from lahar.protocol.values import Array
 from lahar.server.errors import ApiError
 
@@ -18,29 +20,24 @@ _MAX_ITEMS_IN_ROW = 20_000
 class Grammar:
     """One answer's place in a grammar."""
 
-    def __init__(self, matcher: LLMatcher, param: str) -> None:
+    def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
-        self._param = param
-        self.allowed = self._next_mask()
+        self.allowed: Array = np.frombuffer(matcher.compute_bitmask(), np.int32)
         """A bit for each token that may come next."""
 
     @property
-    def is_complete(self) -> bool:
-        return self._matcher.is_stopped()
+    def finish_reason(self) -> FinishReason | None:
+        """An answer that the grammar cannot follow any further is cut short. It does not fail."""
+        if self._matcher.is_error():
+            return "length"
+        return "stop" if self._matcher.is_stopped() else None
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._param)
+        return Grammar(self._matcher.deep_copy())
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
-        self.allowed = self._next_mask()
-
-    def _next_mask(self) -> Array:
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
-        if self._matcher.is_error():
-            reason = " ".join(self._matcher.get_error().split("\n   1 |")[0].split())[:300]
-            raise ApiError(f"{self._param} cannot be enforced: {reason}", param=self._param)
-        return mask
+        self.allowed = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
 
 
 class Grammars:
@@ -69,7 +66,11 @@ class Grammars:
         if self._index is None:
             raise ApiError(f"{param} needs a model that has an end token", param=param)
         limits = LLParserLimits(verbose_errors=False, max_items_in_row=_MAX_ITEMS_IN_ROW)
-        return Grammar(LLMatcher(self._index, source, log_level=0, limits=limits), param)
+        grammar = Grammar(matcher := LLMatcher(self._index, source, log_level=0, limits=limits))
+        if matcher.is_error():
+            reason = " ".join(re.split(r"\n +\d+ \|", matcher.get_error())[0].split())[:300]
+            raise ApiError(f"{param} cannot be enforced: {reason}", param=param)
+        return grammar
 
     def _encode(self, text: str) -> list[int]:
         """The tokens of a text in mid-answer: no space is added, and nothing in it is special."""

@@ -1,7 +1,8 @@
-"""What a front end is told when it starts. It never opens the model, whose files may change."""
+"""What a front end is told when it starts. It never opens a model, whose files may change."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from lahar.models import Model, Tokenizer
 from lahar.models.model import outline_of
@@ -12,19 +13,37 @@ from lahar.scheduler.config import SchedulerConfig
 @dataclass(frozen=True)
 class ModelCard:
     name: str
+    source: str
+    """What the user typed. A request may name the model by that too."""
     vocabulary_size: int
+    context: int
+    """The most that it can be given. It may get less when it loads."""
     tokenizer: Tokenizer
     outline: GraphDocument
+    sampling: Mapping[str, Any]
+    thinks: bool | None
+    """Like `sampling`, for a request that does not say."""
 
     @classmethod
-    def of(cls, model: Model) -> Self:
-        outline = outline_of(model).to_document()
-        return cls(model.name, model.vocabulary_size, model.tokenizer, outline)
+    def of(cls, model: Model, config: SchedulerConfig | None = None, source: str = "") -> Self:
+        config = config or SchedulerConfig()
+        return cls(
+            model.name,
+            source or model.name,
+            model.vocabulary_size,
+            config.context or model.context_length,
+            model.tokenizer,
+            outline_of(model).to_document(),
+            model.sampling_defaults if config.sampling_defaults == "model" else {},
+            config.thinking,
+        )
 
 
 @dataclass(frozen=True)
 class FrontEndLaunch:
-    model: ModelCard
+    models: Sequence[ModelCard]
+    unopened: Mapping[str, str]
+    """For each of the other models, by what the user typed, why it could not be opened."""
     config: SchedulerConfig
     scheduler_address: str
     scheduler_key: str | None

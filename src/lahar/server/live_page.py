@@ -1,4 +1,4 @@
-"""The page at `/`, and the data that it polls."""
+"""The page at `/`, and the data that it polls. It shows the model that was used last."""
 
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
@@ -9,28 +9,27 @@ from lahar.protocol.timing import Placed
 from lahar.scheduler.reports.live import Live
 from lahar.scheduler.reports.pages import page
 from lahar.server.access import has_key
-from lahar.server.engine import Engine
+from lahar.server.engine import Engines
 
 _PRIVATE = {"cache-control": "no-store", "x-frame-options": "DENY"}
 
 
 class LivePage:
-    def __init__(self, engine: Engine, api_key: str | None) -> None:
-        self._engine = engine
+    def __init__(self, engines: Engines, api_key: str | None) -> None:
+        self._engines = engines
         self._api_key = api_key
-        self._graph = Graph.from_document(engine.model.outline)
+        self._graphs = {each: Graph.from_document(each.model.outline) for each in engines}
         self._shown: int | None = None
         self._live = Live(lambda: self._shown)
 
     async def follow(self) -> None:
-        async for event in self._engine.client.follow():
-            if isinstance(event, Placed) and (program := await self._engine.running_program()):
+        async for event in self._engines.client.follow():
+            engine = self._engines.latest
+            if isinstance(event, Placed) and (program := await engine.running_program()):
                 self._shown = program.id
             self._live.add(event)
 
     def routes(self) -> list[Route]:
-        engine = self._engine
-
         async def shell(request: Request) -> Response:
             if self._api_key and not has_key(self._api_key, request.headers):
                 headers = _PRIVATE | {"www-authenticate": "Bearer"}
@@ -38,14 +37,17 @@ class LivePage:
             return HTMLResponse(page("live", None), headers=_PRIVATE)
 
         async def data(_: Request) -> Response:
-            program, cluster = await engine.running_program(), await engine.client.status()
+            engine = self._engines.latest
+            program, cluster = await engine.running_program(), await self._engines.client.status()
             self._shown = program.id if program else self._shown
             content = {
                 "model": engine.model.name,
                 "ready": program is not None,
                 "cluster": cluster.model_dump(mode="json"),
                 "dropped_events": cluster.dropped_events,
-                "timing": await self._live.snapshot(lambda: self._graph) if program else None,
+                "timing": await self._live.snapshot(lambda: self._graphs[engine])
+                if program
+                else None,
             }
             return JSONResponse(content, headers=_PRIVATE)
 

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from lahar.protocol.status import ClusterStatus
+from lahar.protocol.status import ClusterStatus, ServingStatus
 from lahar.server.choices import Choice
 
 Outcome: TypeAlias = Literal["completed", "refused", "failed", "cancelled"]
@@ -64,7 +64,7 @@ class _Snapshot(Collector):
         yield GaugeMetricFamily("lahar_workers", "Workers joined.", len(self._cluster.workers))
         meaning = "Timing events that the disk refused or fell behind on."
         yield CounterMetricFamily("lahar_timing_log_dropped", meaning, self._cluster.dropped_events)
-        if serving := self._cluster.serving:
+        if serving := _summed(self._cluster):
             for name, meaning, value in (
                 ("sequences_running", "Sequences that hold KV pages.", serving.running),
                 ("sequences_waiting", "Sequences that wait for their turn.", serving.waiting),
@@ -80,3 +80,17 @@ class _Snapshot(Collector):
                 yield GaugeMetricFamily(f"lahar_{name}", meaning, value)
             meaning = "Sequences that had to give up their pages."
             yield CounterMetricFamily("lahar_preemptions", meaning, serving.preemptions)
+            drafted, accepted = serving.drafted_tokens, serving.accepted_tokens
+            for name, meaning, value in (
+                ("drafted", "Guessed tokens that steps tried.", drafted),
+                ("accepted", "Those that were right.", accepted),
+                ("wasted", "Those that were wrong, or followed a wrong one.", drafted - accepted),
+            ):
+                yield CounterMetricFamily(f"lahar_{name}_tokens", meaning, value)
+
+
+def _summed(cluster: ClusterStatus) -> ServingStatus | None:
+    """Over the models that have been loaded."""
+    each = [model.serving.model_dump() for model in cluster.models if model.serving]
+    totals = {name: sum(fields[name] for fields in each) for name in ServingStatus.model_fields}
+    return ServingStatus.model_validate(totals) if each else None

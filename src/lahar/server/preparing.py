@@ -1,225 +1,213 @@
-"""Turns a body into a prepared request. All of it can be slow, so it runs in a sandbox."""
+"""Prepares a request for one model. All of it can be slow, so it runs in a sandbox."""
 
-import secrets
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
-from lahar.models.formats import CallFormat, ChatFormat, format_of
-from lahar.models.formats.history import Message
-from lahar.models.formats.json_text import read_json
-from lahar.models.formats.offer import Function, Offer
+from lahar.models.chat import ChatTemplate
+from lahar.models.formats import CallFormat, ChatFormat, call_format_of, format_of
+from lahar.models.formats.offer import Offer
+from lahar.models.formats.prompted import Prompted
 from lahar.models.formats.reasoning import Reasoning
 from lahar.protocol.errors import ModelError
-from lahar.protocol.steps import Sampling
+from lahar.protocol.steps import MAX_BIASES
 from lahar.protocol.values import Array
-from lahar.server.bodies import read_request
 from lahar.server.confinement import Budget, spend
-from lahar.server.errors import ApiError, unsupported
+from lahar.server.enforcing import enforceable
+from lahar.server.errors import ApiError, too_long, unsupported
 from lahar.server.grammars import Grammar, Grammars
 from lahar.server.launch import ModelCard
+from lahar.server.offers import chat_offer, holder_of, text_offer
 from lahar.server.prepared import Mask, Prepared, Prompt
-from lahar.server.schemas import (
-    MAX_CHOICES,
-    Call,
-    ChatMessage,
-    ChatRequest,
-    CompletionRequest,
-    GenerationRequest,
-    Tool,
-)
+from lahar.server.prompts import Rendered, render_prompt
+from lahar.server.sampling import sampling_of
+from lahar.server.schemas import MAX_CHOICES, ChatRequest, CompletionRequest, GenerationRequest
 
-_READING = Budget("reading the body", None, 5, 512)
+TOKENIZING = Budget("tokenizing the prompt", None, 20, 1024)
 _RENDERING = Budget("the model's chat template", "messages", 5, 256)
-_TOKENIZING = Budget("tokenizing the prompt", None, 20, 1024)
 _COMPILING = Budget("enforcing the schema", None, 3, 128)
 
 
 class Preparer:
     def __init__(self, model: ModelCard) -> None:
+        self.model = model
         self._tokenizer = tokenizer = model.tokenizer
-        self._vocabulary_size = size = model.vocabulary_size
-        self._grammars = Grammars(tokenizer, size)
+        self._grammars = Grammars(tokenizer, model.vocabulary_size)
         self._held: list[Grammar] = []
         """For each choice of the last request."""
-        template = tokenizer.template
-        self._format = format_of(template.source if template else "")
-        self._tool_format = format_of(template.for_tools.source if template else "")
+        self._format = format_of(tokenizer.template.source if tokenizer.template else "")
 
-    def completion(self, body: bytearray, context: int) -> Prepared:
-        spend(_READING)
-        request = read_request(CompletionRequest, body)
+    def completion(self, request: CompletionRequest, context: int) -> Prepared:
         if request.best_of not in (None, request.n):
             raise unsupported("best_of", "use n")
-        if request.echo and request.logprobs is not None:
-            raise unsupported("echo", "a prompt has no logprobs, so ask for one or the other")
+        if request.length == 0 and not request.echo:
+            raise ApiError("max_tokens may be 0 only with echo", param="max_tokens")
         if len(request.prompts) * request.n > MAX_CHOICES:
             raise ApiError(f"n times the prompts is over the limit of {MAX_CHOICES}", param="n")
-        spend(_TOKENIZING._replace(param="prompt"))
-        prompts = []
+        spend(TOKENIZING._replace(param="prompt"))
+        is_scored, prompts = request.echo and request.logprobs is not None, []
         for given in request.prompts:
             tokens = self._tokens(given, context, "prompt", add_special=True)
             echo = self._tokenizer.decode(tokens.tolist()) if request.echo else ""
-            lead = next(filter(self._tokenizer.visible, map(int, tokens)), None)
-            prompts.append(Prompt(tokens, echo, lead))
-        prepared = self._prepared(request, prompts, request.logprobs)
-        offer = Offer(schema=request.response_format.demanded)
-        return self._holding(prepared, ChatFormat(""), offer, None)
+            prompts.append(
+                Prompt(tokens, is_scored=True)
+                if is_scored
+                else Prompt(tokens, echo, self._lead(tokens))
+            )
+        prepared = self._prepared(request, prompts, request.logprobs, context)
+        return self._holding(prepared, request, ChatFormat(""), text_offer(request), None)
 
-    def chat(self, body: bytearray, context: int) -> Prepared:
-        spend(_READING)
-        request = read_request(ChatRequest, body)
+    def chat(self, request: ChatRequest, context: int) -> Prepared:
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", param="top_logprobs")
-        offer = _offer(request)
-        format = self._tool_format if offer.functions else self._format
-        if offer.functions and not isinstance(format, CallFormat):
-            raise ApiError(
-                "this model's chat template has no tool calls in a format that Lahar knows",
-                param="tools",
-            )
-        spend(_RENDERING)
-        text = self._render(request, format, request.tools if offer.functions else [])
-        spend(_TOKENIZING._replace(param="messages"))
+        format, offer, (text, reasoning, is_begun) = self._rendered(request)
+        spend(TOKENIZING._replace(param="messages"))
         # The template writes its own BOS.
-        prompt = Prompt(self._tokens(text, context, "messages", add_special=False))
-        reasoning = format.reasoning_after(text)
+        tokens = self._tokens(text, context, "messages", add_special=False)
+        prompt = Prompt(tokens, lead=self._lead(tokens) if is_begun else None)
+        logprobs = request.top_logprobs if request.logprobs else None
         prepared = replace(
-            self._prepared(request, [prompt], request.top_logprobs if request.logprobs else None),
+            self._prepared(request, [prompt], logprobs, context),
             shown=format.shown(offer, reasoning),
             new_splitter=format.splitter(offer, reasoning),
         )
-        return self._holding(prepared, format, offer, reasoning)
+        return self._holding(prepared, request, format, offer, reasoning)
+
+    def prompt_of(self, request: ChatRequest) -> str:
+        return self._rendered(request)[2].text
 
     def advance(self, choice: int, token: int) -> Mask:
         grammar = self._held[choice]
         grammar.advance(token)
-        return Mask(grammar.allowed, grammar.is_complete)
+        return Mask(grammar.allowed, grammar.finish_reason)
+
+    def check_ids(self, ids: list[int], param: str) -> None:
+        size = self.model.vocabulary_size
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            raise ApiError(f"{param}: token ids must be from 0 to {size - 1}", param=param)
+
+    @property
+    def _template(self) -> ChatTemplate:
+        if self._tokenizer.template is None:
+            raise ApiError("this model has no chat template; use /v1/completions", param="messages")
+        return self._tokenizer.template
+
+    @cached_property
+    def _call_format(self) -> CallFormat:
+        return call_format_of(self._template)
+
+    def _rendered(self, request: ChatRequest) -> tuple[ChatFormat, Offer, Rendered]:
+        spend(_RENDERING)
+        format, offers_tools = self._format, request.tools and request.tool_choice != "none"
+        has_calls = any(message.tool_calls for message in request.messages)
+        if offers_tools or (has_calls and isinstance(self._call_format, Prompted)):
+            format = self._call_format
+            spend(_RENDERING)
+        offer = chat_offer(request, holds_every_call=isinstance(format, Prompted))
+        tools = request.tools if offer.functions else []
+        return (
+            format,
+            offer,
+            render_prompt(request, self._template, format, tools, self.model.thinks),
+        )
 
     def _holding(
-        self, prepared: Prepared, format: ChatFormat, offer: Offer, reasoning: Reasoning | None
+        self,
+        prepared: Prepared,
+        request: GenerationRequest,
+        format: ChatFormat,
+        offer: Offer,
+        reasoning: Reasoning | None,
     ) -> Prepared:
-        """With the grammar and the parser that the offer needs."""
-        param = "tools" if offer.functions else "response_format"
+        """With the grammar and the parsers that the offer needs."""
+        param = "tools" if offer.functions else holder_of(request) or ""
         spend(_COMPILING._replace(param=param))
         self._held = []
+
+        def compiled(offer: Offer) -> Grammar:
+            lark = self._grammars.lark(prepared.shown)
+            return self._grammars.compile(
+                lark.source(format.grammar(lark, offer, reasoning)), param
+            )
+
         try:
             if offer.needs_grammar:
-                lark = self._grammars.lark(prepared.shown)
-                source = lark.source(format.grammar(lark, offer, reasoning))
-                grammar = self._grammars.compile(source, param)
+                try:
+                    grammar = compiled(offer)
+                except (ApiError, ModelError):
+                    if (relaxed := enforceable(offer, format)) == offer:
+                        raise
+                    grammar = compiled(offer := relaxed)
                 self._held = [grammar.copy() for _ in range(prepared.choices)]
-                prepared = replace(prepared, mask=Mask(grammar.allowed, False))
+                prepared = replace(prepared, mask=Mask(grammar.allowed, None))
             if offer.functions and isinstance(format, CallFormat):
-                prepared = replace(prepared, new_parser=format.parser(offer))
+                finder = format.call_finder(offer) if reasoning else None
+                prepared = replace(prepared, new_parser=format.parser(offer), new_finder=finder)
         except ModelError as error:
             raise ApiError(str(error), param=param) from None
         return prepared
 
     def _prepared(
-        self, request: GenerationRequest, prompts: list[Prompt], logprobs: int | None
+        self, request: GenerationRequest, prompts: list[Prompt], logprobs: int | None, context: int
     ) -> Prepared:
-        self._check_ids(list(request.logit_bias), "logit_bias")
+        self.check_ids(request.stop_token_ids, "stop_token_ids")
+        if request.length and request.min_tokens > request.length:
+            raise ApiError("min_tokens is more than max_tokens", param="min_tokens")
+        special = self._tokenizer.special_ids
+        named_stops = {special[text]: text for text in request.stop if text in special}
+        ends = () if request.ignore_eos else self._tokenizer.stop_tokens
         return Prepared(
             prompts,
             request.n,
-            _sampling(request, secrets.randbits(64) if request.seed is None else request.seed),
-            max_tokens=request.max_completion_tokens or request.max_tokens,
-            stop_tokens=frozenset() if request.ignore_eos else self._tokenizer.stop_tokens,
+            sampling_of(request, self.model.sampling, self._biases(request)),
+            max_tokens=request.length,
+            min_tokens=request.min_tokens,
+            stop_tokens=frozenset([*ends, *request.stop_token_ids, *named_stops]),
             stop=request.stop,
+            named_stops=named_stops,
+            hidden_in_stops=[t for t in special if any(t in stop for stop in request.stop)],
             logprobs=logprobs,
+            prediction=self._prediction(request, context),
             stream=request.stream,
             include_usage=request.stream_options.include_usage,
         )
 
-    def _render(self, request: ChatRequest, format: ChatFormat, tools: list[Tool]) -> str:
-        if (template := self._tokenizer.template) is None:
-            raise ApiError("this model has no chat template; use /v1/completions", param="messages")
-        messages = format.history([*map(_for_template, request.messages)])
-        described = [tool.model_dump(exclude={"function": {"strict"}}) for tool in tools]
-        options = request.model_dump(include={"reasoning_effort"}, exclude_none=True)
-        options |= request.chat_template_kwargs.model_dump(exclude_none=True)
-        try:
-            return template.render(messages, described or None, **options)
-        except ModelError as error:
-            raise ApiError(str(error), param="messages") from None
+    def _biases(self, request: GenerationRequest) -> dict[int, float]:
+        self.check_ids(list(request.logit_bias), "logit_bias")
+        biases = dict(request.logit_bias)
+        for text, bias in request.text_bias.items():
+            biases |= dict.fromkeys(self._within_the_vocabulary(text), bias)
+        if len(biases) > MAX_BIASES:
+            message = f"logit_bias names more than the limit of {MAX_BIASES:,} tokens"
+            raise ApiError(message, param="logit_bias")
+        return biases
+
+    def _prediction(self, request: GenerationRequest, context: int) -> Array | None:
+        if not request.prediction:
+            return None
+        if self._tokenizer.is_far_over(request.prediction.content, context):
+            message = f"the prediction is longer than the context of {context:,} tokens"
+            raise ApiError(message, param="prediction")
+        return np.array(self._within_the_vocabulary(request.prediction.content)[:context], np.int32)
+
+    def _within_the_vocabulary(self, text: str) -> list[int]:
+        ids = self._tokenizer.encode(text, add_special=False)
+        return [id for id in ids if id < self.model.vocabulary_size]
+
+    def _lead(self, tokens: Array) -> int | None:
+        return next(filter(self._tokenizer.visible, map(int, tokens)), None)
 
     def _tokens(
         self, given: str | list[int], context: int, param: str, *, add_special: bool
     ) -> Array:
-        def too_long(size: str) -> ApiError:
-            return ApiError(
-                f"the prompt has {size}, which leaves no room in the limit of {context:,} tokens "
-                "of context; shorten it, or raise the server's --context",
-                param=param,
-                code="context_length_exceeded",
-            )
-
         if isinstance(given, str):
             if self._tokenizer.is_far_over(given, context):
-                raise too_long(f"{len(given):,} characters")
+                raise too_long(f"{len(given):,} characters", context, param)
             given = self._tokenizer.encode(given, add_special=add_special)
         if len(given) >= context:
-            raise too_long(f"{len(given):,} tokens")
+            raise too_long(f"{len(given):,} tokens", context, param)
         if not given:
             raise ApiError("the prompt is empty", param=param)
-        self._check_ids(given, param)
+        self.check_ids(given, param)
         return np.array(given, np.int32)
-
-    def _check_ids(self, ids: list[int], param: str) -> None:
-        if ids and not 0 <= min(ids) <= max(ids) < self._vocabulary_size:
-            raise ApiError(
-                f"{param}: token ids must be from 0 to {self._vocabulary_size - 1}", param=param
-            )
-
-
-def _sampling(request: GenerationRequest, seed: int) -> Sampling:
-    return Sampling(
-        temperature=request.temperature,
-        top_k=max(request.top_k, 0) if request.top_p else 1,
-        top_p=request.top_p or 1,
-        min_p=request.min_p,
-        seed=seed,
-        presence_penalty=request.presence_penalty,
-        frequency_penalty=request.frequency_penalty,
-        logit_bias=request.logit_bias,
-    )
-
-
-def _offer(request: ChatRequest) -> Offer:
-    functions, choice = [tool.function for tool in request.tools], request.tool_choice
-    if isinstance(choice, Tool):
-        functions = [function for function in functions if function.name == choice.function.name]
-    if not functions and choice not in ("none", "auto"):
-        raise ApiError("tool_choice asks for a function that is not in tools", param="tool_choice")
-    schema, is_required = request.response_format.demanded, choice != "auto"
-    if choice == "none":
-        return Offer(schema=schema)
-    return Offer(
-        [Function(each.name, each.parameters, is_required or each.strict) for each in functions],
-        is_required=is_required,
-        only_one=isinstance(choice, Tool) or not request.parallel_tool_calls,
-        schema=schema,
-    )
-
-
-def _for_template(message: ChatMessage) -> Message:
-    """Templates test whether a key is there, and take arguments as an object."""
-    fields = message.model_dump(exclude={"tool_calls"}, exclude_none=True)
-    if message.tool_calls:
-        fields["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": _parsed(call.function)}
-            for call in message.tool_calls
-        ]
-    return fields
-
-
-def _parsed(call: Call) -> dict[str, Any]:
-    arguments = call.arguments
-    if isinstance(arguments, str):
-        # A call that was cut short comes back as it was given.
-        with suppress(ValueError):
-            arguments = read_json(arguments or "{}")
-    return {"name": call.name, "arguments": arguments}

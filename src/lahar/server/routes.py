@@ -1,76 +1,82 @@
-"""The routes of the API."""
+"""The routes of the API. Each is there with and without `/v1`."""
 
-import time
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from functools import partial
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from lahar.protocol.logs import Logger
-from lahar.server.completions import Completions
-from lahar.server.engine import Engine
-from lahar.server.errors import ApiError, unavailable
+from lahar.server.apis import completions, messages, response_requests, responses, tokens
+from lahar.server.apis.response_store import ResponseStore
+from lahar.server.errors import ApiError
+from lahar.server.generation import Generation
+from lahar.server.handling import Handling
+from lahar.server.intake import Handler
 from lahar.server.live_page import LivePage
 from lahar.server.metrics import Metrics
-from lahar.server.preparing import Preparer
-from lahar.server.replies import ChatReply, CompletionReply
-from lahar.server.sandboxes import Sandboxes
+from lahar.server.monitoring import monitoring_routes
 
 
-def application(engine: Engine, sandboxes: Sandboxes, live: LivePage, log: Logger) -> Starlette:
-    name, created, metrics = engine.model.name, int(time.time()), Metrics()
-    client, shared = engine.client, (engine, sandboxes, metrics, log)
-    described = {"id": name, "object": "model", "created": created, "owned_by": "lahar"}
-
-    async def models(_: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [described]})
-
-    async def model(_: Request) -> Response:
-        return JSONResponse(described)
-
-    async def health(_: Request) -> Response:
-        # Requests wait out a move, but a balancer should send them elsewhere.
-        if reason := (await engine.program()).interrupted:
-            raise unavailable(f"the model is moving to other workers: {reason}")
-        return JSONResponse({"status": "ok"})
-
-    async def status(_: Request) -> Response:
-        cluster = (await client.status()).model_dump(mode="json")
-        program = await engine.running_program()
-        context = program.context if program else None
-        return JSONResponse({"model": name, "ready": bool(program), "context": context, **cluster})
-
-    async def scrape(_: Request) -> Response:
-        is_ready = bool(await engine.running_program())
-        text = metrics.render(await client.status(), is_ready=is_ready)
-        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    chat = Completions(Preparer.chat, ChatReply, *shared)
-    completions = Completions(Preparer.completion, CompletionReply, *shared)
-    routes = [
-        Route("/v1/chat/completions", chat, methods=["POST"]),
-        Route("/v1/completions", completions, methods=["POST"]),
-        Route("/v1/models", models),
-        Route("/v1/models/", models),
-        Route("/v1/models/{name:path}", model),
-        Route("/health", health),
-        Route("/status", status),
-        Route("/metrics", scrape),
-        *live.routes(),
+def application(handling: Handling, live: LivePage) -> Starlette:
+    metrics, store = Metrics(), handling.store
+    generation = partial(Generation, handling, metrics)
+    posted: dict[str, Callable[..., Awaitable[object]]] = {
+        "/chat/completions": generation(completions.prepare_chat, completions.ChatReply),
+        "/completions": generation(completions.prepare_completion, completions.CompletionReply),
+        "/responses": generation(
+            response_requests.prepare_response,
+            partial(responses.ResponseReply, store),
+            response_requests.references,
+        ),
+        "/messages": generation(messages.prepare_message, messages.MessageReply),
+        "/messages/count_tokens": _answered_by(messages.count_message, handling),
+        "/tokenize": _answered_by(tokens.tokenize, handling),
+        "/detokenize": _answered_by(tokens.detokenize, handling),
+    }
+    bare = [
+        *(Route(path, endpoint, methods=["POST"]) for path, endpoint in posted.items()),
+        Route("/responses/{id}", _stored_response(store), methods=["GET", "DELETE"]),
+        *monitoring_routes(handling.engines, metrics),
     ]
+    versioned = [Route(f"/v1{r.path}", r.endpoint, methods=list(r.methods or ())) for r in bare]
 
     async def refuse(request: Request, error: Exception) -> Response:
-        if isinstance(error, ApiError):
-            return error.response()
-        assert isinstance(error, HTTPException)
-        asked = request.scope["path"][:100]
-        known = ", ".join(route.path for route in routes if "/models/" not in route.path)
-        message = f"there is no {request.method} {asked}; the routes are {known}"
-        response = ApiError(message, status=error.status_code).response()
+        path = request.scope["path"]
+        if not isinstance(error, HTTPException):
+            return (await handling.explained(error, None)).response(path)
+        known = ", ".join(r.path for r in versioned if "{" not in r.path and r.path[-1] != "/")
+        message = f"there is no {request.method} {path[:100]}; the routes are {known}"
+        response = ApiError(message, status=error.status_code).response(path)
         response.headers.update(error.headers or {})
         return response
 
-    return Starlette(routes=routes, exception_handlers={ApiError: refuse, HTTPException: refuse})
+    handlers = dict.fromkeys([ApiError, HTTPException, OSError], refuse)
+    return Starlette(routes=[*versioned, *bare, *live.routes()], exception_handlers=handlers)
+
+
+def _answered_by(handler: Handler[str], handling: Handling) -> Callable[..., Awaitable[Response]]:
+    """For a request that needs only a tokenizer."""
+
+    async def endpoint(request: Request) -> Response:
+        if not handling.engines.take_turns:
+            await handling.engines.latest.running_program()
+        async with AsyncExitStack() as lease:
+            handled = await handling.handle(request.scope["body"], handler, lease)
+        return Response(handled.result, media_type="application/json")
+
+    return endpoint
+
+
+def _stored_response(store: ResponseStore) -> Callable[..., Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        id = request.path_params["id"]
+        if request.method != "DELETE":
+            return Response(store.response(id), media_type="application/json")
+        store.remove(id)
+        return JSONResponse({"id": id, "object": "response", "deleted": True})
+
+    return endpoint

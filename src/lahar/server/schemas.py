@@ -1,9 +1,10 @@
-"""The fields of the two kinds of request."""
+"""The fields of the two kinds of request. Every API is translated into one of them."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
+    AliasChoices,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -19,8 +20,21 @@ MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 MAX_BIASES = 1024
 MAX_TOOLS = 512
+MAX_STOP_TOKENS = 256
 
-_Length = Annotated[int, Field(ge=1)]
+_NO_LIMIT = 2**31 - 1
+
+
+def _unlimited(value: object) -> object:
+    """llama.cpp's -1 is no limit, and its -2 is the end of the context."""
+    return _NO_LIMIT if type(value) is int and value in (-1, -2) else value
+
+
+_Length = Annotated[int, Field(ge=1), BeforeValidator(_unlimited)]
+_Count = Annotated[int, Field(ge=0, le=_NO_LIMIT)]
+_Repetition = Annotated[float, Field(ge=0.01, le=100)]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+_LENGTH_NAMES = AliasChoices("max_tokens", "max_new_tokens", "max_output_tokens", "num_predict")
 _Alternatives = Annotated[int, Field(ge=0, le=20)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
@@ -44,6 +58,23 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _joined(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        match part:
+            case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "refusal", "refusal": str(text)} | str(text):
+                texts.append(text)
+            case {"type": str(kind)} if kind != "text":
+                raise ValueError(f"{kind[:40]} parts are not supported; Lahar takes only text")
+            case _:
+                raise ValueError('only parts such as {"type": "text", "text": "…"} are supported')
+    return "\n".join(texts)
+
+
 def _few_biases(value: object) -> object:
     """Pydantic counts a dict only after it has checked every entry, and holds the GIL meanwhile."""
     if isinstance(value, dict) and len(value) > MAX_BIASES:
@@ -57,6 +88,7 @@ class StreamOptions(_Fields):
 
 class JsonSchema(_Fields):
     value: Schema = Field(default={}, alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(_Fields):
@@ -65,13 +97,15 @@ class ResponseFormat(_Fields):
 
     @model_validator(mode="before")
     @classmethod
-    def _has_no_stray_schema(cls, fields: object) -> object:
-        """Ignored as unknown fields are, it would leave the answer free."""
+    def _with_its_schema_in_place(cls, fields: object) -> object:
+        """llama.cpp takes it a level higher. Ignored there, it would leave the answer free."""
         match fields:
             case {"json_schema": {"schema": dict()}}:
                 return fields
-            case {"schema": dict()} | {"json_schema": {"type": _} | {"properties": _}}:
-                raise ValueError("use the type json_schema, with the schema in json_schema.schema")
+            case {"schema": dict()}:
+                return {"type": "json_schema", "json_schema": fields}
+            case {"json_schema": {"type": _} | {"properties": _} as schema}:
+                return {"type": "json_schema", "json_schema": {"schema": schema}}
         return fields
 
     @model_validator(mode="after")
@@ -87,30 +121,64 @@ class ResponseFormat(_Fields):
         return {"type": "object"} if self.type == "json_object" else None
 
 
+class Prediction(_Fields):
+    content: Annotated[str, BeforeValidator(_joined)]
+
+
 class GenerationRequest(_Fields):
-    max_tokens: _Length | None = None
+    """A sampling setting that is None takes the model's own default."""
+
+    max_tokens: _Length | None = Field(None, validation_alias=_LENGTH_NAMES)
     max_completion_tokens: _Length | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
-    top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
-    top_p: _Share = 1.0
-    min_p: _Share = 0.0
-    presence_penalty: _Penalty = 0.0
-    frequency_penalty: _Penalty = 0.0
-    logit_bias: Annotated[
-        dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)
-    ] = {}
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[list[_Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)] = []
+    n_predict: _Length | None = None
+    min_tokens: _Count = Field(0, validation_alias=AliasChoices("min_tokens", "min_new_tokens"))
+    n: int = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    top_p: _Share | None = None
+    min_p: _Share | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    repetition_penalty: _Repetition | None = None
+    repeat_penalty: _Repetition | None = None
+    repeat_last_n: Annotated[int, Field(ge=-1, le=_NO_LIMIT)] | None = None
+    logit_bias: Annotated[dict[_TokenKey, _Bias], BeforeValidator(_few_biases)] = {}
+    text_bias: Annotated[dict[_Stop, _Bias], BeforeValidator(_few_biases)] = {}
+    """The entries of a `logit_bias` list that give text in place of an id."""
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = Field(
+        None, validation_alias=AliasChoices("seed", "random_seed")
+    )
+    stop: Annotated[list[_Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)] = Field(
+        [], validation_alias=AliasChoices("stop", "stop_sequences")
+    )
+    stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKENS)] = []
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat()
+    json_schema: Schema | None = None
+    grammar: str = ""
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+    prediction: Prediction | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+
+    @property
+    def length(self) -> int | None:
+        """Clients of llama.cpp send an `n_predict` of -1 by default, even beside a limit."""
+        if self.n_predict and (self.n_predict != _NO_LIMIT or not self._has_other_limit):
+            return self.n_predict
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def _has_other_limit(self) -> bool:
+        return bool({"max_tokens", "max_completion_tokens"} & self.model_fields_set)
 
 
 class CompletionRequest(GenerationRequest):
     prompts: list[str | list[int]] = Field(alias="prompt")
-    max_tokens: _Length | None = 16
+    max_tokens: Annotated[int, Field(ge=0), BeforeValidator(_unlimited)] | None = Field(
+        16, validation_alias=_LENGTH_NAMES
+    )
     logprobs: _Alternatives | None = None
     echo: bool = False
     best_of: int | None = None
@@ -126,19 +194,6 @@ class CompletionRequest(GenerationRequest):
         if not isinstance(prompts, list) or not all(map(is_prompt, prompts)):
             raise ValueError("expected a string, a list of token ids, or a list of either")
         return prompts
-
-
-def _joined(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        match part:
-            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-                texts.append(text)
-            case _:
-                raise ValueError('only parts such as {"type": "text", "text": "…"} are supported')
-    return "\n".join(texts)
 
 
 def _system_for_developer(role: str) -> str:
@@ -186,10 +241,17 @@ class Tool(_Fields):
 
 
 class TemplateOptions(_Fields):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="allow")
 
     enable_thinking: bool | None = None
     reasoning_effort: _Effort | None = None
+
+    @model_validator(mode="after")
+    def _leaves_the_conversation_alone(self) -> "TemplateOptions":
+        for name in ("messages", "tools", "add_generation_prompt", "self"):
+            if name in (self.model_extra or ()):
+                raise ValueError(f"{name} cannot be set here")
+        return self
 
 
 class ChatRequest(GenerationRequest):
@@ -199,8 +261,11 @@ class ChatRequest(GenerationRequest):
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    enable_thinking: bool | None = None
     reasoning_effort: _Effort | None = None
     chat_template_kwargs: TemplateOptions = TemplateOptions()
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
 
     @field_validator("tool_choice", mode="before")
     @classmethod

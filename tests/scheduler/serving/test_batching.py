@@ -1,4 +1,4 @@
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from copy import deepcopy
 from itertools import chain, count
 
@@ -17,7 +17,9 @@ from lahar.protocol.steps import (
     pages_for,
 )
 from lahar.scheduler.serving.batching import Batcher
-from lahar.scheduler.serving.sequences import TokenSequence
+from lahar.scheduler.serving.masks import LateMasks
+from lahar.scheduler.serving.sequences import Draft, TokenSequence
+from lahar.worker.steps import sampled_rows
 
 MASK = np.array([-1], np.int32)
 CONTEXT = 5 * PAGE_TOKENS
@@ -37,9 +39,16 @@ def alone(prompt, max_length, stops):
     return tokens[len(prompt) :]
 
 
-def drafter(right, wrong=0):
+def drafter(right, wrong=0, window=MAX_SHORT_RUN):
     """Guesses so many tokens rightly, and then some wrongly."""
-    return lambda tokens: alone(tokens, len(tokens) + right, ()) + [77] * wrong
+    return lambda tokens: Draft(alone(tokens, len(tokens) + right, ()) + [77] * wrong, window)
+
+
+def fitful(tokens):
+    """Now drafts and now does not, and its errors lie at fixed places."""
+    length = len(tokens)
+    truth = enumerate(alone(tokens, length + length % 7, ()), length)
+    return Draft([77 if at % 5 == 0 else token for at, token in truth], 1 + length % 3)
 
 
 class Rig:
@@ -48,6 +57,7 @@ class Rig:
     def __init__(self, limits, lanes=1, depth=3):
         self.limits, self.depth = limits, depth
         self.batcher = Batcher(limits, lanes)
+        self.masks, self.unmasked = LateMasks(), set()
         self.flights = deque()
         self.owed = {}
         self.batches = []
@@ -64,14 +74,17 @@ class Rig:
         stream = TokenSequence(
             next(self._requests), list(prompt), max_length, stops, sampling or Sampling(), **extra
         )
-        self.owed[stream] = deque(alone(prompt, max_length, stops))
+        echoed = list(prompt)[1:] if stream.unscored else []
+        self.owed[stream] = deque(echoed + alone(prompt, max_length, stops))
         self.batcher.add(stream)
         return stream
 
-    def allow_all(self):
+    def allow_all(self, is_quick=False):
         waiting = [s for s in self.owed if s.is_constrained and s.allowed is None]
         for stream in waiting:
             stream.allowed = MASK
+            self.masks.asked(stream, 0, 0)
+            self.masks.answered(stream, 0 if is_quick else 1)
         return bool(waiting)
 
     def issue(self):
@@ -79,7 +92,7 @@ class Rig:
         if len(self.flights) == self.depth or not (batch := self.batcher.plan_step(step)):
             return False
         assert sum(run.count for run in batch.runs) == len(batch.tokens) <= self.limits.step_tokens
-        assert max(len(batch.runs), len(batch.sampled)) <= self.limits.step_rows
+        assert max(len(batch.runs), len(batch.rows)) <= self.limits.step_rows
         for window, size in {None: self.limits.kv_pages, **self.limits.window_pages}.items():
             tables = [run.window_pages[window] if window else run.pages for run in batch.runs]
             pages = [page for table in tables for page in table]
@@ -94,16 +107,25 @@ class Rig:
             assert run.source not in saved or run.source == run.saves[-1].slot
             inner = [length % PAGE_TOKENS for length, _ in run.saves[:-1]]
             assert run.count <= MAX_SHORT_RUN or not any(inner)
-        for stream in batch.sampled:
-            if stream.is_constrained or stream.sampling.presence_penalty:
-                assert len(stream.awaited) == 1
-                assert stream.allowed is not None or not stream.is_constrained
+        for stream, *_ in batch.rows:
+            if stream.waits_for_masks and stream.awaited:
+                assert (len(stream.awaited), stream.allowed is None) == (1, False)
+        if any(run.steering and run.steering.awaits_mask for run in batch.runs):
+            self.unmasked.add(step)
+        self.masks.issued(batch)
         self.batches.append(batch)
         self.flights.append(step)
         return True
 
     def finish(self):
+        """A step that still lacks a mask has run out of patience."""
         step = self.flights.popleft()
+        self.unmasked -= {ready for ready, _ in self.masks.ready()}
+        if step in self.unmasked:
+            for stream in self.masks.overdue(1):
+                self.batcher.preempt(stream)
+            self.unmasked -= {ready for ready, _ in self.masks.ready()}
+        assert step not in self.unmasked
         commits = self.batcher.finish(step, self._compute(step))
         self.most_commits = max(self.most_commits, len(commits))
         for stream, _, token, finish in commits:
@@ -136,9 +158,25 @@ class Rig:
             history = [*chain.from_iterable(self._pages[page] for page in run.pages)][:end]
             self._check_windows(run, history)
             self._check_recurrent(run, history)
-            sampled += [next_token(history[: end - back]) for back in range(run.sampled)[::-1]]
+            for row in sampled_rows([run]):
+                seen, stream = history[: row.position + 1], batch.rows[len(sampled)].sequence
+                forced = run.steering and row.forced(run.steering)
+                sampled.append(next_token(seen) if forced is None else forced)
+                if stream.sampling.has_penalty and forced is None:
+                    self._check_penalties(row, seen, stream.prompt_length)
         self._feed |= enumerate(sampled, step % MAX_STEPS_IN_FLIGHT * self.limits.step_rows)
         return sampled
+
+    def _check_penalties(self, row, seen, prompt_length):
+        def found(token):
+            return self._feed[~token] if token < 0 else token
+
+        steering, counts = row.steering, Counter()
+        for token, times in steering.generated[row.generated(steering)].tolist():
+            counts[found(token)] += times
+        assert counts == Counter(seen[prompt_length:])
+        repeated = set(map(found, steering.repeated[row.repeated(steering)].tolist()))
+        assert repeated == set(seen[-(row.sampling.repetition_window or len(seen)) :])
 
     def _check_windows(self, run, history):
         """A row of keys depends on every token up to its own."""
@@ -161,6 +199,10 @@ class Rig:
             ]
             assert run.saves[-1].length == len(history)
             self._slots |= {slot: history[:length] for length, slot in run.saves}
+
+
+PENALISED, WINDOW = Sampling(presence_penalty=1, repetition_penalty=2), {"repetition_window": 3}
+DRAFTERS = [drafter(*how) for how in [(3, 0), (1, 2), (0, 1), (30, 0), (3, 2, 1), (9, 3, 4)]]
 
 
 class AnyOrder(RuleBasedStateMachine):
@@ -194,13 +236,14 @@ class AnyOrder(RuleBasedStateMachine):
         first=st.integers(0, 2),
         more=st.sampled_from([1, 2, 8, 70]),
         stops=st.frozensets(st.integers(0, 49), max_size=3),
-        extra=st.sampled_from(
-            [{}, {}, {"sampling": Sampling(presence_penalty=1)}, {"allowed": MASK}]
-            + [{"drafter": drafter(*how)} for how in [(3, 0), (1, 2), (0, 1), (30, 0)]]
-        ),
+        sampling=st.sampled_from([None, PENALISED, PENALISED.model_copy(update=WINDOW)]),
+        drafter=st.sampled_from([None, None, fitful, *DRAFTERS]),
+        is_masked=st.sampled_from([False, False, True]),
+        echoes=st.sampled_from([False, False, False, True]),
     )
-    def arrive(self, length, first, more, stops, extra):
+    def arrive(self, length, first, more, stops, is_masked, echoes, **extra):
         prompt = range(first, first + length)
+        extra |= {"allowed": MASK if is_masked else None, "unscored": (length - 1) * echoes}
         self.streams.append(self.rig.add(prompt, min(length + more, CONTEXT), stops, **extra))
 
     @precondition(lambda self: self.streams)
@@ -209,9 +252,9 @@ class AnyOrder(RuleBasedStateMachine):
         prompt = data.draw(st.sampled_from(self.streams)).tokens[: CONTEXT - 2]
         self.rig.add([*prompt, 7], CONTEXT, frozenset(range(5)))
 
-    @rule()
-    def allow(self):
-        self.rig.allow_all()
+    @rule(is_quick=st.booleans())
+    def allow(self, is_quick):
+        self.rig.allow_all(is_quick)
 
     @precondition(lambda self: self.rig.owed)
     @rule(data=st.data())
@@ -362,7 +405,47 @@ def test_one_step_commits_the_right_part_of_a_draft(state):
     rig = Rig(roomy(state))
     rig.add(range(50), 150, drafter=drafter(3, 1))
     rig.drain()
-    assert (rig.most_commits, len(rig.batches)) == (4, 1 + 25)
+    # Before the first draft, plain steps run ahead.
+    assert rig.most_commits == 4
+    assert len(rig.batches) <= 100 / 4 + rig.depth + 1
+
+
+@each_kind
+def test_windows_follow_each_other_without_waiting(state):
+    rig = Rig(roomy(state | {"recurrent_slots": 12} if "recurrent_slots" in state else state))
+    stream = rig.add(range(50), 150, drafter=drafter(5, window=2))
+    rig.issue()
+    rig.finish()
+    assert [rig.issue() for _ in range(3)] == [True] * 3
+    expected = alone(range(50), 56, ())
+    assert [batch.tokens for batch in rig.batches[1:]] == [expected[n : n + 2] for n in (0, 2, 4)]
+    rig.drain()
+    assert len(stream.tokens) == 150
+
+
+@pytest.mark.parametrize("extra", [{"sampling": PENALISED}, {"allowed": MASK}], ids=str)
+def test_a_penalty_or_a_quick_mask_does_not_stop_a_stream_from_running_ahead(extra):
+    rig = Rig(limits(3))
+    rig.add([7, 8], 20, **extra)
+    rig.issue()
+    rig.finish()
+    rig.allow_all(is_quick=True)
+    assert [rig.issue() for _ in range(3)] == [True] * 3
+    rig.drain()
+
+
+def test_a_mask_that_comes_too_late_costs_only_its_own_stream():
+    rig = Rig(limits(6))
+    late, free = rig.add([1], 30, allowed=MASK), rig.add([2], 30)
+    rig.issue()
+    rig.finish()
+    rig.allow_all(is_quick=True)
+    while rig.issue() or rig.flights:
+        rig.issue() or rig.finish()
+    assert (len(late.tokens), len(free.tokens)) == (3, 30)
+    rig.allow_all(is_quick=True)
+    assert late.waits_for_masks
+    rig.drain()
 
 
 @each_kind

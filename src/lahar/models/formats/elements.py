@@ -16,6 +16,8 @@ from lahar.models.formats.parameters import (
     ToolSignature,
     check_enforceable,
     check_size,
+    obstacle_in,
+    unwrapped,
 )
 from lahar.models.formats.reasoning import Reasoning
 from lahar.models.formats.scanner import Reader, Take
@@ -62,13 +64,16 @@ class ElementFormat(TaggedFormat):
     def parser(self, offer: Offer) -> Callable[[], CallParser]:
         check_size(offer.functions)
         functions = {
-            name: ToolSignature(parameters, is_held).spellings()
-            for name, parameters, is_held in offer.functions
+            each.name: ToolSignature(each.parameters, each.is_held).spellings()
+            for each in offer.functions
         }
         may_be_json = offer.schema is not None
         return partial(
             self.parser_type, functions, only_one=offer.only_one, may_be_json=may_be_json
         )
+
+    def can_hold(self, function: Function) -> bool:
+        return obstacle_in(unwrapped(function.parameters)) is None
 
     def grammar(self, lark: Lark, offer: Offer, reasoning: Reasoning | None) -> str:
         check_enforceable(function for function in offer.functions if function.is_held)

@@ -10,6 +10,7 @@ from lahar.models.formats.history import Message
 from lahar.models.formats.lark import ANY, Lark, either, pattern
 from lahar.models.formats.offer import Function, Offer
 from lahar.models.formats.reasoning import Reasoning, ReasoningParser, Splitter, reasoning_of
+from lahar.models.formats.unclosed import CallFinder
 
 
 class ChatFormat:
@@ -17,6 +18,8 @@ class ChatFormat:
 
     tags: ClassVar[tuple[str, ...]] = ()
     """Each is a special token in some vocabularies, and plain text in others."""
+    least_effort: ClassVar[str | None] = None
+    """The `reasoning_effort` that stands for none, if its models cannot stop reasoning."""
 
     def __init__(self, template: str) -> None:
         self._reasoning = reasoning_of(template)
@@ -45,8 +48,12 @@ class ChatFormat:
             thought = f"({lark.literal(reasoning.opener)} {thought})?"
         return f"{thought} {answer}"
 
+    def can_hold(self, function: Function) -> bool:
+        """Whether its grammar can follow a schema of this shape."""
+        return True
+
     def _answer(self, lark: Lark, offer: Offer, reasoning: Reasoning | None) -> str:
-        return lark.json(offer.schema or {})
+        return lark.held_text(offer)
 
 
 class CallFormat(ChatFormat, ABC):
@@ -69,6 +76,11 @@ class CallFormat(ChatFormat, ABC):
     @classmethod
     def is_taught_by(cls, template: str) -> bool:
         return all(sign in template for sign in cls.signs)
+
+    def call_finder(self, offer: Offer) -> Callable[[], CallFinder]:
+        """For calls that a model makes without closing its reasoning."""
+        openers = tuple(filter(None, [self.opener, self.unopened]))
+        return partial(CallFinder, openers, self.parser(offer))
 
     @abstractmethod
     def parser(self, offer: Offer) -> Callable[[], CallParser]: ...

@@ -12,7 +12,7 @@ from lahar.models.formats.offer import Function, Offer
 from lahar.models.formats.parameters import UNTYPED
 from lahar.models.formats.reasoning import Reasoning
 from lahar.models.formats.scanner import Reader, Take
-from lahar.models.formats.tagged_calls import NAME, TaggedCallParser, TaggedFormat
+from lahar.models.formats.tagged_calls import TaggedCallParser, TaggedFormat
 
 _OPEN, _CLOSE = "<|tool_call>", "<tool_call|>"
 _THOUGHT = Reasoning("<|channel>", "<channel|>", label="thought")
@@ -30,13 +30,9 @@ class Gemma4Parser(TaggedCallParser):
         self._names = names
 
     def _find_call(self) -> Reader[None]:
-        tag = yield from self._through((_OPEN, _CLOSE), self._say)
-        self._doubt(tag)
-        if tag != _OPEN:
+        if (name := (yield from self._name_after(_OPEN))) is None:
             return
-        written = yield from self._run(NAME)
-        self._doubt(written)
-        name = written.strip().removeprefix("call:")
+        name = name.removeprefix("call:")
         if name in self._names and (yield from self._skip("{")):
             yield from self._call(name, self._members(), _CLOSE)
         else:

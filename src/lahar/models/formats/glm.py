@@ -3,7 +3,6 @@
 from lahar.models.formats.elements import ElementFormat, ElementParser
 from lahar.models.formats.lark import Lark
 from lahar.models.formats.scanner import Reader, Take
-from lahar.models.formats.tagged_calls import NAME
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _KEY, _END_KEY = "<arg_key>", "</arg_key>"
@@ -14,13 +13,9 @@ class GlmParser(ElementParser):
     closer = _CLOSE
 
     def _find_call(self) -> Reader[None]:
-        tag = yield from self._through((_OPEN, _CLOSE), self._say)
-        self._doubt(tag)
-        if tag != _OPEN:
+        if (name := (yield from self._name_after(_OPEN))) is None:
             return
-        written = yield from self._run(NAME)
-        self._doubt(written)
-        if (name := written.strip()) in self._functions and (yield from self._peek(_KEY, _CLOSE)):
+        if name in self._functions and (yield from self._peek(_KEY, _CLOSE)):
             yield from self._call(name, self._elements(name), _END_VALUE + _CLOSE)
         else:
             self._release()

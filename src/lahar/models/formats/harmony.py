@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from lahar.models.formats.calls import CallParser
-from lahar.models.formats.history import Message, calls_in, preface_as_reasoning
+from lahar.models.formats.history import Message, one_call_each, preface_as_reasoning
 from lahar.models.formats.json_calls import JsonFormat
 from lahar.models.formats.lark import Lark, either
 from lahar.models.formats.offer import Function, Offer
@@ -23,6 +23,8 @@ _RECIPIENT = re.compile(r"\bto=([\w.:/-]+)")
 
 class HarmonySplitter(Scanner):
     """Analysis is reasoning. A call goes into the answer, as `Harmony.opener` and `before` say."""
+
+    is_unclosed = False
 
     def __init__(self, names: Collection[str], is_json: bool) -> None:
         super().__init__()
@@ -76,12 +78,13 @@ class HarmonySplitter(Scanner):
 class Harmony(JsonFormat):
     signs = (_START, _CHANNEL, _MESSAGE)
     tags = (_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END)
+    least_effort = "low"
     # The splitter's mark of a call. With its quotes, it can stand neither in text nor in JSON.
     opener = _CHANNEL
     before = r'"(?P<name>[^"]+)"'
 
     def history(self, messages: list[Message]) -> list[Message]:
-        return [_with_thinking(message) for message in _one_call_each(messages)]
+        return [_with_thinking(message) for message in one_call_each(messages)]
 
     def reasoning_after(self, prompt: str) -> None:
         """It has no pair of tags."""
@@ -90,7 +93,7 @@ class Harmony(JsonFormat):
         return self.tags
 
     def splitter(self, offer: Offer, reasoning: Reasoning | None) -> Callable[[], Splitter]:
-        return partial(HarmonySplitter, offer.names, offer.schema is not None)
+        return partial(HarmonySplitter, offer.names, offer.holds_text)
 
     def parser(self, offer: Offer) -> Callable[[], CallParser]:
         return super().parser(replace(offer, only_one=True))
@@ -110,10 +113,10 @@ class Harmony(JsonFormat):
             endings.append(f"{passing('commentary')} {calls}")
         if not offer.is_required:
             final = lark.literal(f"{_CHANNEL}final")
-            if offer.schema is None:
+            if not offer.holds_text:
                 endings.append(f"{final} {lark.literal(_MESSAGE)} {lark.text(*_BOUNDS)}?")
             else:
-                endings.append(f"{final} json_body {lark.json(offer.schema)}")
+                endings.append(f"{final} json_body {lark.held_text(offer)}")
         return f"{passing('analysis')} {either(endings)}"
 
     def _call(self, lark: Lark, function: Function) -> str:
@@ -131,20 +134,3 @@ def _with_thinking(message: Message) -> Message:
     if thinking := message.get("reasoning_content"):
         texts["thinking"] = thinking
     return message | {key: text.replace(_CHANNEL, " ") for key, text in texts.items()}
-
-
-def _one_call_each(messages: list[Message]) -> list[Message]:
-    """The template shows only a message's first call, and takes a result for the last call's."""
-    groups: list[list[Message]] = []
-    unanswered: dict[str, list[Message]] = {}
-    for message in messages:
-        if group := unanswered.pop(message.get("tool_call_id", ""), None):
-            group.append(message)
-        elif calls := calls_in(message):
-            turns = [message, *[{"role": "assistant", "content": ""}] * (len(calls) - 1)]
-            split = [[turn | {"tool_calls": [c]}] for turn, c in zip(turns, calls, strict=True)]
-            unanswered = {c["id"]: own for c, own in zip(calls, split, strict=True) if c["id"]}
-            groups += split
-        else:
-            groups.append([message])
-    return [message for group in groups for message in group]

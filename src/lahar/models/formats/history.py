@@ -21,7 +21,7 @@ def as_object(arguments: object) -> object:
     """Of a call that was cut short, the arguments that it has so far."""
     if isinstance(arguments, str):
         with suppress(ValueError, TypeError):
-            arguments = from_json(arguments, allow_partial="trailing-strings")
+            arguments = from_json(arguments, allow_partial="trailing-strings", allow_inf_nan=False)
     return arguments if isinstance(arguments, dict) else {}
 
 
@@ -35,3 +35,52 @@ def preface_as_reasoning(message: Message) -> Message:
 
 def calls_in(message: Message) -> list[Message]:
     return list(message.get("tool_calls", ()))
+
+
+def one_call_each(messages: list[Message]) -> list[Message]:
+    """For a template that has one call in a message, and takes a result for the last call's."""
+    groups: list[list[Message]] = []
+    unanswered: dict[str, list[Message]] = {}
+    for message in messages:
+        if group := unanswered.pop(message.get("tool_call_id", ""), None):
+            group.append(message)
+        elif calls := calls_in(message):
+            turns = [message, *[{"role": "assistant", "content": ""}] * (len(calls) - 1)]
+            split = [[turn | {"tool_calls": [c]}] for turn, c in zip(turns, calls, strict=True)]
+            unanswered = {c["id"]: own for c, own in zip(calls, split, strict=True) if c["id"]}
+            groups += split
+        else:
+            groups.append([message])
+    return [message for group in groups for message in group]
+
+
+def alternating(messages: list[Message]) -> list[Message]:
+    """With one system message at most, which is first, and no two turns of one speaker in a row."""
+    turns: list[list[Message]] = []
+    for message in messages:
+        if message["role"] == "system" and any(turn[0]["role"] != "system" for turn in turns[:2]):
+            message = message | {"role": "user"}
+        last = turns[-1][-1] if turns else None
+        if last and last["role"] == message["role"] != "tool" and not calls_in(last):
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    return [
+        turn[-1] | {"content": "\n\n".join(filter(None, (each["content"] for each in turn)))}
+        for turn in turns
+    ]
+
+
+def without_system(messages: list[Message]) -> list[Message]:
+    return alternating([m | {"role": "user"} if m["role"] == "system" else m for m in messages])
+
+
+def with_whole_turns(messages: list[Message]) -> list[Message]:
+    """Some templates refuse an empty turn, half a call, or several calls at once."""
+    whole = [with_arguments(message, as_object) for message in one_call_each(messages)]
+    return [
+        m | {"content": " "}
+        if m["role"] == "assistant" and not (m["content"] or calls_in(m))
+        else m
+        for m in whole
+    ]

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
-from lahar.models.formats.offer import Schema
+from lahar.models.formats.offer import Offer, Schema
 
 ANY = "(?s:.*)"
 # Given free whitespace, a model can write it until the tokens run out.
@@ -36,6 +36,9 @@ class Lark:
 
     def json(self, schema: Schema) -> str:
         return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
+
+    def held_text(self, offer: Offer) -> str:
+        return f"%lark {{\n{offer.lark}\n}}" if offer.lark else self.json(offer.schema or {})
 
     def terminal(self, body: str) -> str:
         return self._terminals.setdefault(body, f"TEXT{len(self._terminals)}")

@@ -148,7 +148,7 @@ def check_enforceable(functions: Iterable[Function]) -> None:
     repeated_bytes = 0
     for function in functions:
         root = unwrapped(function.parameters)
-        if obstacle := _obstacle(root):
+        if obstacle := obstacle_in(root):
             reason = f"{function.name} cannot be enforced in this model's XML calls: {obstacle}"
             raise ModelError(reason)
         repeated_bytes += len(json.dumps(definitions(root))) * len(root.get("properties", ()))
@@ -157,7 +157,7 @@ def check_enforceable(functions: Iterable[Function]) -> None:
         raise ModelError(reason)
 
 
-def _obstacle(root: Schema) -> str | None:
+def obstacle_in(root: Schema) -> str | None:
     properties, required = root.get("properties", {}), root.get("required", [])
     if unknown := sorted(rules_of(root).keys() - _TOP_LEVEL):
         return f"its parameters have {unknown[0][:60]!r} at their top level"

@@ -10,6 +10,10 @@ _TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 
 
 class Splitter(Protocol):
+    @property
+    def is_unclosed(self) -> bool:
+        """Whether the reasoning has begun, and its closing tag has not come."""
+
     def push(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
         """The reasoning and the answer that are now certain."""
 
@@ -40,6 +44,11 @@ class Reasoning:
             return None
         return replace(self, is_open=end.endswith(self.opener))
 
+    def within(self, begun: str) -> "Reasoning | None":
+        """For an answer that the client has begun with this text."""
+        is_open = begun.lstrip().startswith(self.opener) and self.closer not in begun
+        return replace(self, is_open=True) if is_open else None
+
 
 def reasoning_of(template: str) -> Reasoning | None:
     """The tags that a chat template teaches its model."""
@@ -61,6 +70,10 @@ class ReasoningParser:
         self._place = _Place.INSIDE if reasoning.is_open else _Place.BEFORE
         self._follows_tag = reasoning.is_open
         self._held = ""
+
+    @property
+    def is_unclosed(self) -> bool:
+        return self._place is _Place.INSIDE
 
     def push(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
         text, self._held, reasoning = self._held + text, "", ""

@@ -9,8 +9,8 @@ from lahar.models.formats.format import CallFormat
 from lahar.models.formats.history import Message, as_object, with_arguments
 from lahar.models.formats.scanner import Reader, Scanner, Take
 
-NAME = r"\s{0,8}(?:[\w.:/-]{1,136}\s{0,8})?"
-"""A function's name, with room for a prefix, and the space around it."""
+# A function's name, with room for a prefix, and the space around it.
+_NAME = r"\s{0,8}(?:[\w.:/-]{1,136}\s{0,8})?"
 
 
 class TaggedFormat(CallFormat):
@@ -45,6 +45,16 @@ class TaggedCallParser(CallParser, Scanner):
             yield from self._before((), self._say)
         while not self.is_done:
             yield from self._find_call()
+
+    def _name_after(self, opener: str) -> Reader[str | None]:
+        """Reads as far as the next tag. If that is the opener, also the name that follows it."""
+        tag = yield from self._through((opener, self.closer), self._say)
+        self._doubt(tag)
+        if tag != opener:
+            return None
+        written = yield from self._run(_NAME)
+        self._doubt(written)
+        return written.strip()
 
     def _call(self, name: str, arguments: Reader[None], unwritten: str) -> Reader[None]:
         self._begin(name, "{")

@@ -1,22 +1,32 @@
-"""The JSON of an answer, whole or as server-sent events."""
+"""OpenAI's chat completions and completions, whose requests are our own."""
 
 import io
-import json
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import ClassVar
 
 from lahar.models.formats.calls import CallPiece
-from lahar.server.choices import Choice, Delta, Score
+from lahar.server.apis.reply import Reply, dump
+from lahar.server.bodies import validated
+from lahar.server.choices import Choice
+from lahar.server.errors import ApiError
+from lahar.server.intake import Json, Supplied
 from lahar.server.launch import ModelCard
 from lahar.server.prepared import Prepared
+from lahar.server.preparing import Preparer
+from lahar.server.reading import Delta, Score
+from lahar.server.schemas import ChatRequest, CompletionRequest
 
-Json: TypeAlias = dict[str, Any]
 
-_dump = json.JSONEncoder(separators=(",", ":")).encode
+def prepare_chat(fields: Json, preparer: Preparer, supplied: Supplied) -> Prepared:
+    return preparer.chat(validated(ChatRequest, fields), supplied.context)
+
+
+def prepare_completion(fields: Json, preparer: Preparer, supplied: Supplied) -> Prepared:
+    return preparer.completion(validated(CompletionRequest, fields), supplied.context)
 
 
 class Answer:
@@ -43,7 +53,7 @@ class Answer:
         return Delta(text, calls, (), self._finish_reason, reasoning)
 
 
-class ApiReply(ABC):
+class _ChoicesReply(Reply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -60,27 +70,25 @@ class ApiReply(ABC):
         self._chunk_head = {**self._head, "object": self.chunk_object}
         if request.include_usage:
             self._chunk_head["usage"] = None
-        self._event_start = f'data: {_dump(self._chunk_head)[:-1]},"choices":['
+        self._event_start = f'data: {dump(self._chunk_head)[:-1]},"choices":['
 
-    def gather(self, index: int, deltas: Sequence[Delta]) -> None:
-        """Keeps them for `whole`."""
-        answer = self._answers[index]
+    def gather(self, choice: Choice, deltas: Sequence[Delta]) -> None:
+        answer = self._answers[choice.index]
         for delta in deltas:
             answer.add(delta)
         if scores := [score for delta in deltas for score in delta.scores]:
             for key, items in self._logprobs(scores).items():
                 if items:
                     comma = "," if answer.logprobs[key] else ""
-                    answer.logprobs[key].append(comma + _dump(items)[1:-1])
+                    answer.logprobs[key].append(comma + dump(items)[1:-1])
 
     def whole(self, choices: Sequence[Choice]) -> Iterator[str]:
-        """The body, in pieces."""
         head = {**self._head, "object": self.whole_object, "usage": self._usage(choices)}
-        yield f'{_dump(head)[:-1]},"choices":['
+        yield f'{dump(head)[:-1]},"choices":['
         for index, answer in enumerate(self._answers):
             total = answer.total()
             choice = {"index": index, **self._whole(total), "finish_reason": total.finish_reason}
-            yield f'{"," if index else ""}{_dump(choice)[:-1]},"logprobs":'
+            yield f'{"," if index else ""}{dump(choice)[:-1]},"logprobs":'
             yield from ["null"] if self._request.logprobs is None else self._whole_logprobs(answer)
             yield "}"
         yield "]}"
@@ -91,18 +99,18 @@ class ApiReply(ABC):
             yield from ["null"] if empty is None else ["[", *answer.logprobs[key], "]"]
         yield "}"
 
-    def events(self, index: int, deltas: Sequence[Delta]) -> str:
+    def events(self, choice: Choice, deltas: Sequence[Delta]) -> str:
         """One for each token that adds anything. The first always has one, to mark its time."""
-        events = []
+        index, events = choice.index, []
         for delta in deltas:
             is_first = index not in self._begun
             if is_first or delta.finish_reason or delta.calls or delta.scores or delta.reasoning:
                 self._begun.add(index)
                 choices = self._streamed(index, delta, is_first)
-                events += [f"{self._event_start}{_dump(choice)}]}}\n\n" for choice in choices]
+                events += [f"{self._event_start}{dump(each)}]}}\n\n" for each in choices]
             elif delta.text:
-                choice = self.text_choice % (index, _dump(delta.text))
-                events.append(f"{self._event_start}{choice}]}}\n\n")
+                text = self.text_choice % (index, dump(delta.text))
+                events.append(f"{self._event_start}{text}]}}\n\n")
         return "".join(events)
 
     def last_events(self, choices: Sequence[Choice]) -> str:
@@ -110,17 +118,26 @@ class ApiReply(ABC):
         if not self._request.include_usage:
             return done
         chunk = {**self._chunk_head, "choices": [], "usage": self._usage(choices)}
-        return f"data: {_dump(chunk)}\n\n{done}"
+        return f"data: {dump(chunk)}\n\n{done}"
+
+    def error_event(self, error: ApiError) -> str:
+        return f"data: {error.to_json()}\n\n"
 
     def _usage(self, choices: Sequence[Choice]) -> Json:
         """A prompt counts once, however many choices it has."""
         firsts = choices[:: self._request.n]
         prompt, completion = sum(c.prompt_tokens for c in firsts), sum(c.tokens for c in choices)
+        details = {"reasoning_tokens": sum(c.answer.reasoning_tokens for c in choices)}
+        if (prediction := self._request.prediction) is not None:
+            accepted = [min(c.predicted_tokens, len(prediction)) for c in choices]
+            details["accepted_prediction_tokens"] = sum(accepted)
+            details["rejected_prediction_tokens"] = sum(len(prediction) - n for n in accepted)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(c.cached_tokens for c in firsts)},
+            "completion_tokens_details": details,
         }
 
     def _choice(self, index: int, delta: Delta, content: Json) -> Json:
@@ -150,7 +167,7 @@ class ApiReply(ABC):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-class CompletionReply(ApiReply):
+class CompletionReply(_ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     text_choice = '{"index":%d,"text":%s,"logprobs":null,"finish_reason":null}'
@@ -164,16 +181,16 @@ class CompletionReply(ApiReply):
     def _logprobs(self, scores: Sequence[Score]) -> Json:
         return {
             "tokens": [self._name(score.token) for score in scores],
-            "token_logprobs": [score.logprobs.chosen for score in scores],
+            "token_logprobs": [score.logprobs and score.logprobs.chosen for score in scores],
             "top_logprobs": [
-                {self._name(id): p for id, p in (*found.top, (token, found.chosen))}
+                found and {self._name(id): p for id, p in (*found.top, (token, found.chosen))}
                 for token, found, _ in scores
             ],
             "text_offset": [score.offset for score in scores],
         }
 
 
-class ChatReply(ApiReply):
+class ChatReply(_ChoicesReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -211,6 +228,7 @@ class ChatReply(ApiReply):
             self._scored(token, found.chosen)
             | {"top_logprobs": [self._scored(*other) for other in found.top]}
             for token, found, _ in scores
+            if found
         ]
         return {"content": content, "refusal": None}
 

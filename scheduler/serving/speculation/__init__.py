@@ -1,0 +1,1 @@
+"""Guesses tokens, so that one step can commit several. Nothing here reads a clock."""

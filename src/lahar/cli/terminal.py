@@ -1,0 +1,65 @@
+"""Reads turns from a terminal or a pipe, for a trio task that runs in another thread.
+
+Line editing and Ctrl-C work only in the main thread, and a local scheduler must not stop meanwhile.
+"""
+
+import queue
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import trio
+from anyio.from_thread import start_blocking_portal
+
+from lahar.cli.stdin import stdin_lines
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self.is_interactive = bool(sys.stdin and sys.stdin.isatty())
+        self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._to_task, self._lines = trio.open_memory_channel[str | None](1)
+        self._answer: trio.CancelScope | None = None
+
+    def run(self, task: Callable[[], Awaitable[None]]) -> None:
+        lines = _typed_lines() if self.is_interactive else stdin_lines()
+        with start_blocking_portal("trio") as portal:
+            running = portal.start_task_soon(task)
+            running.add_done_callback(lambda _: self._wanted.put(False))
+            while True:
+                try:
+                    if not self._wanted.get():
+                        return running.result()
+                except KeyboardInterrupt:
+                    if not (self.is_interactive and (answer := self._answer)):
+                        raise
+                    portal.call(answer.cancel)
+                else:
+                    portal.call(self._to_task.send_nowait, next(filter(str.strip, lines), None))
+
+    async def next_line(self) -> str | None:
+        """The next that is not blank, or None at the end."""
+        self._wanted.put(True)
+        return await self._lines.receive()
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """At a terminal, Ctrl-C ends this block and not the command."""
+        with trio.CancelScope() as self._answer:
+            try:
+                yield
+            finally:
+                self._answer = None
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401 (importing it gives `input` editing and a history)
+    try:
+        while True:
+            line = input("> ")
+            while line.endswith("\\"):
+                line = f"{line[:-1]}\n{input('  ')}"
+            yield line
+    except EOFError:
+        print()

@@ -1,0 +1,131 @@
+"""Opens the models that a scheduler serves, and loads them: one at once, or several on demand."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import trio
+
+from lahar.models import Model
+from lahar.models.model import fingerprint_of, served_graph
+from lahar.protocol.client.arrays import weight_bytes
+from lahar.protocol.client.asynchronous import AsyncProgram, ServiceClient, connect_service
+from lahar.protocol.errors import LaharError
+from lahar.protocol.logs import Logger
+from lahar.scheduler.config import SchedulerConfig
+from lahar.scheduler.service import Scheduler
+from lahar.scheduler.serving.catalog import Listing
+from lahar.server.launch import ModelCard
+
+_POLL_S, _RETRY_S = 0.1, 1
+
+
+class Opened(NamedTuple):
+    """Both are keyed by what the user typed."""
+
+    models: dict[str, Model]
+    problems: dict[str, str]
+
+
+def open_models(config: SchedulerConfig, log: Logger) -> Opened:
+    """Of several, one that cannot be opened is left out. If all are, that is an error."""
+    opened = Opened({}, {})
+    if len(config.models) == 1:
+        return Opened({config.models[0]: Model(config.models[0], kv_cache=config.kv_cache)}, {})
+    for source in config.models:
+        try:
+            ModelCard.of(model := Model(source, kv_cache=config.kv_cache), config)
+            opened.models[source] = model
+        except (LaharError, OSError) as error:
+            opened.problems[source] = str(error)
+    if not opened.models:
+        raise LaharError("; ".join(opened.problems.values()))
+    for source, reason in opened.problems.items():
+        log.warning("a model cannot be opened, and is left out", model=source, reason=reason)
+    namesakes = Counter(model.name for model in opened.models.values())
+    for source, model in opened.models.items():
+        model.name = source if namesakes[model.name] > 1 else model.name
+    return opened
+
+
+def serve_models(
+    nursery: trio.Nursery,
+    scheduler: Scheduler,
+    models: Sequence[Model],
+    config: SchedulerConfig,
+    log: Logger,
+    must_load: bool,
+) -> None:
+    for model in models:
+        scheduler.catalog.listings.append(listing := Listing(model.name, model.kv_cache))
+        served = _Served(scheduler, model, listing, config, log)
+        if len(models) > 1:
+            nursery.start_soon(served.load_on_demand)
+        else:
+            nursery.start_soon(served.keep_loaded, must_load)
+
+
+@dataclass
+class _Served:
+    scheduler: Scheduler
+    model: Model
+    listing: Listing
+    config: SchedulerConfig
+    log: Logger
+
+    async def keep_loaded(self, must_load: bool) -> None:
+        while True:
+            try:
+                problem = await self._until_lost()
+                must_load = False
+            except LaharError as error:
+                if must_load:
+                    raise
+                problem = str(error)
+            if problem != self.listing.problem:
+                self.log.warning("the model is not loaded; trying again", reason=problem)
+            self.listing.settle(problem)
+            await trio.sleep(_RETRY_S)
+
+    async def load_on_demand(self) -> None:
+        while True:
+            await self.listing.wanted.wait()
+            try:
+                problem = self.listing.problem = await self._until_lost()
+            except (LaharError, OSError) as error:
+                self.listing.settle(problem := str(error))
+            self.log.warning("a model is not loaded", model=self.model.name, reason=problem)
+
+    async def _until_lost(self) -> str:
+        """Loads it, and returns why it was lost."""
+        scheduler, model = self.scheduler, self.model
+        async with connect_service(scheduler.address) as client:
+            self.listing.fingerprint = self.listing.fingerprint or await trio.to_thread.run_sync(
+                fingerprint_of, model, abandon_on_cancel=True
+            )
+            program = await load_served(scheduler, client, model, self.config)
+            self.listing.settle(None)
+            self.log.info("serving", model=model.name, context=program.context)
+            while not program.lost:  # noqa: ASYNC110 (it has no such event)
+                await trio.sleep(_POLL_S)
+            return program.lost
+
+
+async def load_served(
+    scheduler: Scheduler, client: ServiceClient, model: Model, config: SchedulerConfig
+) -> AsyncProgram:
+    """Without a `context`, a sequence may be as long as the model and the KV pool allow."""
+    graph = await trio.to_thread.run_sync(
+        served_graph, model, model.kv_cache, abandon_on_cancel=True
+    )
+    scheduler.library.weights |= weight_bytes(graph, model.weights)
+    return await client.serve(
+        graph,
+        model.weights,
+        context=config.context or model.context_length,
+        is_context_fixed=config.context is not None,
+        sequences=config.sequences,
+        kv_tokens=config.kv_tokens,
+        takes_turns=scheduler.catalog.has_several,
+    )
