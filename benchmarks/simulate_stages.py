@@ -4,7 +4,9 @@
 python benchmarks/simulate_stages.py
 """
 
+import random
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -12,8 +14,9 @@ from lahar import Sampling
 from lahar.protocol.steps import Limits, feed_source, pages_for, steps_in_flight
 from lahar.scheduler.serving.batching import Batcher
 from lahar.scheduler.serving.sequences import TokenSequence
+from lahar.scheduler.serving.speculation.drafting import Drafter, load_of
+from lahar.scheduler.serving.speculation.pace import Pace
 
-STREAMS, OUTPUT = 32, 128
 STAGES = (2, 4, 8)
 
 
@@ -26,52 +29,77 @@ class Costs:
     hop: float
 
 
+@dataclass(frozen=True)
+class Work:
+    streams: int = 32
+    prompt: int = 1
+    output: int = 128
+    acceptance: float | None = None
+    """The share of a prediction's tokens that are right. Without it, nothing is guessed."""
+
+
 CASES = {
     "Equal cost for each token, no wire": Costs(step=0, token=1, hop=0),
     "Like 8B Q4_K_M on a Hopper GPU": Costs(step=2.5, token=0.065, hop=0.3),
 }
 
 
-def tokens_per_s(stages: int, costs: Costs, prompt: int) -> float:
-    context = prompt + OUTPUT
-    limits = Limits(
-        context=context, kv_pages=STREAMS * pages_for(context), step_tokens=512, step_rows=64
-    )
-    batcher = Batcher(limits, stages)
-    for request in range(STREAMS):
-        batcher.add(TokenSequence(request, [request] * prompt, context, frozenset(), Sampling()))
+def prediction_for(answer: Sequence[int], acceptance: float) -> list[int]:
+    draw = random.Random(0)
+    return [token if draw.random() < acceptance else 0 for token in answer]
+
+
+def tokens_per_s(stages: int, costs: Costs, work: Work) -> float:
+    """The model's token at each position is that position."""
+    context = work.prompt + work.output
+    pages = work.streams * pages_for(context)
+    limits = Limits(context=context, kv_pages=pages, step_tokens=512, step_rows=64)
+    batcher, pace = Batcher(limits, stages), Pace(stages)
+    pace.measure_overhead((stages + 1) * costs.hop)
+    for request in range(work.streams):
+        prompt = [context + request] * work.prompt
+        sequence = TokenSequence(request, prompt, context, frozenset(), Sampling())
+        if work.acceptance is not None:
+            guess = prediction_for(range(work.prompt, context), work.acceptance)
+            sequence.drafter = Drafter(
+                prompt, guess, lambda odds: pace.depth(odds, load_of(batcher.running, limits))
+            )
+        batcher.add(sequence)
     now, free_at = 0.0, [0.0] * stages
     done_at: list[float] = []
-    flights: deque[tuple[int, int]] = deque()
+    flights = deque()
     while batcher:
         step = len(done_at)
-        if len(flights) < steps_in_flight(stages) and (batch := batcher.plan_step(step)):
-            fed = (
-                done_at[feed_source(~token, step, limits)[0]] for token in batch.tokens if token < 0
-            )
+        if len(flights) < steps_in_flight(stages) and (plan := batcher.plan_step(step)):
+            fed = (done_at[feed_source(~name, step, limits)[0]] for name in plan.tokens if name < 0)
             # One stage feeds itself, on the device.
             ready = max([now + costs.hop, *(fed if stages > 1 else ())])
+            busy = (costs.step + costs.token * len(plan.tokens)) / stages
             for stage in range(stages):
-                busy = (costs.step + costs.token * len(batch.tokens)) / stages
                 free_at[stage] = max(ready, free_at[stage]) + busy
                 ready = free_at[stage] + costs.hop
             done_at.append(ready)
-            flights.append((step, len(batch.rows)))
+            flights.append((plan, busy))
         else:
-            oldest, rows = flights.popleft()
-            now = done_at[oldest]
-            batcher.finish(oldest, [0] * rows)
-    return STREAMS * OUTPUT / now * 1000
+            plan, busy = flights.popleft()
+            now = done_at[plan.number]
+            pace.measure(len(plan.tokens), [busy] * stages)
+            batcher.finish(plan.number, [row.position + 1 for row in plan.rows])
+    return work.streams * work.output / now * 1000
 
 
-def speedups(costs: Costs, prompt: int) -> list[float]:
-    return [
-        tokens_per_s(stages, costs, prompt) / tokens_per_s(1, costs, prompt) for stages in STAGES
-    ]
+def speedups(costs: Costs, work: Work) -> list[float]:
+    return [tokens_per_s(stages, costs, work) / tokens_per_s(1, costs, work) for stages in STAGES]
 
+
+WORKS = {
+    "32 streams, prompts of 1": Work(),
+    "32 streams, prompts of 512": Work(prompt=512),
+    "1 stream, 90% of a prediction right": Work(streams=1, output=1024, acceptance=0.9),
+}
 
 if __name__ == "__main__":
-    for (name, costs), prompt in product(CASES.items(), (1, 512)):
-        ratios = zip(STAGES, speedups(costs, prompt), strict=True)
+    for (name, costs), (label, work) in product(CASES.items(), WORKS.items()):
+        ratios = zip(STAGES, speedups(costs, work), strict=True)
         cells = ", ".join(f"{stages} stages {ratio:.2f}x" for stages, ratio in ratios)
-        print(f"{name}, prompts of {prompt}: {cells}")
+        print(f"{name}; {label}: {cells}")

@@ -14,6 +14,9 @@ def speed(phase: PhaseTime) -> str:
     parts = [f"{counted(phase.tokens, 'token')} in {steps}" if phase.tokens else steps]
     if phase.tokens_per_s:
         parts.insert(0, f"{figure(phase.tokens_per_s)} tokens/s")
+    if phase.drafted_tokens:
+        guesses = counted(phase.drafted_tokens, "guessed token")
+        parts.append(f"{phase.accepted_tokens:,} of {guesses} right")
     if phase.setup_ns:
         parts.append(f"plus {duration(phase.setup_ns)} setup")
     return ", ".join(parts)

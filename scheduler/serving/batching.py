@@ -117,6 +117,10 @@ class Batcher:
 
     def plan_step(self, number: int) -> StepPlan | None:
         """What that step should carry, if there is anything to do now."""
+        # Otherwise a sequence that waits for its window to be checked would miss the steps queued
+        # meanwhile, and the sequences would drift apart into small steps.
+        if len(self._in_flight) >= self._lanes and any(s.awaits_verdict for s in self._running):
+            return None
         plan = StepPlan(number)
         for sequence in self._in_turn(plan):
             (self._add_decode if sequence.is_decoding else self._add_prefill)(plan, sequence)

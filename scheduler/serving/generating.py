@@ -171,8 +171,8 @@ class Generator:
 
     def _measure(self, issued: IssuedStep) -> None:
         stages_s = issued.stages_s
-        if issued.phase == "decode":
-            self._pace.measure(sum(run.count for run in issued.runs), stages_s)
+        measure = self._pace.measure if issued.phase == "decode" else self._pace.measure_prefill
+        measure(sum(run.count for run in issued.runs), stages_s)
         if issued.was_alone:
             setup_ns = sum(span.setup_ns for span in issued.spans.values())
             trip_ns = time.monotonic_ns() - issued.issued_ns - setup_ns

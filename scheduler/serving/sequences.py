@@ -85,12 +85,18 @@ class TokenSequence:
         """Positions for the next step, without any guesses after the first."""
         if self.waits_for_masks and (self.awaited or self.allowed is None):
             return 0
-        # A draft follows on from known tokens and from itself, but not from an unseen draw.
-        if (guesses := self.draft.tokens) and (
+        return 0 if self.awaits_verdict else self.length - self.issued
+
+    @property
+    def awaits_verdict(self) -> bool:
+        """Whether it has a draft that cannot go on until a step returns.
+
+        A draft follows on from known tokens and from itself, but not from an unseen draw.
+        """
+        guesses = self.draft.tokens
+        return bool(guesses) and (
             len(self.awaited) > len(guesses) or min(self.ahead, default=0) < 0
-        ):
-            return 0
-        return self.length - self.issued
+        )
 
     @property
     def next_is_named(self) -> bool:

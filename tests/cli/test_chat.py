@@ -56,7 +56,7 @@ def test_at_a_terminal_lines_are_edited_and_ctrl_c_stops_only_the_answer(folder)
     adopt = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
     command = [sys.executable, "-c", adopt, *LAHAR, "chat", folder, *GREEDY]
     env = os.environ | {"TERM": "xterm", "NO_COLOR": ""}
-    shown = bytearray()
+    shown, edited = bytearray(), len(turns(folder, b"b")[0]["prompt_tokens"])
 
     def wait_for(text):
         def has_come():
@@ -68,7 +68,10 @@ def test_at_a_terminal_lines_are_edited_and_ctrl_c_stops_only_the_answer(folder)
 
     with subprocess.Popen(command, stdin=theirs, env=env) as process:
         try:
-            for keys, prompt_tokens in [(b"ab\x1b[D\x7f\r", b"of 20 prompt"), (b"c\r", b"prompt")]:
+            for keys, prompt_tokens in [
+                (b"ab\x1b[D\x7f\r", b"of %d prompt" % edited),
+                (b"c\r", b"prompt"),
+            ]:
                 wait_for(b"> ")
                 os.write(ours, keys)
                 for _ in range(3):

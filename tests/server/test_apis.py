@@ -106,6 +106,16 @@ def test_a_tool_loop_in_responses(server, is_streamed):
         assert (second.usage.input_tokens, "f" in second.output_text) == (expected, True)
 
 
+def test_a_function_in_a_namespace(server):
+    member = {"type": "function", "name": "f", "parameters": CITY}
+    tools = [{"type": "namespace", "name": "maps", "description": "", "tools": [member]}]
+    usual = {"tools": tools, "parallel_tool_calls": False, "tool_choice": "required"}
+    first = respond(server, True, input="hello", **usual)
+    assert (first.output[-1].namespace, first.output[-1].name) == ("maps", "f")
+    second = respond(server, False, input="more", previous_response_id=first.id, **usual)
+    assert second.usage.input_tokens > first.usage.input_tokens + len('"maps.f"')
+
+
 @each_way
 def test_a_response_that_is_cut_is_incomplete(server, is_streamed):
     cut = respond(server, is_streamed, input="hello", max_output_tokens=3)

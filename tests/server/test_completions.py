@@ -10,6 +10,8 @@ import jsonschema
 import numpy as np
 import pydantic
 import pytest
+import torch
+import transformers
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from support import reference
@@ -248,3 +250,53 @@ def test_models_status_and_metrics(server):
     manual = (ROOT / "docs" / "serving.md").read_text()
     names = {re.sub(r"(_bucket|_count|_sum)?(/.*)?$", "", name) for name in after}
     assert [name for name in names if f"`{name}`" not in manual] == []
+
+
+def test_echo_gives_the_logprobs_of_the_prompt(server, folder):
+    """It is longer than a step's rows, and its start is in the prefix cache."""
+    text = "héllo wor" * 20
+    ids = tokenizer_of(folder).encode(text).ids
+    server.complete(text, max_tokens=1)
+    options = {"echo": True, "logprobs": 1, "temperature": 0, "extra_body": ENDLESS}
+    (choice,) = server.complete(text, max_tokens=2, **options).choices
+    found, logits = choice.logprobs, reference.logits(folder, ids).astype(float)
+    expected = logits - np.logaddexp.reduce(logits, -1, keepdims=True)
+    assert (choice.text[: len(text)], len(found.tokens)) == (text, len(ids) + 2)
+    assert (found.token_logprobs[0], found.top_logprobs[0]) == (None, None)
+    np.testing.assert_allclose(
+        found.token_logprobs[1 : len(ids)], expected[range(len(ids) - 1), ids[1:]], atol=0.02
+    )
+    assert (found.text_offset[:2], found.text_offset[len(ids)]) == ([0, 0], len(text))
+    alone = server.complete(text, max_tokens=0, **options)
+    assert (alone.choices[0].text, alone.usage.completion_tokens) == (text, 0)
+    assert alone.choices[0].logprobs.tokens == found.tokens[: len(ids)]
+
+
+def test_min_tokens_holds_back_the_end(server):
+    eager = {"logit_bias": {"3": 100}, "temperature": 0}
+    assert server.complete(**eager).usage.completion_tokens == 1
+    assert server.complete(**eager, extra_body={"min_tokens": 5}).usage.completion_tokens == 6
+
+
+def test_a_repetition_penalty_gives_the_tokens_of_transformers(server, folder):
+    ids = tokenizer_of(folder).encode("hello").ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    theirs = model.generate(
+        torch.tensor([ids]), max_new_tokens=24, repetition_penalty=1.7, eos_token_id=[]
+    )[0, len(ids) :].tolist()
+    ours = server.complete(
+        max_tokens=24, temperature=0, extra_body=ENDLESS | {"repetition_penalty": 1.7}
+    )
+    assert ours.choices[0].text == tokenizer_of(folder).decode(theirs)
+
+
+def test_a_prediction_is_counted_and_changes_nothing(server):
+    options = {"max_tokens": 60, "logit_bias": dict.fromkeys(range(70, 80), 30), "seed": 1}
+    text = server.chat(**options).choices[0].message.content
+    guess = {"type": "content", "content": f"{text[:30]}!{text[31:]}"}
+    drafted = server.metrics()["lahar_drafted_tokens_total"]
+    guessed = server.chat(prediction=guess, **options)
+    details = guessed.usage.completion_tokens_details
+    assert guessed.choices[0].message.content == text
+    assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (59, 1)
+    assert server.metrics()["lahar_drafted_tokens_total"] > drafted

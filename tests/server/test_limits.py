@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from lahar.server.sandboxes import MAX_PREPARING
+from support import costly
 from support.commands import eventually, front_end_processes
 from support.servers import ENDLESS, HELLO
 
@@ -54,8 +55,12 @@ def refusal(server, path, body, headers=None):
         (TEXT, {"stop": ["a"] * 33}, "at most 32"),
         (TEXT, {"suffix": "end"}, "not supported"),
         (TEXT, {"best_of": 3}, "not supported"),
-        (TEXT, {"echo": True, "logprobs": 0}, "not supported"),
-        (CHAT, {"repetition_penalty": 1.1}, "not supported"),
+        (CHAT, {"mirostat": 2}, "not supported"),
+        (CHAT, {"repetition_penalty": 0}, "greater than"),
+        (CHAT, {"min_tokens": 9, "max_tokens": 8}, "more than max_tokens"),
+        (CHAT, {"stop_token_ids": [280]}, "from 0 to 279"),
+        (CHAT, {"logit_bias": [5]}, "holds pairs"),
+        (CHAT, {"continue_final_message": True}, "the assistant's"),
         (CHAT, {"messages": []}, "at least 1"),
         (CHAT, {"messages": [IMAGE]}, "only parts such as"),
         (CHAT, {"messages": [{"role": "user", "text": "hello"}]}, "needs content"),
@@ -63,13 +68,7 @@ def refusal(server, path, body, headers=None):
         (CHAT, {"tool_choice": "required"}, "not in tools"),
         (CHAT, {"tool_choice": "any"}, '"required"'),
         (CHAT, schema({"type": "rock"}), "Invalid type: rock"),
-        (CHAT, schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (CHAT, {"response_format": {"type": "json_object", "schema": {}}}, "json_schema.schema"),
-        (
-            CHAT,
-            {"response_format": {"type": "json_schema", "json_schema": {"type": "integer"}}},
-            "json_schema.schema",
-        ),
+        (CHAT, costly.held_to({"type": "array", "uniqueItems": True}), "uniqueItems"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -92,7 +91,7 @@ def test_a_bad_field_is_named(server, path, fields, cause):
         (TEXT, b'{"prompt": "a", "top_p": NaN}', 400, "not valid JSON"),
         (TEXT, b"[]", 400, "JSON object"),
         (TEXT, None, 405, "no GET /v1/completions"),
-        ("/chat/completions", b"{}", 404, CHAT),
+        ("/v2/chat/completions", b"{}", 404, CHAT),
     ],
     ids=lambda value: ascii(value)[:16],
 )

@@ -271,7 +271,8 @@ def test_a_function_that_is_not_strict_takes_any_parameters(model):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"oneOf": []}, "'oneOf' at their top level"),
+        ({"oneOf": []}, "'oneOf'"),
+        ({"anyOf": [{}]}, "'anyOf' at their top level"),
         ({"required": ["missing"]}, "must list only its properties"),
         ({"required": [], "properties": {"a>b": {}}}, "names have no >"),
         ({"required": [], "properties": {"a": {"$ref": "#"}}}, "must point into"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from lahar.protocol.steps import MAX_SHORT_RUN, MAX_STEPS_IN_FLIGHT, Limits
+from lahar.protocol.steps import Limits
 from lahar.scheduler.serving.sequences import Draft, TokenSequence
 from lahar.scheduler.serving.speculation.lookup import (
     Acceptance,
@@ -21,6 +21,8 @@ class Drafter:
         prediction: Sequence[int],
         depth: Callable[[Acceptance], Depth],
     ) -> None:
+        self.is_likely = False
+        """Whether its next guess is more likely right than wrong."""
         self._depth = depth
         self._length = len(prompt)
         self._prediction = Prediction(prediction) if prediction else None
@@ -40,14 +42,15 @@ class Drafter:
     def __call__(self, tokens: Sequence[int]) -> Draft:
         self._follow(tokens)
         best = max(self._lookups, key=lambda lookup: lookup.acceptance)
-        depth = self._depth(best.acceptance)
+        self.is_likely = (acceptance := best.acceptance).first > 0.5
+        depth = self._depth(acceptance)
         return Draft(best.guesses(depth.guesses), depth.window) if depth.guesses else Draft()
 
 
 def load_of(running: Sequence[TokenSequence], limits: Limits) -> Load:
-    streams = max(1, sum(sequence.is_decoding for sequence in running))
-    drafting = sum(bool(sequence.draft.tokens) for sequence in running)
-    most = MAX_SHORT_RUN * MAX_STEPS_IN_FLIGHT
+    decoding = [sequence for sequence in running if sequence.is_decoding]
+    drafting = max(1, sum(isinstance(s.drafter, Drafter) and s.drafter.is_likely for s in decoding))
+    spare = limits.step_rows - len(running)
     if limits.recurrent_slots:
-        most = max(0, limits.recurrent_slots - len(running) - SNAPSHOTS_SPARED) // streams
-    return Load(streams, len(running) >= 2 * max(1, drafting), most)
+        spare = min(spare, max(0, limits.recurrent_slots - len(running) - SNAPSHOTS_SPARED))
+    return Load(max(1, len(decoding)), drafting, spare // drafting)

@@ -115,16 +115,15 @@ class Prediction(Lookup):
         """Where the answer last left the prediction."""
 
     def _realigned(self, latest: "array[int]") -> int | None:
-        had_matched = self._place is not None and self._streak >= 2
-        if had_matched and self._place is not None:
-            self._parted = self._place
+        place = self._place
+        if place is not None and self._streak:
+            self._parted = place
+            return place + 1 + (self._source[place + 1 : place + 2] == latest[-1:])
         start = self._parted * _TOKEN_BYTES
         near = start + _NEAR_TOKENS * _TOKEN_BYTES
-        if had_matched:
-            is_skipped = self._source[self._parted + 1 : self._parted + 2] == latest[-1:]
-            return self._parted + 1 + is_skipped
         return (
-            _after(self._bytes.find(latest[-1:], start, near), latest[-1:])
-            or _after(self._bytes.find(latest, start), latest)
+            _after(self._bytes.find(latest, start), latest)
+            or _after(self._bytes.find(latest[-1:], start, near), latest[-1:])
             or _after(self._bytes.rfind(latest), latest)
+            or (place + 1 if place and place - self._parted < _NGRAM else None)
         )

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import cache
-from itertools import product
+from itertools import product, starmap
 from typing import NamedTuple
 
 from lahar.protocol.steps import MAX_SHORT_RUN, steps_in_flight
@@ -16,6 +16,8 @@ _FEWEST_SAMPLES, _MOST_SAMPLES = 5, 8
 _SHELF_LIFE, _RECHOOSE_EVERY = 1024, 32
 # Hopeful, so that a size gets tried: what twice the tokens cost while reading weights dominates.
 _UNMEASURED_GROWTH = 1.15
+# How many sizes beyond the largest that was measured may be tried.
+_REACH = 2
 _WORTHWHILE = 1.08
 _ACCEPTANCE_STEPS = 40
 
@@ -34,8 +36,8 @@ class Depth(NamedTuple):
 class Load(NamedTuple):
     streams: int
     """Sequences that are decoding."""
-    is_queued: bool
-    """Whether others keep the pipeline full, so that a window waits behind their steps."""
+    drafting: int
+    """Those of them that have likely guesses."""
     most_guesses: int
 
 
@@ -54,11 +56,12 @@ class Pace:
         """By size: the power of two that a step's tokens are rounded up to."""
         self._last_run: dict[int, int] = {}
         self._overheads_s: deque[float] = deque(maxlen=_MOST_SAMPLES)
+        self._least_token_s = 0.0
         self._chosen = cache(self._choose)
 
     def measure(self, tokens: int, stages_s: Sequence[float]) -> None:
         """A decode step kept each stage's device busy for so long."""
-        size, total_s = _size_of(tokens), sum(stages_s)
+        size, total_s = _size_of(tokens), max(sum(stages_s), 1e-9)
         samples = self._samples[size]
         samples.append(_Cost(total_s, max(*stages_s, total_s / self._lanes)))
         self._stages, self._steps = len(stages_s), self._steps + 1
@@ -67,6 +70,12 @@ class Pace:
             for old in [s for s, at in self._last_run.items() if at < self._steps - _SHELF_LIFE]:
                 del self._samples[old], self._last_run[old]
             self._chosen.cache_clear()
+
+    def measure_prefill(self, tokens: int, stages_s: Sequence[float]) -> None:
+        """No smaller step costs less for each token. On a CPU, that rules most guessing out."""
+        if tokens >= MAX_SHORT_RUN:
+            token_s = sum(stages_s) / tokens
+            self._least_token_s = min(self._least_token_s or token_s, token_s)
 
     def measure_overhead(self, seconds: float) -> None:
         """A step that waited behind no other spent so long on links and in Python."""
@@ -79,43 +88,47 @@ class Pace:
         return self._chosen(Acceptance(*(n / _ACCEPTANCE_STEPS for n in rounded)), load)
 
     def _choose(self, acceptance: Acceptance, load: Load) -> Depth:
-        """It supposes that all streams speculate alike, so each pays its share of a larger step."""
+        """For the most tokens a second over all streams, if those that draft all do so alike."""
         known = {s: min(c) for s, c in self._samples.items() if len(c) >= _FEWEST_SAMPLES}
         if not known:
             return Depth()
-        overhead_s, in_flight = min(self._overheads_s, default=0), steps_in_flight(self._lanes)
-        together = -(-load.streams // self._lanes)
-        turns = -(-load.streams // together)
-        costs = {window: _estimate(known, _size_of(together * window)) for window in _WINDOWS}
+        overhead_s, plain = min(self._overheads_s, default=0), load.streams - load.drafting
+        turns = min(load.streams, self._lanes)
+        sizes = {w: _size_of(-(-(plain + load.drafting * w) // turns)) for w in _WINDOWS}
+        costs = {window: self._estimate(known, size) for window, size in sizes.items()}
 
         def rate(depth: Depth) -> float:
-            """The tokens up to a miss, over the time until a window can follow that miss."""
+            """A stream gets the tokens up to a miss in the time until a window follows the miss."""
             (first, later), cost = acceptance, costs[depth.window]
             trip_s, turn_s = cost.total_s + overhead_s, turns * cost.slowest_s
-            if load.is_queued:
-                trip_s = max(trip_s, in_flight * cost.slowest_s)
             more_windows = first * later ** (depth.window - 1) / (1 - later**depth.window)
             seconds = max(trip_s, depth.windows * turn_s)
             seconds += more_windows * max(turn_s, trip_s / depth.windows)
-            return (1 + first / (1 - later)) / seconds
+            return load.drafting * (1 + first / (1 - later)) / seconds + plain / max(trip_s, turn_s)
 
         # A plain token goes from the last stage to the first, without the hop to the scheduler.
         loop_s = costs[1].total_s + overhead_s * self._stages / (self._stages + 1)
         plain_s = max(turns * costs[1].slowest_s, loop_s if self._stages > 1 else 0)
-        depths = [Depth(*each) for each in product(_WINDOWS, range(1, in_flight + 1))]
-        best = max((each for each in depths if each.guesses <= load.most_guesses), key=rate)
-        return best if rate(best) * plain_s > _WORTHWHILE else Depth()
+        in_flight = steps_in_flight(self._lanes) if load.streams == 1 else self._lanes // turns
+        depths = [
+            depth
+            for depth in starmap(Depth, product(_WINDOWS, range(1, in_flight + 1)))
+            if depth.guesses <= load.most_guesses and sizes[depth.window] <= max(known) + _REACH
+        ]
+        best = max(depths, key=rate, default=Depth())
+        return best if rate(best) * plain_s > _WORTHWHILE * load.streams else Depth()
+
+    def _estimate(self, known: dict[int, _Cost], size: int) -> _Cost:
+        """From the nearest measured size. Cost grows at least as fast as it has up to there."""
+        nearest = min(known, key=lambda each: (abs(each - size), each))
+        total_s, growth = known[nearest].total_s, _UNMEASURED_GROWTH
+        if size > nearest > (least := min(known)):
+            growth = max(growth, (total_s / known[least].total_s) ** (1 / (nearest - least)))
+        factor = growth ** (size - nearest)
+        if size != nearest:
+            factor = max(factor, 2**size * self._least_token_s / total_s)
+        return _Cost(*(seconds * factor for seconds in known[nearest]))
 
 
 def _size_of(tokens: int) -> int:
     return (tokens - 1).bit_length()
-
-
-def _estimate(known: dict[int, _Cost], size: int) -> _Cost:
-    """From the nearest measured size. Cost grows at least as fast as it did on the way there."""
-    nearest = min(known, key=lambda each: (abs(each - size), each))
-    growth = _UNMEASURED_GROWTH
-    if size > nearest > (least := min(known)):
-        seen = (known[nearest].total_s / known[least].total_s) ** (1 / (nearest - least))
-        growth = max(growth, seen)
-    return _Cost(*(seconds * growth ** (size - nearest) for seconds in known[nearest]))

@@ -12,7 +12,7 @@ from lahar.scheduler.config import DEFAULT_HOST, DEFAULT_PORT
 
 
 def serve(
-    sources: Annotated[
+    source: Annotated[
         list[str] | None,
         Argument(
             metavar="MODEL...",
@@ -64,7 +64,7 @@ def serve(
         config,
         workers,
         device,
-        model=sources or None,
+        model=source or None,
         host=host,
         port=port,
         api_key=api_key,

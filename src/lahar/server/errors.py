@@ -55,10 +55,11 @@ def unsupported(param: str, advice: str = "leave it out", *, what: str = "") -> 
 
 
 def too_long(size: str, context: int, param: str | None) -> ApiError:
-    """Agents know it by its first words, which are OpenAI's."""
+    """Agents know it by its last words, which are OpenAI's."""
     return ApiError(
-        f"This model's maximum context length is {context} tokens. The prompt has {size}, which "
-        "leaves no room for an answer; shorten it, or raise the server's --context",
+        f"the prompt has {size}, which leaves no room in the limit of {context:,} tokens; shorten "
+        f"it, or raise the server's --context (this model's maximum context length is {context} "
+        "tokens)",
         param=param,
         code="context_length_exceeded",
     )

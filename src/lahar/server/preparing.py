@@ -42,7 +42,8 @@ class Preparer:
         if request.best_of not in (None, request.n):
             raise unsupported("best_of", "use n")
         if request.length == 0 and not request.echo:
-            raise ApiError("max_tokens may be 0 only with echo", param="max_tokens")
+            message = "max_tokens must be greater than or equal to 1, or 0 with echo"
+            raise ApiError(message, param="max_tokens")
         if len(request.prompts) * request.n > MAX_CHOICES:
             raise ApiError(f"n times the prompts is over the limit of {MAX_CHOICES}", param="n")
         spend(TOKENIZING._replace(param="prompt"))

@@ -23,6 +23,7 @@ MAX_TOOLS = 512
 MAX_STOP_TOKENS = 256
 
 _NO_LIMIT = 2**31 - 1
+_ONLY_TEXT = 'only parts such as {"type": "text", "text": "…"} can be read'
 
 
 def _unlimited(value: object) -> object:
@@ -69,9 +70,9 @@ def _joined(content: object) -> object:
             case {"type": "refusal", "refusal": str(text)} | str(text):
                 texts.append(text)
             case {"type": str(kind)} if kind != "text":
-                raise ValueError(f"{kind[:40]} parts are not supported; Lahar takes only text")
+                raise ValueError(f"{kind[:40]} parts are not supported; {_ONLY_TEXT}")
             case _:
-                raise ValueError('only parts such as {"type": "text", "text": "…"} are supported')
+                raise ValueError(_ONLY_TEXT)
     return "\n".join(texts)
 
 

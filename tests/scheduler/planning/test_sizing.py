@@ -62,4 +62,4 @@ def test_weights_or_a_chosen_pool_that_do_not_fit_are_refused(graph, free_bytes,
 @pytest.mark.parametrize("sequences", [1, 4, 200])
 def test_as_many_sequences_run_at_once_as_were_asked_for(graph, sequences):
     placement = place_to_fit(graph, Demand(512, sequences, None), [offer("a")], {})
-    assert placement.limits.step_rows == sequences
+    assert placement.limits.sequences == sequences

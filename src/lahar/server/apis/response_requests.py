@@ -50,9 +50,14 @@ def prepare_response(fields: Json, preparer: Preparer, supplied: Supplied) -> Pr
     for item in items:
         _add_item(messages, item)
     tools = fields.get("tools") or []
+    if not isinstance(tools, list):
+        raise ApiError("tools: expected a list", param="tools")
+    grouped = dict(_in_namespaces(tools))
+    functions = [tool for tool in tools if not _is_namespace(tool)]
+    functions += [tool | {"name": ".".join(names)} for names, tool in grouped.items()]
     ours = {
         "messages": messages,
-        "tools": [*map(_tool, tools)] if isinstance(tools, list) else tools,
+        "tools": [*map(_tool, functions)],
         "tool_choice": _tool_choice(fields.get("tool_choice")),
         "response_format": text.get("format")
         if isinstance(text := fields.get("text"), dict)
@@ -70,6 +75,7 @@ def prepare_response(fields: Json, preparer: Preparer, supplied: Supplied) -> Pr
         "tools": tools,
     }
     kept = {name: dump(value) for name, value in echoed.items()}
+    kept["namespaces"] = dump([*grouped])
     return replace(
         prepared, kept=kept | ({} if fields.get("store") is False else {"input": dump(items)})
     )
@@ -121,6 +127,8 @@ def _add_item(messages: list[Json], item: object) -> None:
 
     match item:
         case {"type": "function_call", **call}:
+            if call.get("namespace"):
+                call["name"] = f"{call['namespace']}.{call.get('name')}"
             turn()["tool_calls"].append({"id": call.get("call_id"), "function": call})
         case {"type": "function_call_output", **result}:
             id, content = result.get("call_id"), result.get("output")
@@ -141,6 +149,20 @@ def _add_item(messages: list[Json], item: object) -> None:
             messages.append({"role": role, "content": content})
         case _:
             raise ApiError("input: a message needs a role and content", param="input")
+
+
+def _is_namespace(tool: object) -> bool:
+    match tool:
+        case {"type": "namespace", "name": str(), "tools": list(members)}:
+            return all(isinstance(member, dict) for member in members)
+    return False
+
+
+def _in_namespaces(tools: list[Json]) -> Iterator[tuple[tuple[str, str], Json]]:
+    """The model sees each as one function, with a dot between the two names."""
+    for namespace in filter(_is_namespace, tools):
+        for tool in namespace["tools"]:
+            yield (namespace["name"], str(tool.get("name") or "")), tool
 
 
 def _tool(tool: object) -> object:

@@ -1,6 +1,7 @@
 """The replies of OpenAI's Responses API."""
 
 import itertools
+import json
 import secrets
 import time
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,10 @@ class ResponseReply(BlockReply):
         self._store = store
         self._echoed = dict(request.kept)
         self._input = self._echoed.pop("input", None)
+        self._namespaced = {
+            f"{namespace}.{name}": {"namespace": namespace, "name": name}
+            for namespace, name in json.loads(self._echoed.pop("namespaces"))
+        }
         self._key = secrets.token_hex(12)
         self._head = {
             "id": f"resp_{self._key}",
@@ -90,7 +95,9 @@ class ResponseReply(BlockReply):
 
     def _ended(self, block: Block) -> str:
         if block.kind == "call":
-            events = self._text_event(block, "done", {"name": block.name, "arguments": block.text})
+            events = self._text_event(
+                block, "done", self._name_of(block) | {"arguments": block.text}
+            )
         else:
             events = self._text_event(block, "done", {"text": block.text})
             events += self._event("content_part.done", self._place(block) | {"part": _part(block)})
@@ -101,12 +108,15 @@ class ResponseReply(BlockReply):
         status = "in_progress" if not is_done else "incomplete" if block.is_cut else "completed"
         item = {"id": self._id_of(block), "status": status}
         if block.kind == "call":
-            call = {"call_id": f"call_{self._key}{block.index}", "name": block.name}
+            call = {"call_id": f"call_{self._key}{block.index}", **self._name_of(block)}
             return item | {"type": "function_call", **call, "arguments": block.text}
         content = [_part(block)] if is_done else []
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": [], "content": content}
         return item | {"type": "message", "role": "assistant", "content": content}
+
+    def _name_of(self, call: Block) -> Json:
+        return self._namespaced.get(call.name, {"name": call.name})
 
     def _id_of(self, block: Block) -> str:
         """It names its response, so that a reference to it can be found in the store."""
