@@ -14,7 +14,7 @@ from lahar import Sampling
 from lahar.protocol.steps import Limits, feed_source, pages_for, steps_in_flight
 from lahar.scheduler.serving.batching import Batcher
 from lahar.scheduler.serving.sequences import TokenSequence
-from lahar.scheduler.serving.speculation.drafting import Drafter, load_of
+from lahar.scheduler.serving.speculation.drafting import Guesser, load_of
 from lahar.scheduler.serving.speculation.pace import Pace
 
 STAGES = (2, 4, 8)
@@ -61,8 +61,8 @@ def tokens_per_s(stages: int, costs: Costs, work: Work) -> float:
         sequence = TokenSequence(request, prompt, context, frozenset(), Sampling())
         if work.acceptance is not None:
             guess = prediction_for(range(work.prompt, context), work.acceptance)
-            sequence.drafter = Drafter(
-                prompt, guess, lambda odds: pace.depth(odds, load_of(batcher.running, limits))
+            sequence.drafter = Guesser(
+                prompt, guess, lambda: (pace, load_of(batcher.running, limits))
             )
         batcher.add(sequence)
     now, free_at = 0.0, [0.0] * stages

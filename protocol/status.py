@@ -53,6 +53,8 @@ class ModelStatus(Frozen):
     fingerprint: str | None = None
     """A hash of its weights and settings, once it has been loaded."""
     kv_cache: str = "f16"
+    drafts: bool = False
+    """Whether its MTP block is in use."""
     serving: ServingStatus | None = None
 
 

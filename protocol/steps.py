@@ -115,6 +115,15 @@ class Save(NamedTuple):
     slot: Count
 
 
+class Drafting(Frozen):
+    """What a graph's drafter does after a run."""
+
+    following: tuple[TokenId, ...]
+    """The token after each of the run's, as far as they are known or guessed."""
+    guesses: Count
+    """How many to make. With none, it only stores its keys and values."""
+
+
 class Run(Frozen):
     """Consecutive tokens of one sequence, within a step."""
 
@@ -133,6 +142,9 @@ class Run(Frozen):
     sampling: Sampling | None = None
     """Workers ignore its biases, which come as `steering`."""
     steering: Steering | None = None
+    drafting: Drafting | None = None
+    is_draft: bool = False
+    """Whether a drafter is running it, so that each row draws the token after the next."""
 
     def in_window(self, window: int | None) -> Self:
         """The run with the `pages` of the caches that have this window.

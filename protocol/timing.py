@@ -88,6 +88,8 @@ class StageSpan(Frozen):
     """In NumPy ops."""
     setup_ns: Count = 0
     """Compiling, tuning and recording, which the first step of each shape pays."""
+    draft_ns: Count = 0
+    """The part of `gpu_ns` and `host_ns` that the graph's drafter took."""
     sent_bytes: Count = 0
     """Activations sent to later stages."""
     recording: Count | None = None

@@ -86,7 +86,7 @@ class SchedulerConfig(Frozen):
         return Wishes(self.placement, self.pins)
 
     def planning_settings(self) -> str:
-        keys = {"placement", "pins", "context", "sequences", "kv_tokens", "kv_cache"}
+        keys = {"placement", "pins", "context", "sequences", "kv_tokens", "kv_cache", "speculation"}
         return self.model_dump_json(include=keys)
 
     def check_exposure(self) -> None:

@@ -1,8 +1,8 @@
 """The scheduler: one socket, on which workers register and clients load and run graphs."""
 
 import platform
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import partial
 
 import trio
@@ -101,6 +101,7 @@ class Scheduler:
             nursery,
             log,
             _join_command(public_address),
+            self.catalog.is_awaited,
         )
         self._clients: dict[bytes, dict[int | None, trio.CancelScope]] = {}
         """Each one's requests that are under way. A worker that is joining counts as one."""
@@ -140,17 +141,19 @@ class Scheduler:
             self.roster.tick(_TICK_SECONDS)
             for program in self._programs:
                 self._check_progress(program)
-                program.issue_steps()
+                with self._failing_only(program):
+                    program.issue_steps()
             self._outbox.sweep()
             self.timings.flush()
 
     async def _watch_masks(self) -> None:
         """A client that is late with a mask sends no message, so time alone must show it."""
         while True:
-            waiting = [program for program in self._programs if program.awaits_masks]
-            for program in waiting:
-                program.issue_steps()
-            await trio.sleep(PATIENCE_S / 2 if waiting else _TICK_SECONDS)
+            await trio.sleep(PATIENCE_S / 2)
+            for program in self._programs:
+                if program.awaits_masks:
+                    with self._failing_only(program):
+                        program.issue_steps()
 
     def _handle(self, peer: bytes, message: m.Message) -> None:
         match message:
@@ -270,10 +273,19 @@ class Scheduler:
             case m.LinkBroken():
                 self._nursery.start_soon(self._link_broke, message)
             case _:
-                try:
+                with self._failing_only(program):
                     program.from_stage(epoch, message)
-                except ModelError as error:
-                    self._placer.fail(program, str(error))
+
+    @contextmanager
+    def _failing_only(self, program: LoadedProgram) -> Iterator[None]:
+        """After a bug, its clients may have missed tokens, so it cannot go on. The worker can."""
+        try:
+            yield
+        except ModelError as error:
+            self._placer.fail(program, str(error))
+        except Exception as error:
+            self._log.error("a program failed unexpectedly", exc_info=error)
+            self._placer.fail(program, f"internal error in the scheduler: {error!r}")
 
     async def _link_broke(self, broken: m.LinkBroken) -> None:
         # Most often the other end has died, which is about to show.

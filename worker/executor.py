@@ -1,22 +1,27 @@
 """Runs a stage's nodes on this worker's device. It knows nothing of sockets."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Self
 
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph import Buffer, BufferKind, ExecDomain, Node, OpType
+from lahar.protocol.graph.drafter import without_drafter
 from lahar.protocol.steps import Limits
 from lahar.protocol.values import Array
+from lahar.worker.drafting import DraftLoop
 from lahar.worker.host.segment import HostSegment, HostStore
-from lahar.worker.steps import PIECE_BYTES, Finish, Section, Segment, StageStep
+from lahar.worker.steps import PIECE_BYTES, Finish, Section, Segment, StageStep, already_finished
 
 if TYPE_CHECKING:
     from lahar.worker.gpu.backend import Gpu
 
 
-def sections_of(nodes: Sequence[Node], has_gpu: bool) -> list[Section]:
+def sections_of(
+    nodes: Sequence[Node], has_gpu: bool, optional: Collection[str] = ()
+) -> list[Section]:
     """Cuts where the work moves between GPU and host, and after each host sync."""
+    costly = {node.outputs[0] for node in nodes if node.op is OpType.TOP_LOGPROBS}.union(optional)
     groups: list[tuple[bool, list[Node]]] = []
     for node in nodes:
         on_host = not has_gpu or node.domain is ExecDomain.CPU_HOST
@@ -27,7 +32,9 @@ def sections_of(nodes: Sequence[Node], has_gpu: bool) -> list[Section]:
     read_later: set[str] = set()
     for on_host, members in reversed(groups):
         made = {node.outputs[0] for node in members if node.outputs[0] not in node.inputs}
-        sections.append(Section(members, on_host, frozenset(made & read_later)))
+        sections.append(
+            Section(members, on_host, frozenset(made & read_later), frozenset(made & costly))
+        )
         read_later.update(name for node in members for name in node.inputs)
     return sections[::-1]
 
@@ -42,14 +49,21 @@ class Executor:
         buffers: Mapping[str, Buffer],
         limits: Limits,
     ) -> None:
-        sections = sections_of(nodes, gpu is not None)
+        nodes, drafter = without_drafter(nodes)
+        self._drafting = drafter and DraftLoop(drafter, buffers, gpu is not None)
+        if self._drafting:
+            buffers = self._drafting.buffers
+            sections = sections_of(nodes, gpu is not None, [self._drafting.hidden])
+            sections.append(self._drafting.section)
+        else:
+            sections = sections_of(nodes, gpu is not None)
         on_gpu = [section for section in sections if not section.on_host]
         host_nodes = [node for section in sections if section.on_host for node in section.nodes]
         if custom := next((node for node in host_nodes if node.op is OpType.CUSTOM), None):
             raise GraphError(f"{custom} needs a Vulkan device")
         on_host = {name for node in host_nodes for name in node.inputs}
         self.weights = [buffer for buffer in buffers.values() if buffer.kind is BufferKind.WEIGHT]
-        gpu_ops = {node.op for section in on_gpu for node in section.nodes}
+        gpu_ops = {n.op for n in nodes if gpu and n.domain is not ExecDomain.CPU_HOST}
         self.feeds_itself = {OpType.EMBED, OpType.SAMPLE} <= gpu_ops and all(
             node.op is not OpType.EMBED for node in host_nodes
         )
@@ -72,6 +86,7 @@ class Executor:
                 HostSegment(section, self._host) if section.on_host else next(gpu_segments)
                 for section in sections
             ]
+            self._drafter = self._segments.pop() if self._drafting else None
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -96,7 +111,16 @@ class Executor:
         self._loading.close()
 
     async def launch(self, step: StageStep) -> Finish:
-        """Runs every section but the last, and starts that one."""
+        """Runs every section but the last, and starts that one. A step that drafts runs whole."""
+        if not (self._drafting and self._drafter and self._drafting.result in step.wanted):
+            return await self._launch_sections(step)
+        step.wanted |= {self._drafting.sampled, self._drafting.hidden}
+        finish = await self._launch_sections(step)
+        await finish()
+        await self._drafting.run(self._drafter, step)
+        return already_finished
+
+    async def _launch_sections(self, step: StageStep) -> Finish:
         for segment in self._segments[:-1]:
             finish = await segment.launch(step)
             await finish()

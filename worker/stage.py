@@ -277,6 +277,7 @@ class Stage:
             gpu_ns=step.gpu_ns,
             host_ns=step.host_ns,
             setup_ns=step.setup_ns,
+            draft_ns=step.draft_ns,
             sent_bytes=launched.sent_bytes,
             recording=recording,
             dispatch_ns=tuple(step.dispatch_ns),

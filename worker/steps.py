@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import trio
 
-from lahar.protocol.graph import Extents, Node, OpType
+from lahar.protocol.graph import Extents, Node
 from lahar.protocol.steps import PAGE_TOKENS, Run, Sampling, Steering
 from lahar.protocol.timing import DispatchInfo, GpuRun
 from lahar.protocol.values import Array
@@ -50,7 +51,8 @@ def sampled_rows(runs: Sequence[Run]) -> list[SampledRow]:
     rows, end = [], 0
     for run in runs:
         end += run.count
-        last, sampling = run.position + run.count - 1, run.sampling or _GREEDY
+        # A guess is drawn with the noise of the draw that will check it, so they often agree.
+        last, sampling = run.position + run.count - 1 + run.is_draft, run.sampling or _GREEDY
         rows += [
             SampledRow(end - 1 - later, last - later, sampling, run.steering, later)
             for later in reversed(range(run.sampled))
@@ -85,6 +87,7 @@ class StageStep:
     gpu_runs: list[GpuRun] = field(default_factory=list)
     host_ns: int = 0
     setup_ns: int = 0
+    draft_ns: int = 0
     dispatch_ns: list[int] = field(default_factory=list)
     dispatches: list[DispatchInfo] = field(default_factory=list)
     shapes: list[Hashable] = field(default_factory=list)
@@ -115,18 +118,26 @@ class Section:
     on_host: bool
     passes_on: frozenset[str]
     """What later sections of the stage read."""
+    optional: frozenset[str] = frozenset()
+    """Results that are computed only for a step that wants them."""
 
     def nodes_for(self, wanted: Collection[str]) -> Sequence[Node]:
-        """Log-probabilities are costly, so they are computed only when asked for."""
-        if all(node.op is not OpType.TOP_LOGPROBS for node in self.nodes):
+        if not self.optional:
             return self.nodes
         used = {*wanted, *self.passes_on, *(name for node in self.nodes for name in node.inputs)}
-        return [n for n in self.nodes if n.op is not OpType.TOP_LOGPROBS or n.outputs[0] in used]
+        unwanted = self.optional - used
+        return [node for node in self.nodes if node.outputs[0] not in unwanted]
 
 
 class Finish(Protocol):
     async def __call__(self, pass_on: Callable[[], None] | None = None) -> None:
         """Waits for the step. `pass_on` is called once it has its values, ahead of its timings."""
+
+
+async def already_finished(pass_on: Callable[[], None] | None = None) -> None:
+    await trio.lowlevel.checkpoint()
+    if pass_on:
+        pass_on()
 
 
 class Segment(Protocol):

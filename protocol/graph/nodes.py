@@ -65,6 +65,8 @@ class OpType(StrEnum):
     SELECT_ROWS = "select_rows"
     SAMPLE = "sample"
     TOP_LOGPROBS = "top_logprobs"
+    DRAFT_TOKENS = "draft_tokens"
+    DRAFT_LOOP = "draft_loop"
     CUSTOM = "custom"
 
 

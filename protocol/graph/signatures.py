@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph.buffers import Buffer, BufferKind, Extents, Shape
 from lahar.protocol.graph.cache_signatures import CACHE_SIGNATURES, extents_read
+from lahar.protocol.graph.drafter import DRAFTER_SIGNATURES
 from lahar.protocol.graph.expert_signatures import EXPERT_SIGNATURES
 from lahar.protocol.graph.nodes import Node, OpCost, OpType
 from lahar.protocol.graph.recurrent_signatures import RECURRENT_SIGNATURES
@@ -164,6 +165,7 @@ SIGNATURES: Mapping[OpType, Signature] = {
     **CACHE_SIGNATURES,
     **EXPERT_SIGNATURES,
     **RECURRENT_SIGNATURES,
+    **DRAFTER_SIGNATURES,
     OpType.SELECT_ROWS: Signature({"x": F32}, _select_rows, flops(0)),
     OpType.SAMPLE: Signature({"logits": F32}, _sample, flops(1), result_type=TensorType.I32),
     OpType.TOP_LOGPROBS: Signature(

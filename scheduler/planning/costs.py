@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from lahar.protocol.graph import BufferKind, Extents, Graph, Node
+from lahar.protocol.graph.drafter import without_drafter
 from lahar.protocol.measures import Speeds
 from lahar.protocol.messages import Register
 
@@ -28,10 +29,10 @@ class Work(NamedTuple):
 
 
 def work_of(graph: Graph, nodes: Iterable[Node], tokens: int, sampled: int) -> Work:
-    """A step in which each sampled row has a sequence of its own."""
+    """A step in which each sampled row has a sequence of its own, and nothing is drafted."""
     extents: Extents = {"tokens": tokens, "sampled": sampled, "slots": DEPTH}
     count = quantised = plain = widened = flops = 0
-    for node in nodes:
+    for node in without_drafter(list(nodes))[0]:
         cost = graph.cost(node.id, extents)
         operands = [graph.buffers[name] for name in node.inputs]
         weights = [operand for operand in operands if operand.kind is BufferKind.WEIGHT]

@@ -11,6 +11,8 @@ from lahar.protocol.steps import PAGE_TOKENS, Limits, pages_for
 _TOKENS_A_SEQUENCE = 16_384
 # A turn of a chat resumes from a snapshot, and leaves one for its prompt and two for its answer.
 _FEWEST_SNAPSHOTS = 4
+# With these, a lone sequence can try three guesses in a step, each of which needs a slot.
+_FOR_GUESSES = 2
 
 
 class StateGroups(NamedTuple):
@@ -37,7 +39,7 @@ class StateGroups(NamedTuple):
     def recurrent_slots(self, sequences: int, max_buffer_bytes: int) -> int:
         if not (self.recurrent and self.can_generate):
             return int(bool(self.recurrent))
-        snapshots = _FEWEST_SNAPSHOTS + sequences // 2
+        snapshots = _FEWEST_SNAPSHOTS + _FOR_GUESSES + sequences // 2
         return max(1, min(sequences + snapshots, max_buffer_bytes // self.recurrent.row_bytes))
 
     def most_kv_pages(self, step_tokens: int, max_buffer_bytes: int) -> int | None:

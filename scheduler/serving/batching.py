@@ -16,12 +16,13 @@ from lahar.protocol.steps import (
     MAX_SHORT_RUN,
     NO_TOKEN,
     PAGE_TOKENS,
+    Drafting,
     Limits,
     Run,
     Steering,
     feed_index,
 )
-from lahar.scheduler.serving.sequences import Awaited, TokenSequence
+from lahar.scheduler.serving.sequences import Awaited, Draft, TokenSequence
 from lahar.scheduler.serving.state import managers_for
 from lahar.scheduler.serving.state.manager import RunTables
 
@@ -190,18 +191,26 @@ class Batcher:
         end = start + min(sequence.backlog, self._limits.step_tokens - len(plan.tokens))
         scored = range(0)
         if sequence.unscored and start < len(tokens) - 1:
-            first = max(start, sequence.scored)
-            end = min(end, first + 1 + self._spare_rows(plan), len(tokens) - 1)
+            first, spare = max(start, sequence.scored), self._spare_rows(plan)
+            spare -= min(len(self._waiting), spare // 2)
+            end = min(end, first + 1 + spare, len(tokens) - 1)
             scored = range(first, end)
         plan.tokens.extend(tokens[start:end])
         plan.prefilled.append(sequence)
         others = islice(self._waiting, _WAITING_COMPARED)
         sequence.checkpoints.update(map(sequence.pages_shared_with, others))
+        drafting = None
+        if sequence.uses_model:
+            wanted = int(end == len(tokens))
+            drafting = Drafting(following=tuple(tokens[start + 1 : end + 1]), guesses=wanted)
+            sequence.draft = Draft(wanted=wanted)
         if end == len(tokens):
-            self._add_draws(plan, sequence, [Row(sequence, end - 1)])
+            self._add_draws(plan, sequence, [Row(sequence, end - 1)], drafting)
         else:
             forced = Steering(forced=tuple(tokens[at + 1] for at in scored)) if scored else None
-            self._add_run(plan, sequence, end, [Row(sequence, at) for at in scored], forced)
+            self._add_run(
+                plan, sequence, end, [Row(sequence, at) for at in scored], forced, drafting
+            )
 
     def _add_decode(self, plan: StepPlan, sequence: TokenSequence) -> None:
         start, is_ahead = sequence.issued, bool(sequence.awaited)
@@ -213,7 +222,9 @@ class Batcher:
         sequence.ahead += tokens if is_ahead else tokens[1:]
         known = len(sequence.tokens)
         rows = [Row(sequence, at, at >= known and t >= 0) for at, t in enumerate(tokens, start)]
-        self._add_draws(plan, sequence, rows)
+        wanted = sequence.draft.wanted
+        drafting = None if wanted is None else Drafting(following=tuple(tokens[1:]), guesses=wanted)
+        self._add_draws(plan, sequence, rows, drafting)
 
     def _window(self, plan: StepPlan, sequence: TokenSequence) -> list[int]:
         """Its next tokens, with as many guesses as there is room for. It preempts nobody."""
@@ -226,9 +237,11 @@ class Batcher:
             tokens.pop()
         return tokens
 
-    def _add_draws(self, plan: StepPlan, sequence: TokenSequence, rows: list[Row]) -> None:
+    def _add_draws(
+        self, plan: StepPlan, sequence: TokenSequence, rows: list[Row], drafting: Drafting | None
+    ) -> None:
         steering, first = sequence.steering(), len(plan.rows)
-        self._add_run(plan, sequence, rows[-1].position + 1, rows, steering)
+        self._add_run(plan, sequence, rows[-1].position + 1, rows, steering, drafting)
         sequence.is_decoding = True
         sequence.awaited += (Awaited(plan.number, row) for row in range(first, len(plan.rows)))
 
@@ -239,6 +252,7 @@ class Batcher:
         end: int,
         rows: list[Row],
         steering: Steering | None,
+        drafting: Drafting | None,
     ) -> None:
         tables = RunTables()
         for manager in self.managers:
@@ -250,6 +264,7 @@ class Batcher:
                 sampled=len(rows),
                 sampling=sequence.draw if rows else None,
                 steering=steering,
+                drafting=drafting,
                 **vars(tables),
             )
         )

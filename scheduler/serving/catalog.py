@@ -9,8 +9,7 @@ from lahar.protocol.status import ModelStatus
 from lahar.scheduler.serving.program import LoadedProgram
 from lahar.scheduler.serving.programs import Programs
 
-STILL_LOADING = "the served model is still loading"
-
+_STILL_LOADING = "the served model is still loading"
 _NOT_SERVING = "this scheduler serves no model; start it with `lahar serve`"
 
 
@@ -20,8 +19,11 @@ class Listing:
 
     name: str
     kv_cache: str
+    drafts: bool
     fingerprint: str | None = None
     problem: str | None = None
+    waiting: int = 0
+    """Clients that wait for its first load."""
     wanted: trio.Event = field(default_factory=trio.Event)
     settled: trio.Event = field(default_factory=trio.Event)
 
@@ -47,10 +49,17 @@ class Catalog:
         listing = self._listing(name)
         while not ((program := self._programs.named(listing.name)) and program.has_loaded):
             listing.wanted.set()
-            await listing.settled.wait()
+            listing.waiting += 1
+            try:
+                await listing.settled.wait()
+            finally:
+                listing.waiting -= 1
             if listing.problem:
                 raise LaharError(listing.problem)
         return program
+
+    def is_awaited(self, name: str) -> bool:
+        return any(listing.waiting for listing in self.listings if listing.name == name)
 
     def statuses(self) -> tuple[ModelStatus, ...]:
         return tuple(map(self._status, self.listings))
@@ -59,7 +68,7 @@ class Catalog:
         if (program := self._programs.served) and program.has_loaded:
             return program
         problem = next((listing.problem for listing in self.listings), None)
-        raise LaharError(problem or (STILL_LOADING if program or self.listings else _NOT_SERVING))
+        raise LaharError(problem or (_STILL_LOADING if program or self.listings else _NOT_SERVING))
 
     def _listing(self, name: str | None) -> Listing:
         for listing in self.listings:
@@ -78,5 +87,6 @@ class Catalog:
             problem=listing.problem,
             fingerprint=listing.fingerprint,
             kv_cache=listing.kv_cache,
+            drafts=listing.drafts,
             serving=program.serving_status() if program else None,
         )

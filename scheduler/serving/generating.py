@@ -4,6 +4,7 @@ import time
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 
@@ -17,9 +18,8 @@ from lahar.scheduler.serving.inputs import GraphInterface
 from lahar.scheduler.serving.masks import LateMasks
 from lahar.scheduler.serving.pipeline import IssuedStep, Phase, Pipeline
 from lahar.scheduler.serving.sequences import TokenSequence
-from lahar.scheduler.serving.speculation.drafting import Drafter, load_of
-from lahar.scheduler.serving.speculation.lookup import Acceptance
-from lahar.scheduler.serving.speculation.pace import Depth, Pace
+from lahar.scheduler.serving.speculation.drafting import Guesser, load_of
+from lahar.scheduler.serving.speculation.pace import Load, Pace
 
 MAX_SEQUENCES = 4096
 
@@ -77,20 +77,26 @@ class Generator:
     def add(self, client: bytes, request: m.Generate) -> None:
         self._check(client, request)
         prompt, drafter = array("i", request.prompt.tobytes()), None
-        if request.speculates:
-            drafter = Drafter(prompt, self._prediction(request.prediction), self._depth)
+        speculates, sampling = request.speculates and request.allowed is None, request.sampling
+        uses_model = speculates and bool(self._loop.drafts)
+        if (sampling.repetition_window or 0) >= self._limits.context:
+            sampling = sampling.model_copy(update={"repetition_window": None})
+        if speculates:
+            prediction = self._prediction(request.prediction)
+            drafter = Guesser(prompt, prediction, self._conditions, uses_model=uses_model)
         sequence = self._sequences[client, request.request] = TokenSequence(
             request.request,
             prompt,
             min(len(prompt) + request.max_tokens, self._limits.context),
             frozenset(id for id in request.stop_tokens if id < self._loop.vocabulary),
-            request.sampling,
+            sampling,
             client,
             request.logprobs,
             None if request.allowed is None else self._mask(request.allowed),
             min_length=len(prompt) + request.min_tokens,
             unscored=len(prompt) - 1 if request.echo else 0,
             drafter=drafter,
+            uses_model=uses_model,
         )
         (self.held.append if self.is_holding else self.batcher.add)(sequence)
 
@@ -127,6 +133,8 @@ class Generator:
         loop, outputs = self._loop, [self._loop.sampled]
         if loop.logprobs and any(row.sequence.logprobs is not None for row in plan.rows):
             outputs.append(loop.logprobs)
+        if loop.drafts and any(run.drafting for run in plan.runs):
+            outputs.append(loop.drafts)
         phase: Phase = "prefill" if plan.prefilled else "decode"
         pipeline.issue(
             phase, plan.runs, {loop.input: np.array(plan.tokens, np.int32)}, outputs, loop.input
@@ -147,6 +155,7 @@ class Generator:
         items: dict[bytes, list[m.Committed]] = defaultdict(list)
         failures: list[tuple[bytes, m.Message]] = []
         self._measure(issued)
+        self._take_drafts(issued)
         commits = self.batcher.finish(issued.step, issued.outputs[self._loop.sampled].tolist())
         self._count(issued, commits)
         for sequence, row, token, finish in commits:
@@ -173,9 +182,13 @@ class Generator:
         stages_s = issued.stages_s
         measure = self._pace.measure if issued.phase == "decode" else self._pace.measure_prefill
         measure(sum(run.count for run in issued.runs), stages_s)
+        draft_ns = sum(span.draft_ns for span in issued.spans.values())
+        if draft_ns and issued.phase == "decode":
+            passes = max(run.drafting.guesses for run in issued.runs if run.drafting)
+            self._pace.measure_guess(draft_ns / max(1, passes) / 1e9)
         if issued.was_alone:
             setup_ns = sum(span.setup_ns for span in issued.spans.values())
-            trip_ns = time.monotonic_ns() - issued.issued_ns - setup_ns
+            trip_ns = time.monotonic_ns() - issued.issued_ns - setup_ns - draft_ns
             self._pace.measure_overhead(trip_ns / 1e9 - sum(stages_s))
         self._load = load_of(self.batcher.running, self._limits)
 
@@ -188,8 +201,19 @@ class Generator:
         self._drafted += issued.drafted
         self._accepted += issued.accepted
 
-    def _depth(self, acceptance: Acceptance) -> Depth:
-        return self._pace.depth(acceptance, self._load)
+    def _take_drafts(self, issued: IssuedStep) -> None:
+        if self._loop.drafts not in issued.outputs:
+            return
+        drafts = issued.outputs[self._loop.drafts or ""].tolist()
+        for index, (row, tokens) in enumerate(zip(self._rows[issued.step], drafts, strict=True)):
+            guesser = row.sequence.drafter
+            guesses = list(takewhile(range(self._loop.vocabulary).__contains__, tokens))
+            is_awaited = guesses and (issued.step, index) in row.sequence.awaited
+            if is_awaited and isinstance(guesser, Guesser) and guesser.model:
+                guesser.model.add(row.position + 2, guesses)
+
+    def _conditions(self) -> tuple[Pace, Load]:
+        return self._pace, self._load
 
     def _prediction(self, tokens: Array | None) -> Sequence[int]:
         if tokens is None or not tokens.size:
@@ -241,7 +265,7 @@ class Generator:
 
 def _predicted_tokens(sequence: TokenSequence) -> int:
     drafter = sequence.drafter
-    return drafter.predicted_tokens(sequence.tokens) if isinstance(drafter, Drafter) else 0
+    return drafter.predicted_tokens(sequence.tokens) if isinstance(drafter, Guesser) else 0
 
 
 def _logprobs(pairs: Array, count: int) -> m.Logprobs:

@@ -18,6 +18,7 @@ class TokenLoop(NamedTuple):
     vocabulary: int
     logprobs: str | None = None
     top_count: int = 0
+    drafts: str | None = None
 
 
 class GraphInterface:
@@ -65,7 +66,8 @@ class GraphInterface:
         if shapes != [("tokens",)] or {n.op for n in readers} != {OpType.EMBED} or not samplers:
             return None
         (logits,), (sampled,) = samplers[0].inputs, samplers[0].outputs
-        loop = TokenLoop(readers[0].inputs[0], sampled, graph.buffers[logits].width)
+        drafts = next((n.outputs[0] for n in graph.nodes if n.op is OpType.DRAFT_LOOP), None)
+        loop = TokenLoop(readers[0].inputs[0], sampled, graph.buffers[logits].width, drafts=drafts)
         for node in graph.nodes:
             if node.op is OpType.TOP_LOGPROBS and node.inputs == (logits, sampled):
                 return loop._replace(

@@ -34,9 +34,13 @@ class IssuedStep:
 
     @property
     def stages_s(self) -> list[float]:
-        """How long each stage worked on it. A GPU without a clock also counts its queue."""
+        """Each stage's work on it, drafting aside. A GPU without a clock also counts its queue."""
         return [
-            (span.host_ns + (span.gpu_ns or 0) or span.finished_ns - span.submitted_ns) / 1e9
+            (
+                span.host_ns + (span.gpu_ns or 0) - span.draft_ns
+                or span.finished_ns - span.submitted_ns
+            )
+            / 1e9
             for span in self.spans.values()
         ]
 
@@ -116,5 +120,6 @@ class Pipeline:
 
 
 def _unsteered(run: Run) -> Run:
-    """Steering is large, and matters only to the stage that returns the tokens."""
-    return run.model_copy(update={"steering": None}) if run.steering else run
+    """Steering and drafting are large, and matter only to the stage that returns the tokens."""
+    has_either = run.steering or run.drafting
+    return run.model_copy(update={"steering": None, "drafting": None}) if has_either else run

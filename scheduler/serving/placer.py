@@ -24,7 +24,7 @@ from lahar.scheduler.reports.units import counted
 from lahar.scheduler.serving.epoch import Assignment
 from lahar.scheduler.serving.program import LoadedProgram, Outlets, demand_of
 from lahar.scheduler.serving.programs import Programs
-from lahar.scheduler.serving.turns import Turns
+from lahar.scheduler.serving.turns import Claim, Turns, Unwanted
 
 MAX_SETBACKS = 5
 
@@ -42,6 +42,8 @@ class Placer:
     nursery: trio.Nursery
     log: Logger
     join_command: str
+    is_awaited: Callable[[str], bool]
+    """Whether any client waits for the first load of the served model of this name."""
     _planning: trio.Lock = field(default_factory=trio.Lock)
     _draining: set[str] = field(default_factory=set)
 
@@ -196,6 +198,10 @@ class Placer:
                         self._start(program, assignment, reason)
                         return
             except LaharError as error:
+                if isinstance(error, Unwanted) and program.has_loaded:
+                    program.park()
+                    self.wake(program)
+                    return
                 if trio.current_time() >= deadline and program in self.programs:
                     waited = f"after {seconds:g} s " if seconds else ""
                     has_no_others = program.failed_on and not self._fleet(program).workers
@@ -215,7 +221,15 @@ class Placer:
     ) -> AsyncIterator[Demand]:
         """Holds the planning lock. Other served models have left, if they had to."""
         if demand.takes_turns:
-            async with self._turns.room_for(graph, demand, partial(self._fleet, moving)) as fitted:
+
+            def is_wanted() -> bool:
+                if moving and moving.has_loaded:
+                    return moving in self.programs and (moving.is_wanted or moving.is_generating)
+                return self.is_awaited(graph.name)
+
+            is_urgent = bool(moving and moving.is_generating)
+            claim = Claim(graph, demand, partial(self._fleet, moving), is_wanted, is_urgent)
+            async with self._turns.room_for(claim) as fitted:
                 yield fitted
         else:
             async with self._planning:

@@ -177,9 +177,9 @@ class LoadedProgram:
         self.issue_steps()
 
     def park(self) -> None:
-        """Drops the stages of an idle program. Its clients are not told."""
-        assert self.epoch
-        self.epoch.drop()
+        """Drops any stages of an idle program. Its clients are not told."""
+        if self.epoch:
+            self.epoch.drop()
         self.hold_new_requests()
         self.epoch, self.is_parked, self._interruption = None, True, ""
 

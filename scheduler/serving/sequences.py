@@ -28,6 +28,8 @@ class Draft(NamedTuple):
     tokens: Sequence[int] = ()
     window: int = 1
     """How many of the sequence's tokens one step takes. The rest go in the steps behind it."""
+    wanted: int | None = None
+    """How many guesses the graph's drafter is to make after that step. None leaves it idle."""
 
 
 @dataclass(eq=False)
@@ -50,6 +52,8 @@ class TokenSequence:
     """Of the prompt, once it has been admitted."""
     drafter: Callable[[Sequence[int]], Draft] | None = None
     """It is given the tokens after each step that commits any."""
+    uses_model: bool = False
+    """Whether the graph's drafter reads its prompt, so that it can guess later."""
     draft: Draft = field(default_factory=Draft)
     checkpoints: set[int] = field(default_factory=set)
     """Prefixes, in pages, after which later requests are likely to resume."""
@@ -93,6 +97,8 @@ class TokenSequence:
 
         A draft follows on from known tokens and from itself, but not from an unseen draw.
         """
+        if self.draft.wanted is not None:
+            return bool(self.awaited)
         guesses = self.draft.tokens
         return bool(guesses) and (
             len(self.awaited) > len(guesses) or min(self.ahead, default=0) < 0
@@ -137,10 +143,10 @@ class TokenSequence:
     def redraft(self) -> None:
         """Each row under a mask would need its own, and a ban on stopping holds for a whole run."""
         if self.drafter:
-            tokens, window = self.drafter(self.tokens)
+            draft = self.drafter(self.tokens)
             may_draft = not self.is_constrained and len(self.tokens) >= self.min_length
             most = self.max_length - 1 - len(self.tokens) if may_draft else 0
-            self.draft = Draft(tokens[:most], window)
+            self.draft = draft._replace(tokens=draft.tokens[:most]) if most else Draft()
 
     def take_back(self, issued: int) -> None:
         """Forgets every step past that many positions. Their results will be ignored."""

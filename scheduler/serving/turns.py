@@ -7,6 +7,7 @@ the requests that it has, and later ones wait for its next turn. Turns are given
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import trio
 
@@ -26,6 +27,19 @@ _TOLERABLE_SPEED = 0.5
 _POLL_S = 0.02
 
 
+class Unwanted(LaharError):
+    pass
+
+
+class Claim(NamedTuple):
+    graph: Graph
+    demand: Demand
+    fleet: Callable[[], Fleet]
+    is_wanted: Callable[[], bool]
+    is_urgent: bool
+    """Whether its streams have lost a worker. If it fits as things stand, it skips the queue."""
+
+
 @dataclass
 class Turns:
     programs: Programs
@@ -36,26 +50,28 @@ class Turns:
     _queue: trio.StrictFIFOLock = field(default_factory=trio.StrictFIFOLock)
 
     @asynccontextmanager
-    async def room_for(
-        self, graph: Graph, demand: Demand, fleet: Callable[[], Fleet]
-    ) -> AsyncIterator[Demand]:
+    async def room_for(self, claim: Claim) -> AsyncIterator[Demand]:
         """Holds the planning lock, once the model fits with the context that it would have alone.
 
         One that would not fit even alone raises `LaharError` before any other is disturbed.
         """
+        async with self.planning:
+            fitted, obstacles = await self._obstacles(claim) if claim.is_urgent else (None, [])
+            if fitted and not obstacles:
+                yield fitted
+                return
         async with self._queue:
             while True:
                 async with self.planning:
-                    fitted, obstacles = await self._obstacles(graph, demand, fleet())
+                    fitted, obstacles = await self._obstacles(claim)
                     if not obstacles:
                         yield fitted
                         return
-                await self._park_one(obstacles)
+                await self._park_one(obstacles, claim.is_wanted)
 
-    async def _obstacles(
-        self, graph: Graph, demand: Demand, fleet: Fleet
-    ) -> tuple[Demand, list[LoadedProgram]]:
+    async def _obstacles(self, claim: Claim) -> tuple[Demand, list[LoadedProgram]]:
         """The models of which one has to leave. If there is none, also the demand that fits."""
+        graph, demand, fleet = claim.graph, claim.demand, claim.fleet()
         others = [program for program in self.programs if program.is_served and program.epoch]
         if not others:
             return demand, []
@@ -72,11 +88,15 @@ class Turns:
             p for p in others if p.epoch and _devices(p.epoch.placement) & _devices(alone)
         ]
 
-    async def _park_one(self, obstacles: Sequence[LoadedProgram]) -> None:
+    async def _park_one(
+        self, obstacles: Sequence[LoadedProgram], is_wanted: Callable[[], bool]
+    ) -> None:
         """The idle one that was used longest ago, or else the first that becomes idle."""
         closed = None
         try:
             while all(program in self.programs and program.epoch for program in obstacles):
+                if not is_wanted():
+                    raise Unwanted("every request for it left while it waited for its turn")
                 done = [program for program in obstacles if program.has_had_its_turn]
                 done.sort(key=lambda program: program.last_used_s)
                 if leaving := next((program for program in done if program.is_idle), None):
@@ -84,8 +104,9 @@ class Turns:
                     leaving.park()
                     self.on_parked(leaving)
                     return
-                if done and not closed:
-                    (closed := done[0]).hold_new_requests()
+                # Each time, since a move to other workers ends the hold.
+                if closed := closed or next(iter(done), None):
+                    closed.hold_new_requests()
                 await trio.sleep(_POLL_S)
         finally:
             if closed and closed.epoch:

@@ -8,10 +8,12 @@ import numpy as np
 from support.models import add_vocabulary, finish_gguf
 
 
-def convert(folder, path, config, weights):
+def convert(folder, path, config, weights, mtp_blocks=0):
+    blocks = config.num_hidden_layers + mtp_blocks
     keys = {
         "context_length": config.max_position_embeddings,
-        "block_count": config.num_hidden_layers,
+        "block_count": blocks,
+        **({"nextn_predict_layers": mtp_blocks} if mtp_blocks else {}),
         "embedding_length": config.hidden_size,
         "attention.head_count": config.num_attention_heads,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
@@ -24,9 +26,10 @@ def convert(folder, path, config, weights):
         out.add_key_value(f"{arch}.{key}", value, gguf.GGUFValueType.UINT32 if is_count else kind)
     add_vocabulary(out, folder, "gpt-2", add_bos=True)
     known = {name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}
-    names = gguf.get_tensor_name_map(known[arch], config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(known[arch], blocks)
     for name, weight in tensors.items():
-        stored = names.get_name(name, try_suffixes=(".weight", ".bias", ".scale"))
+        suffixes = (".weight", ".bias", ".scale")
+        stored = name if name.startswith("blk.") else names.get_name(name, try_suffixes=suffixes)
         assert stored, name
         out.add_tensor(stored, np.ascontiguousarray(weight, np.float32))
     return finish_gguf(out)

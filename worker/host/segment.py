@@ -1,7 +1,7 @@
 """Holds weights and state in host memory, and runs sections of NumPy ops."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import trio
@@ -13,7 +13,7 @@ from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, Limits, Run, feed_index
 from lahar.protocol.timing import DispatchInfo
 from lahar.protocol.values import Array
 from lahar.worker.host.ops import HOST_OPS
-from lahar.worker.steps import Finish, Section, StageStep, with_steering
+from lahar.worker.steps import Finish, Section, StageStep, already_finished, with_steering
 
 # Below this many bytes of operands, a hop to a thread costs more than the ops.
 _INLINE_BYTES = 2**18
@@ -75,12 +75,6 @@ class HostStore:
         )
 
 
-async def _finish(pass_on: Callable[[], None] | None = None) -> None:
-    await trio.lowlevel.checkpoint()
-    if pass_on:
-        pass_on()
-
-
 class HostSegment:
     def __init__(self, section: Section, store: HostStore) -> None:
         self._section = section
@@ -96,7 +90,7 @@ class HostSegment:
             self._run(step, known)
         else:
             await trio.to_thread.run_sync(self._run, step, known)
-        return _finish
+        return already_finished
 
     def _runs_for(self, node: Node, runs: Sequence[Run]) -> Sequence[Run]:
         """With the pages of the node's own caches, or with the tokens that its penalties name."""
@@ -116,7 +110,7 @@ class HostSegment:
                     self._runs_for(node, step.runs), *operands, **params_of(node)
                 )
             known[name := node.outputs[0]] = result
-            if node.op is OpType.SAMPLE:
+            if node.op is OpType.SAMPLE and not step.runs[0].is_draft:
                 self._store.keep_sampled(step.number, result)
             if name in step.wanted or name in self._section.passes_on:
                 step.values[name] = result

@@ -21,8 +21,8 @@ _MIN_DEPTH = 256
 _MIN_STEERING_WORDS = 4096
 _RECORD = struct.Struct("<4I")
 _ROW = struct.Struct("<4I3fI")
-_PADDING_ROW = _ROW.pack(0, 0xFFFFFFFF, 0, 0, 0, 1, 0, 0)
-_NO_SLOT = 0xFFFFFFFF
+_NO_SLOT = _NO_FEED = 0xFFFFFFFF
+_PADDING_ROW = _ROW.pack(0, _NO_FEED, 0, 0, 0, 1, 0, 0)
 
 
 class Table(NamedTuple):
@@ -176,5 +176,6 @@ def _rows(step: int, runs: Sequence[Run], shape: StepShape, limits: Limits) -> b
         is_random = how.temperature >= MIN_TEMPERATURE
         keys = row.noise_keys() if is_random else (0, 0)
         filters = (how.temperature if is_random else 0, how.top_p, how.min_p, how.top_k)
-        records.append(_ROW.pack(row.token, feed_index(step, index, limits), *keys, *filters))
+        feed = _NO_FEED if runs[0].is_draft else feed_index(step, index, limits)
+        records.append(_ROW.pack(row.token, feed, *keys, *filters))
     return b"".join(records) + _PADDING_ROW * (shape.sampled - len(records))

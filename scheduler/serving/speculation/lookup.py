@@ -9,22 +9,16 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import cycle, islice
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
+
+from lahar.scheduler.serving.speculation.acceptance import Acceptance, HitRate
 
 _NGRAM = 3
 _TOKEN_BYTES = 4
 # A guess is likelier after a longer match. These part the lengths that share an estimate.
 _STREAKS = (4, 8)
-# An estimate follows about its last 32 guesses, and its first value counts as three.
-_MEMORY, _PRIOR_WEIGHT = 32, 3
 _NEAR_TOKENS = 8
-
-
-class Acceptance(NamedTuple):
-    first: float
-    """The chance that the next guess is right."""
-    later: float
-    """That of each one after it, if all before it are."""
+_SEARCHED_A_TOKEN = 8192
 
 
 class Lookup(ABC):
@@ -37,16 +31,15 @@ class Lookup(ABC):
         self._source = array("i", source)
         self._bytes = bytearray(self._source)
         self._place: int | None = None
-        self._streak = 0
-        self._rates = list(self._PRIORS)
-        self._weights = [_PRIOR_WEIGHT] * len(self._rates)
+        self._streak = self._unsearched = 0
+        self._rates = [*map(HitRate, self._PRIORS)]
 
     @property
     def acceptance(self) -> Acceptance:
         if self._place is None or self._place >= len(self._source):
             return Acceptance(0, 0)
         kind = bisect_right(_STREAKS, self._streak)
-        return Acceptance(self._rates[kind], self._rates[min(kind + 1, len(_STREAKS))])
+        return Acceptance(self._rates[kind].value, self._rates[min(kind + 1, len(_STREAKS))].value)
 
     def guesses(self, count: int) -> Sequence[int]:
         return () if self._place is None else self._source[self._place : self._place + count]
@@ -55,26 +48,27 @@ class Lookup(ABC):
         """The answer has grown to `tokens[:length]`, by one token."""
         if self._place is not None and self._place < len(self._source):
             is_hit = self._source[self._place] == tokens[length - 1]
-            self._estimate(is_hit)
+            self._rates[bisect_right(_STREAKS, self._streak)].note(is_hit)
             if is_hit:
                 self.hits += 1
                 self._place, self._streak = self._place + 1, self._streak + 1
                 return
-        self._place = self._realigned(array("i", tokens[max(0, length - _NGRAM) : length]))
+        place = self._realigned(array("i", tokens[max(0, length - _NGRAM) : length]))
+        self._place = place and min(place, len(self._source))
         self._streak = 0
         while self._streak < min(self._place or 0, length, _STREAKS[-1]) and (
             self._source[(self._place or 0) - 1 - self._streak] == tokens[length - 1 - self._streak]
         ):
             self._streak += 1
 
+    def _may_search(self) -> bool:
+        """The longer the source, the rarer a search of it, so that a token's cost has a bound."""
+        self._unsearched = (self._unsearched + 1) % (1 + len(self._source) // _SEARCHED_A_TOKEN)
+        return not self._unsearched
+
     @abstractmethod
     def _realigned(self, latest: "array[int]") -> int | None:
         """The place of the next guess, after a miss or with no guess."""
-
-    def _estimate(self, is_hit: bool) -> None:
-        kind = bisect_right(_STREAKS, self._streak)
-        self._weights[kind] = min(self._weights[kind] + 1, _MEMORY)
-        self._rates[kind] += (is_hit - self._rates[kind]) / self._weights[kind]
 
 
 def _after(at: int, found: "array[int]") -> int | None:
@@ -97,7 +91,7 @@ class NgramLookup(Lookup):
         super().follow(tokens, length)
 
     def _realigned(self, latest: "array[int]") -> int | None:
-        found = _after(self._bytes.rfind(latest, 0, -_TOKEN_BYTES), latest)
+        found = self._may_search() and _after(self._bytes.rfind(latest, 0, -_TOKEN_BYTES), latest)
         # An edit often changes one token of a long copy.
         was_copying = self._place is not None and self._streak >= _STREAKS[-1]
         return found or (self._place + 1 if self._place and was_copying else None)
@@ -121,9 +115,10 @@ class Prediction(Lookup):
             return place + 1 + (self._source[place + 1 : place + 2] == latest[-1:])
         start = self._parted * _TOKEN_BYTES
         near = start + _NEAR_TOKENS * _TOKEN_BYTES
+        searches = self._may_search()
         return (
-            _after(self._bytes.find(latest, start), latest)
+            (searches and _after(self._bytes.find(latest, start), latest))
             or _after(self._bytes.find(latest[-1:], start, near), latest[-1:])
-            or _after(self._bytes.rfind(latest), latest)
+            or (searches and _after(self._bytes.rfind(latest), latest))
             or (place + 1 if place and place - self._parted < _NGRAM else None)
         )

@@ -6,10 +6,11 @@ from functools import cache
 from itertools import product, starmap
 from typing import NamedTuple
 
+from lahar.protocol.graph.drafter import MAX_DRAFTED
 from lahar.protocol.steps import MAX_SHORT_RUN, steps_in_flight
-from lahar.scheduler.serving.speculation.lookup import Acceptance
+from lahar.scheduler.serving.speculation.acceptance import Acceptance
 
-_WINDOWS = [2**power for power in range(MAX_SHORT_RUN.bit_length())]
+_WINDOWS = (1, 2, 3, 4, 8, MAX_SHORT_RUN)
 # The first steps of each size are timed dispatch by dispatch, which slows them.
 _FEWEST_SAMPLES, _MOST_SAMPLES = 5, 8
 # In steps. A size that has not run for so long is taken as unmeasured, and may be tried again.
@@ -56,8 +57,17 @@ class Pace:
         """By size: the power of two that a step's tokens are rounded up to."""
         self._last_run: dict[int, int] = {}
         self._overheads_s: deque[float] = deque(maxlen=_MOST_SAMPLES)
+        self._guesses_s: deque[float] = deque(maxlen=_MOST_SAMPLES)
         self._least_token_s = 0.0
         self._chosen = cache(self._choose)
+
+    @property
+    def is_measured(self) -> bool:
+        return self._steps >= _FEWEST_SAMPLES
+
+    def measure_guess(self, seconds: float) -> None:
+        """The graph's drafter took so long for each guess."""
+        self._guesses_s.append(seconds)
 
     def measure(self, tokens: int, stages_s: Sequence[float]) -> None:
         """A decode step kept each stage's device busy for so long."""
@@ -81,18 +91,19 @@ class Pace:
         """A step that waited behind no other spent so long on links and in Python."""
         self._overheads_s.append(max(0, seconds))
 
-    def depth(self, acceptance: Acceptance, load: Load) -> Depth:
+    def depth(self, acceptance: Acceptance, load: Load, *, by_model: bool = False) -> Depth:
         if not acceptance.first:
             return Depth()
         rounded = (min(round(p * _ACCEPTANCE_STEPS), _ACCEPTANCE_STEPS - 1) for p in acceptance)
-        return self._chosen(Acceptance(*(n / _ACCEPTANCE_STEPS for n in rounded)), load)
+        return self._chosen(Acceptance(*(n / _ACCEPTANCE_STEPS for n in rounded)), load, by_model)
 
-    def _choose(self, acceptance: Acceptance, load: Load) -> Depth:
+    def _choose(self, acceptance: Acceptance, load: Load, by_model: bool) -> Depth:
         """For the most tokens a second over all streams, if those that draft all do so alike."""
         known = {s: min(c) for s, c in self._samples.items() if len(c) >= _FEWEST_SAMPLES}
         if not known:
             return Depth()
         overhead_s, plain = min(self._overheads_s, default=0), load.streams - load.drafting
+        guess_s = min(self._guesses_s, default=0) if by_model else 0
         turns = min(load.streams, self._lanes)
         sizes = {w: _size_of(-(-(plain + load.drafting * w) // turns)) for w in _WINDOWS}
         costs = {window: self._estimate(known, size) for window, size in sizes.items()}
@@ -100,7 +111,9 @@ class Pace:
         def rate(depth: Depth) -> float:
             """A stream gets the tokens up to a miss in the time until a window follows the miss."""
             (first, later), cost = acceptance, costs[depth.window]
-            trip_s, turn_s = cost.total_s + overhead_s, turns * cost.slowest_s
+            drafting_s = depth.guesses * guess_s
+            trip_s = cost.total_s + drafting_s + overhead_s
+            turn_s = turns * (cost.slowest_s + drafting_s)
             more_windows = first * later ** (depth.window - 1) / (1 - later**depth.window)
             seconds = max(trip_s, depth.windows * turn_s)
             seconds += more_windows * max(turn_s, trip_s / depth.windows)
@@ -114,6 +127,8 @@ class Pace:
             depth
             for depth in starmap(Depth, product(_WINDOWS, range(1, in_flight + 1)))
             if depth.guesses <= load.most_guesses and sizes[depth.window] <= max(known) + _REACH
+            # Its guesses come back with a step, so there is only ever one window of them.
+            if not by_model or (depth.windows == 1 and depth.guesses <= MAX_DRAFTED)
         ]
         best = max(depths, key=rate, default=Depth())
         return best if rate(best) * plain_s > _WORTHWHILE * load.streams else Depth()

@@ -128,7 +128,7 @@ def bench(
         raise LaharError("--out needs the timing events; leave out --no-timing")
     where, model = (
         Where(connect, workers, device, key_file),
-        Model(source, kv_cache=kv_cache or "f16"),
+        Model(source, kv_cache=kv_cache or "f16", drafts=bool(speculation)),
     )
     timings = Timings(out) if timing else None
     result = trio.run(_measure, model, kv_cache, work, context or work.context, where, timings)

@@ -42,7 +42,7 @@ def chat(
 
     where, model = (
         Where(connect, workers, device, key_file),
-        Model(source, kv_cache=kv_cache or "f16"),
+        Model(source, kv_cache=kv_cache or "f16", drafts=bool(speculation)),
     )
     sampling = options.sampling_from(
         {**DEFAULT_SAMPLING, **model.sampling_defaults},

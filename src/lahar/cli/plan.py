@@ -14,7 +14,7 @@ from lahar.cli import options, services
 from lahar.cli.configs import ClusterConfig, read_config
 from lahar.cli.tables import layer_span, print_table
 from lahar.local import start_cluster
-from lahar.models.outline import outline
+from lahar.models.outline import outline, with_drafter
 from lahar.models.sources import open_headers
 from lahar.protocol.client.asynchronous import connect_service
 from lahar.protocol.errors import LaharError
@@ -71,6 +71,7 @@ def plan(
     else:
         members, settings = services.read_cluster(config, workers, device, **flags)
         survey = trio.run(_survey_of_own, members)
+    headers = with_drafter(headers) if settings.speculation else headers
     graph, context = outline(name, headers, settings.kv_cache), headers.config.context_length
     real = Fleet(survey.workers, {(a, b): link for a, b, link in survey.links}, survey.used_bytes)
     fleet = with_hypothetical(real, cluster.hypothetical)

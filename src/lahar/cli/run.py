@@ -65,7 +65,10 @@ def run(
     where = Where(connect, workers, device, key_file)
     text, most = read_stdin() if prompt == "-" else prompt, max_tokens or _DEFAULT_MAX_TOKENS
     question = _Question(text, raw, most, context, sampling, bool(speculation), kv_cache)
-    model, timings = Model(source, kv_cache=kv_cache or "f16"), Timings(out)
+    model, timings = (
+        Model(source, kv_cache=kv_cache or "f16", drafts=bool(speculation)),
+        Timings(out),
+    )
     result = trio.run(partial(_answer, model, question, where, timings, echo=not as_json))
     if as_json:
         print(json.dumps(result))

@@ -69,7 +69,9 @@ class Session:
     ) -> AsyncIterator[AsyncProgram]:
         """The scheduler's copy of the model, if it serves one that will do, or else a new one."""
         if served := await self._served(model, kv_cache, room):
-            graph = await trio.to_thread.run_sync(served_graph, model, served.kv_cache)
+            graph = await trio.to_thread.run_sync(
+                served_graph, model, served.kv_cache, served.drafts
+            )
             with timings.collecting(graph) if timings else nullcontext():
                 on_timing = timings.add if timings else None
                 with await self._client.attach(served.name, on_timing=on_timing) as program:

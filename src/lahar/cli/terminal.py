@@ -4,6 +4,7 @@ Line editing and Ctrl-C work only in the main thread, and a local scheduler must
 """
 
 import queue
+import signal
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -23,7 +24,7 @@ class Terminal:
 
     def run(self, task: Callable[[], Awaitable[None]]) -> None:
         lines = _typed_lines() if self.is_interactive else stdin_lines()
-        with start_blocking_portal("trio") as portal:
+        with _terminable(), start_blocking_portal("trio") as portal:
             running = portal.start_task_soon(task)
             running.add_done_callback(lambda _: self._wanted.put(False))
             while True:
@@ -52,14 +53,32 @@ class Terminal:
                 self._answer = None
 
 
+@contextmanager
+def _terminable() -> Iterator[None]:
+    """SIGTERM unwinds the command as Ctrl-C does, so that its reports are written."""
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
+def _ask(prompt: str) -> str:
+    """`input` would write its prompt into a redirected stdout."""
+    if sys.stdout.isatty():
+        return input(prompt)
+    print(prompt, end="", file=sys.stderr, flush=True)
+    return input()
+
+
 def _typed_lines() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401 (importing it gives `input` editing and a history)
     try:
         while True:
-            line = input("> ")
+            line = _ask("> ")
             while line.endswith("\\"):
-                line = f"{line[:-1]}\n{input('  ')}"
+                line = f"{line[:-1]}\n{_ask('  ')}"
             yield line
     except EOFError:
-        print()
+        print(file=sys.stderr)

@@ -161,6 +161,8 @@ class Checkpoint:
     tied_output: bool
     load_tokenizer: Callable[[], Tokenizer]
     load_sampling: Callable[[], Mapping[str, Any]] = dict
+    load_drafter: Callable[[], Mapping[str, Weight]] = dict
+    """The tensors of its MTP block, which `tensors` leaves out."""
 
     def check_gains(self) -> None:
         """An unfinished download can have its full size, with zeros. Gains lie all over a file."""

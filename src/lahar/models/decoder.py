@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from lahar.models.builder import Builder
 from lahar.models.layer import Layer
+from lahar.models.mtp import add_mtp
 from lahar.protocol.graph import Buffer, Graph
 
 Block: TypeAlias = Callable[[Layer, Buffer], Buffer]
@@ -26,7 +27,7 @@ def build_decoder(model: Builder, block: Block, prologue: Prologue | None) -> Gr
     for index in range(config.layers):
         x = block(Layer(model, index), x)
 
-    x = graph.apply("select_rows", x, name="sampled_rows")
+    last, x = x, graph.apply("select_rows", x, name="sampled_rows")
     gain = model.gain("output_norm.weight", config.hidden)
     x = graph.apply("rms_norm_mul", x, gain, name="output_norm", eps=config.norm_eps)
     head = table if model.tied_output else model.matrix("output.weight", table.rows({}), x.width)
@@ -35,4 +36,5 @@ def build_decoder(model: Builder, block: Block, prologue: Prologue | None) -> Gr
         logits = graph.apply("soft_cap", logits, name="logits", cap=config.logit_cap)
     logits = graph.output(logits)
     graph.output(graph.apply("sample", logits, name="next_token"))
+    add_mtp(model, block, last, table, head)
     return model.finish()

@@ -10,6 +10,7 @@ from lahar.models.families import FAMILIES
 from lahar.models.folder_config import read_config, text_settings
 from lahar.models.folder_tokenizer import folder_tokenizer
 from lahar.models.layouts import weights_among, without_layers
+from lahar.models.mtp import FOLDER_NAMES, mtp_tensors
 from lahar.models.safetensors_file import Stored, read_folder
 from lahar.models.sampling_defaults import folder_sampling
 from lahar.models.settings import Settings
@@ -18,11 +19,12 @@ from lahar.protocol.errors import ModelError
 
 CONFIG = "config.json"
 
-# RoPE's frequencies follow from the config. Lahar takes no images or sound, and drafts no tokens.
+# RoPE's frequencies follow from the config. Lahar takes no images or sound. MTP is read apart.
 _IGNORED = re.compile(
     r"rotary_emb\.inv_freq$|^(model\.)?"
     r"(vision_tower|visual|multi_modal_projector|embed_vision|audio_tower|embed_audio|mtp)\."
 )
+_MTP = re.compile(r"^(model\.)?mtp\.")
 _TENSOR_NAME = re.compile(
     r"(model\.|language_model\.){0,3}(layers\.(?P<layer>\d+)\.)?"
     r"(?P<part>.+?)(?P<suffix>\.weight|\.bias)?"
@@ -72,8 +74,28 @@ def open_folder(folder: Path, read: Callable[[Path], Stored] = read_folder) -> C
         tensors.pop("output.weight", None)
     if family.arrange:
         family.arrange(tensors, config)
-    loaders = partial(folder_tokenizer, folder), partial(folder_sampling, folder)
-    return Checkpoint(folder, config, weights_among(tensors), tied, *loaders)
+    drafter: Tensors = {
+        _gguf_name(_as_a_layer(name, config.layers), names): tensor
+        for name, tensor in stored.items()
+        if family.has_mtp and _MTP.match(name)
+    }
+    return Checkpoint(
+        folder,
+        config,
+        weights_among(tensors),
+        tied,
+        partial(folder_tokenizer, folder),
+        partial(folder_sampling, folder),
+        partial(mtp_tensors, drafter, config, family.arrange),
+    )
+
+
+def _as_a_layer(name: str, layer: int) -> str:
+    """A tensor of the MTP block, named as if the block were that layer."""
+    rest = _MTP.sub("", name)
+    if own := FOLDER_NAMES.get(rest.removesuffix(".weight")):
+        return f"blk.{layer}.{own}.weight"
+    return f"layers.{layer}.{rest.removeprefix('layers.0.')}"
 
 
 def _gguf_name(name: str, names: Mapping[str, str]) -> str:

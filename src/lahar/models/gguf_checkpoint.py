@@ -11,6 +11,7 @@ from lahar.models.gguf_file import GgufFile
 from lahar.models.gguf_splits import read_whole
 from lahar.models.gguf_tokenizer import gguf_tokenizer
 from lahar.models.layouts import weights_among, without_layers
+from lahar.models.mtp import mtp_tensors
 from lahar.models.rope import Rope
 from lahar.models.sampling_defaults import gguf_sampling
 from lahar.models.settings import Settings
@@ -33,7 +34,8 @@ def gguf_checkpoint(path: Path, file: GgufFile) -> Checkpoint:
     tensors: Tensors = {n: tensor for n, tensor in file.tensors.items() if n != _ROPE_DIVISORS}
     blocks = file.metadata.count(f"{file.metadata.get('general.architecture', str)}.block_count")
     tensors = stack_experts(without_layers(tensors, range(config.layers, blocks)))
-    if arrange := FAMILIES[config.family].arrange:
+    family = FAMILIES[config.family]
+    if arrange := family.arrange:
         arrange(tensors, config)
     return Checkpoint(
         path=path,
@@ -42,6 +44,9 @@ def gguf_checkpoint(path: Path, file: GgufFile) -> Checkpoint:
         tied_output="output.weight" not in file.tensors,
         load_tokenizer=partial(gguf_tokenizer, file.metadata),
         load_sampling=partial(gguf_sampling, file.metadata),
+        load_drafter=partial(
+            mtp_tensors, {**file.tensors} if family.has_mtp else {}, config, arrange
+        ),
     )
 
 

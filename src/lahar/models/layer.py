@@ -42,7 +42,8 @@ class Layer:
         return self.model.vector(self.prefix + tensor, *shape, change=change)
 
     def node(self, name: str, op: str, *operands: Buffer, **params: Param) -> Buffer:
-        name, layer = self.prefix + name, self.index
+        # A drafter comes after the last layer, and stays with the head.
+        name, layer = self.prefix + name, self.index if self.index < self.config.layers else None
         return self.model.graph.apply(
             op, *operands, name=name, layer=layer, domain="gpu_compute", **params
         )

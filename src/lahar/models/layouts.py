@@ -35,6 +35,22 @@ def split_rows(tensors: Tensors, joined: str, columns: int, **parts: int) -> Non
             first += rows
 
 
+def split_columns(tensors: Tensors, joined: str, rows: int, columns: int, *names: str) -> None:
+    """Replaces each layer's matrix `joined` by matrices with so many of its columns, in order."""
+
+    def make(whole: Tensor, index: int) -> bytes:
+        data = np.frombuffer(whole.file.read_unchecked(whole.offset, whole.nbytes), np.uint8)
+        return data.reshape(rows, len(names), -1)[:, index].tobytes()
+
+    for prefix, whole in each_named(tensors, f"{joined}.weight", rows, len(names) * columns):
+        if columns % whole.type.block_elements:
+            raise wrong_shape(whole, (rows, columns))
+        for index, name in enumerate(f"{prefix}{each}.weight" for each in names):
+            nbytes = whole.nbytes // len(names)
+            part = Converted(whole.type, nbytes, (whole,), partial(make, whole, index))
+            tensors[name] = Stack(name, (part,), (rows, columns))
+
+
 def join_rows(tensors: Tensors, joined: str, shape: tuple[int, int], *names: str) -> None:
     """Makes one matrix of each layer's small ones, so that they take one product."""
     found = [dict(each_named(tensors, f"{name}.weight", *shape)) for name in names]

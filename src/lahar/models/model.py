@@ -13,7 +13,7 @@ from lahar.models.checkpoint import Weight
 from lahar.models.folder_tokenizer import folder_tokenizer
 from lahar.models.gguf_splits import read_first_metadata
 from lahar.models.gguf_tokenizer import gguf_tokenizer
-from lahar.models.outline import KV_BITS, build, outline
+from lahar.models.outline import KV_BITS, build, no_digest, outline, with_drafter
 from lahar.models.sources import locate, open_path
 from lahar.models.tokenizer import Tokenizer
 from lahar.protocol.errors import ModelError
@@ -28,16 +28,21 @@ class Model:
     """Opens a GGUF file, a checkpoint folder, a Hugging Face id, or `id:QUANT` for a GGUF
     repository. Opening reads only headers, and downloads what is missing if they show a model that
     Lahar runs. With a `kv_cache` of "tq4" or "tq3", the graph keeps keys and values in 4 or 3 bits.
+    With `drafts`, it also holds the checkpoint's MTP block, if there is one, to guess tokens ahead.
 
     A checkpoint that is damaged or unsupported raises `ModelError`, here or on the first use of
     the part that is affected.
     """
 
-    def __init__(self, source: str | os.PathLike[str], *, kv_cache: str = "f16") -> None:
+    def __init__(
+        self, source: str | os.PathLike[str], *, kv_cache: str = "f16", drafts: bool = False
+    ) -> None:
         if kv_cache not in KV_CACHES:
             raise ModelError(f"the KV cache is one of {', '.join(KV_CACHES)}, not {kv_cache!r}")
         name, path = locate(source, lambda headers: outline("model", headers, kv_cache))
-        self._checkpoint = open_path(path)
+        self._plain = open_path(path)
+        self._checkpoint = with_drafter(self._plain) if drafts else self._plain
+        self.drafts: bool = self._checkpoint is not self._plain
         self.name: str = name
         self.kv_cache: str = kv_cache
         self.context_length: int = self._checkpoint.config.context_length
@@ -89,19 +94,20 @@ def outline_of(model: Model) -> Graph:
 
 
 def fingerprint_of(model: Model) -> str:
-    """Equal for two copies of a model, whatever their names and KV caches."""
-    graph = _graph_with(model, "model", "f16")
+    """Equal for two copies of a model, whatever their names, KV caches and drafters."""
+    graph = build("model", model._plain, "f16", model._digests.__getitem__).graph
     return hashlib.sha256(graph.to_document().model_dump_json().encode()).hexdigest()
 
 
-def _graph_with(model: Model, name: str, kv_cache: str) -> Graph:
-    return build(name, model._checkpoint, kv_cache, model._digests.__getitem__).graph
-
-
-def served_graph(model: Model, kv_cache: str) -> Graph:
-    """Its graph as a server loads it, which also gives logprobs."""
-    is_own = kv_cache == model.kv_cache
-    graph = model.graph.copy() if is_own else _graph_with(model, model.name, kv_cache)
+def served_graph(model: Model, kv_cache: str, drafts: bool) -> Graph:
+    """Its graph as a server with these settings loads it, which also gives logprobs."""
+    if (kv_cache, drafts) == (model.kv_cache, model.drafts):
+        graph = model.graph.copy()
+    else:
+        checkpoint, known = with_drafter(model._plain) if drafts else model._plain, model._digests
+        graph = build(
+            model.name, checkpoint, kv_cache, lambda w: known.get(w) or no_digest(w)
+        ).graph
     count = min(MAX_TOP_LOGPROBS, model.vocabulary_size)
     graph.output(graph.apply("top_logprobs", "logits", "next_token", name="logprobs", count=count))
     return graph

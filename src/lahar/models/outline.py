@@ -1,6 +1,8 @@
 """From a checkpoint to its graph, or to an outline of it for which no matrix is read."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from lahar.models.builder import Builder
@@ -23,6 +25,16 @@ def build(
 
 def outline(name: str, checkpoint: Checkpoint, kv_cache: str) -> Graph:
     return build(name, checkpoint, kv_cache, no_digest).graph
+
+
+def with_drafter(checkpoint: Checkpoint) -> Checkpoint:
+    """With its MTP block among its tensors. A model runs without one that cannot be used."""
+    with suppress(ModelError):
+        if own := checkpoint.load_drafter():
+            whole = replace(checkpoint, tensors={**checkpoint.tensors, **own})
+            outline("model", whole, "f16")
+            return whole
+    return checkpoint
 
 
 def add_decoder(builder: Builder, origin: Path) -> None:

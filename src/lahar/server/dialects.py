@@ -3,16 +3,19 @@
 A value of an unknown shape stays where it is, and is ignored like any unknown field.
 """
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lahar.models.formats.json_text import read_json
-from lahar.server.errors import ApiError
+from lahar.server.errors import ApiError, unsupported
 from lahar.server.schemas import MAX_BIASES
 
 # By their keys in vLLM's `structured_outputs`, which its older versions begin with `guided_`.
 _STRUCTURES = {"json": "json_schema", "grammar": "grammar", "regex": "regex", "choice": "choice"}
 _MOST_BIAS = 100
+_ID = re.compile(r"-?[0-9]{1,18}")
+_SWITCHES = {"true": True, "on": True, "false": False, "off": False}
 
 
 def in_our_words(fields: dict[str, Any]) -> dict[str, Any]:
@@ -21,6 +24,10 @@ def in_our_words(fields: dict[str, Any]) -> dict[str, Any]:
     ours = dict([*_thinking(fields), *_structures(fields)]) | ours
     if isinstance(listed := fields.get("logit_bias"), list):
         ours |= _biases(listed)
+    elif isinstance(listed, dict):
+        ours |= _biases([[int(k) if _ID.fullmatch(k) else k, v] for k, v in listed.items()])
+    if isinstance(temperature := fields.get("temperature"), int | float) and temperature < 0:
+        ours["temperature"] = 0
     if isinstance(messages := fields.get("messages"), list):
         ours["messages"] = [*map(_message, messages)]
     return ours
@@ -37,6 +44,8 @@ def _thinking(fields: dict[str, Any]) -> Iterator[tuple[str, object]]:
             case {"type": str(kind)}:
                 yield "enable_thinking", kind != "disabled"
         match fields.get(name):
+            case str(word) if word.lower() in _SWITCHES:
+                yield "enable_thinking", _SWITCHES[word.lower()]
             case {"effort": str(effort)} | str(effort):
                 yield "reasoning_effort", effort
     match fields.get("chat_template_kwargs"):
@@ -48,10 +57,12 @@ def _structures(fields: dict[str, Any]) -> Iterator[tuple[str, object]]:
     nested = fields.get("structured_outputs") or {}
     if not isinstance(nested, dict):
         raise ApiError("structured_outputs: expected an object", param="structured_outputs")
+    if nested.get("structural_tag"):
+        raise unsupported("structured_outputs", what="structural_tag")
     if nested.get("json_object"):
         yield "json_schema", {"type": "object"}
     for theirs, ours in _STRUCTURES.items():
-        if (value := nested.get(theirs) or fields.get(f"guided_{theirs}")) is not None:
+        if (value := nested.get(theirs) or fields.get(f"guided_{theirs}")) not in (None, ""):
             yield ours, _parsed(value) if theirs == "json" else value
 
 
@@ -62,23 +73,22 @@ def _parsed(schema: object) -> object:
         raise ApiError(f"the schema is not valid JSON: {error}", param="json_schema") from None
 
 
-def _biases(listed: list[object]) -> dict[str, dict[Any, float]]:
-    """llama.cpp's pairs of a token or a text, and a number or false."""
+def _biases(listed: Sequence[object]) -> dict[str, dict[Any, float]]:
+    """Pairs of an id or a text, and a number or false, as llama.cpp takes them."""
     found: dict[str, dict[Any, float]] = {"logit_bias": {}, "text_bias": {}}
-    for entry in listed[: MAX_BIASES + 1]:
+    if len(listed) > MAX_BIASES:
+        message = f"logit_bias: its {len(listed):,} entries are over the limit of {MAX_BIASES:,}"
+        raise ApiError(message, param="logit_bias")
+    for entry in listed:
         match entry:
             case [int() | str() as token, int() | float() as bias] if bias is not True:
                 bias = -_MOST_BIAS if bias is False else max(-_MOST_BIAS, min(bias, _MOST_BIAS))
                 found["text_bias" if isinstance(token, str) else "logit_bias"][token] = bias
             case _:
                 raise ApiError(
-                    "logit_bias: a list holds pairs, such as [15043, 1.5] or [15043, false]",
+                    "logit_bias holds pairs of a token and a number, such as [15043, 1.5]",
                     param="logit_bias",
                 )
-    if len(listed) > MAX_BIASES:
-        raise ApiError(
-            f"logit_bias is over the limit of {MAX_BIASES:,} entries", param="logit_bias"
-        )
     return found
 
 

@@ -25,8 +25,12 @@ def enforceable(offer: Offer, format: ChatFormat) -> Offer:
         if not function.is_held:
             return function
         schema = _relaxed(function.parameters, function.is_strict, function.name)
-        function = function._replace(parameters=schema)
-        return function._replace(is_held=function.is_strict or format.can_hold(function))
+        function, complaint = function._replace(parameters=schema), _complaint(json.dumps(schema))
+        if complaint and function.is_strict:
+            reason = complaint.rpartition("JSON schema: ")[2][:300]
+            raise ModelError(f"the parameters of {function.name} cannot be enforced: {reason}")
+        is_held = function.is_strict or (not complaint and format.can_hold(function))
+        return function._replace(is_held=is_held)
 
     schema = offer.schema and _relaxed(offer.schema, offer.is_strict, "the schema")
     return replace(offer, schema=schema, functions=[*map(held, offer.functions)])

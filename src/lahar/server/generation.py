@@ -15,7 +15,7 @@ from lahar.server.engine import Engine
 from lahar.server.errors import too_long
 from lahar.server.gate import Body
 from lahar.server.handling import Handling
-from lahar.server.intake import Handler, Json
+from lahar.server.intake import Handler, Intake, Json
 from lahar.server.launch import ModelCard
 from lahar.server.metrics import Metrics, Outcome
 from lahar.server.output import Output
@@ -70,7 +70,11 @@ class Generation:
             request, engine, sandbox = await handling.handle(
                 body, self.prepare, lease, self.references
             )
-            if not request.mask:
+            masking = handling.sandboxes.masking
+            if keeps_sandbox := bool(request.mask and masking.value):
+                masking.acquire_nowait()
+                lease.callback(masking.release)
+            else:
                 await lease.aclose()
             reply = self.reply(engine.model, request)
             progress.engine, progress.reply, handling.engines.latest = engine, reply, engine
@@ -80,6 +84,12 @@ class Generation:
                         nursery.start_soon(output.keep_alive)
                     program = await engine.program()
                     _check_room(request, program)
+                    if request.mask and not keeps_sandbox:
+                        await lease.enter_async_context(masking)
+                        sandbox = await lease.enter_async_context(handling.sandboxes.borrowed())
+                        held = engine.model.name, request.grammar, request.choices
+                        async with handling.sandboxes.preparing:
+                            await sandbox.call(Intake.hold, *held)
                     progress.choices += [
                         Choice(index, request, engine.model.tokenizer, sandbox)
                         for index in range(request.choices)

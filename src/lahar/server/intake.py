@@ -52,5 +52,9 @@ class Intake:
         fields, self._fields, self._preparer = self._fields, {}, self._preparers[model]
         return handler(fields, self._preparer, supplied)
 
+    def hold(self, model: str, grammar: str, choices: int) -> None:
+        self._preparer = self._preparers[model]
+        self._preparer.hold(grammar, choices, "grammar")
+
     def advance(self, choice: int, token: int) -> Mask:
         return self._preparer.advance(choice, token)

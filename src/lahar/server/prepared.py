@@ -50,6 +50,8 @@ class Prepared:
     include_usage: bool
     mask: Mask | None = None
     """On the first token, if the sandbox holds a grammar for each choice."""
+    grammar: str = ""
+    """Its source, for another sandbox to take over."""
     shown: Sequence[str] = ()
     """Special tokens that the parsers need to see."""
     new_splitter: Callable[[], Splitter] | None = None
@@ -67,4 +69,4 @@ class Prepared:
         """What it holds while it waits, in tokens of four bytes."""
         predicted = 0 if self.prediction is None else len(self.prediction)
         tokens = self.n * sum(len(prompt.tokens) + predicted for prompt in self.prompts)
-        return tokens + sum(map(len, self.kept.values())) // 4
+        return tokens + sum(map(len, [self.grammar, *self.kept.values()])) // 4

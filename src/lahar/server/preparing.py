@@ -63,6 +63,10 @@ class Preparer:
         if request.top_logprobs and not request.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", param="top_logprobs")
         format, offer, (text, reasoning, is_begun) = self._rendered(request)
+        is_free = isinstance(format, Prompted) and not (offer.holds_text or offer.is_required)
+        if is_begun and offer.needs_grammar and not is_free:
+            what = "continuing the assistant's message under a schema, a grammar or strict tools"
+            raise unsupported("messages", "end with a message of the user's", what=what)
         spend(TOKENIZING._replace(param="messages"))
         # The template writes its own BOS.
         tokens = self._tokens(text, context, "messages", add_special=False)
@@ -77,6 +81,13 @@ class Preparer:
 
     def prompt_of(self, request: ChatRequest) -> str:
         return self._rendered(request)[2].text
+
+    def hold(self, source: str, choices: int, param: str) -> Mask:
+        """Starts each choice at the beginning of the grammar."""
+        spend(_COMPILING._replace(param=param))
+        grammar = self._grammars.compile(source, param)
+        self._held = [grammar.copy() for _ in range(choices)]
+        return Mask(grammar.allowed, None)
 
     def advance(self, choice: int, token: int) -> Mask:
         grammar = self._held[choice]
@@ -126,22 +137,21 @@ class Preparer:
         spend(_COMPILING._replace(param=param))
         self._held = []
 
-        def compiled(offer: Offer) -> Grammar:
+        def held(offer: Offer) -> Prepared:
             lark = self._grammars.lark(prepared.shown)
-            return self._grammars.compile(
-                lark.source(format.grammar(lark, offer, reasoning)), param
+            source = lark.source(format.grammar(lark, offer, reasoning))
+            return replace(
+                prepared, mask=self.hold(source, prepared.choices, param), grammar=source
             )
 
         try:
             if offer.needs_grammar:
                 try:
-                    grammar = compiled(offer)
+                    prepared = held(offer)
                 except (ApiError, ModelError):
                     if (relaxed := enforceable(offer, format)) == offer:
                         raise
-                    grammar = compiled(offer := relaxed)
-                self._held = [grammar.copy() for _ in range(prepared.choices)]
-                prepared = replace(prepared, mask=Mask(grammar.allowed, None))
+                    prepared = held(offer := relaxed)
             if offer.functions and isinstance(format, CallFormat):
                 finder = format.call_finder(offer) if reasoning else None
                 prepared = replace(prepared, new_parser=format.parser(offer), new_finder=finder)

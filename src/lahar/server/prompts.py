@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lahar.models.chat import ChatTemplate
@@ -20,6 +21,8 @@ from lahar.models.formats.reasoning import Reasoning
 from lahar.protocol.errors import ModelError
 from lahar.server.errors import ApiError
 from lahar.server.schemas import Call, ChatMessage, ChatRequest, Tool
+
+_CHARACTERS_SOUGHT = 64
 
 
 class Rendered(NamedTuple):
@@ -53,7 +56,11 @@ def render_prompt(
             raise ApiError("the chat template leaves out the last message", param="messages")
         tags = format.reasoning_after("")
         return Rendered(text.partition(mark)[0], tags and tags.within(begun["content"]), True)
-    reasoning = format.reasoning_after(text)
+    reasoning, last = format.reasoning_after(text), request.messages[-1]
+    is_mid_thought = request.continue_final_message and not last.tool_calls
+    if reasoning and is_mid_thought and last.reasoning_content:
+        text += ("" if reasoning.is_open else f"{reasoning.opener}\n") + last.reasoning_content
+        return Rendered(text, replace(reasoning, is_open=True))
     if reasoning and reasoning.is_open and options.get("enable_thinking") is False:
         return Rendered(f"{text}\n{reasoning.closer}\n\n", None)
     return Rendered(text, reasoning)
@@ -91,14 +98,22 @@ def _first_accepted(
 ) -> str:
     """If no form of the conversation will do, the error is that of the client's own."""
     tried: list[tuple[list[Message], dict[str, Any]]] = []
-    errors = []
+    errors, partial_texts = [], []
     for attempt in _plainer(messages, options):
         if attempt not in tried:
             tried.append(attempt)
             try:
-                return template.render(attempt[0], tools or None, **attempt[1])
+                text = template.render(attempt[0], tools or None, **attempt[1])
             except ModelError as error:
                 errors.append(str(error))
+                continue
+            # Some templates skip every system message but the first, and say nothing.
+            later = (m["content"].strip() for m in attempt[0][1:] if m["role"] == "system")
+            if all(content[:_CHARACTERS_SOUGHT] in text for content in later):
+                return text
+            partial_texts.append(text)
+    if partial_texts:
+        return partial_texts[0]
     raise ApiError(errors[0], param="messages")
 
 

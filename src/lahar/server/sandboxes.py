@@ -72,11 +72,10 @@ class Sandbox:
 
 
 class Sandboxes:
-    """A request under a grammar keeps its sandbox, so there is one for each running sequence."""
-
     def __init__(self, zygote: Zygote, sequences: int) -> None:
         self._zygote = zygote
-        self._room = trio.Semaphore(sequences + MAX_PREPARING)
+        self.masking = trio.Semaphore(sequences)
+        """Hold it while a sandbox follows a request's grammar."""
         self._idle: list[Sandbox] = []
         self.preparing = trio.Semaphore(MAX_PREPARING)
         """Hold it while a sandbox reads a request."""
@@ -84,14 +83,13 @@ class Sandboxes:
     @asynccontextmanager
     async def borrowed(self) -> AsyncIterator[Sandbox]:
         """If the block is cancelled during a call, the work ends with it."""
-        async with self._room:
-            while self._idle and not self._idle[-1].is_alive:
-                self._idle.pop().kill()
-            sandbox = self._idle.pop() if self._idle else Sandbox(self._zygote)
-            try:
-                yield sandbox
-            finally:
-                if sandbox.is_reusable and len(self._idle) < MAX_PREPARING:
-                    self._idle.append(sandbox)
-                else:
-                    sandbox.kill()
+        while self._idle and not self._idle[-1].is_alive:
+            self._idle.pop().kill()
+        sandbox = self._idle.pop() if self._idle else Sandbox(self._zygote)
+        try:
+            yield sandbox
+        finally:
+            if sandbox.is_reusable and len(self._idle) < MAX_PREPARING:
+                self._idle.append(sandbox)
+            else:
+                sandbox.kill()

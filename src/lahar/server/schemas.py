@@ -41,7 +41,6 @@ _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 _Effort = Annotated[str, Field(max_length=32)]
-_TokenKey = Annotated[int, Field(strict=False, ge=0)]
 
 
 class _Fields(BaseModel):
@@ -69,18 +68,11 @@ def _joined(content: object) -> object:
                 texts.append(text)
             case {"type": "refusal", "refusal": str(text)} | str(text):
                 texts.append(text)
-            case {"type": str(kind)} if kind != "text":
+            case {"type": str(kind)} if not kind.endswith("text") and kind.isascii():
                 raise ValueError(f"{kind[:40]} parts are not supported; {_ONLY_TEXT}")
             case _:
                 raise ValueError(_ONLY_TEXT)
     return "\n".join(texts)
-
-
-def _few_biases(value: object) -> object:
-    """Pydantic counts a dict only after it has checked every entry, and holds the GIL meanwhile."""
-    if isinstance(value, dict) and len(value) > MAX_BIASES:
-        raise ValueError(f"its {len(value):,} entries are over the limit of {MAX_BIASES:,}")
-    return value
 
 
 class StreamOptions(_Fields):
@@ -102,6 +94,10 @@ class ResponseFormat(_Fields):
         """llama.cpp takes it a level higher. Ignored there, it would leave the answer free."""
         match fields:
             case {"json_schema": {"schema": dict()}}:
+                return fields
+            case {"type": "text"}:
+                return fields
+            case {"type": "json_object", "schema": dict(schema)} if not schema:
                 return fields
             case {"schema": dict()}:
                 return {"type": "json_schema", "json_schema": fields}
@@ -143,8 +139,8 @@ class GenerationRequest(_Fields):
     repetition_penalty: _Repetition | None = None
     repeat_penalty: _Repetition | None = None
     repeat_last_n: Annotated[int, Field(ge=-1, le=_NO_LIMIT)] | None = None
-    logit_bias: Annotated[dict[_TokenKey, _Bias], BeforeValidator(_few_biases)] = {}
-    text_bias: Annotated[dict[_Stop, _Bias], BeforeValidator(_few_biases)] = {}
+    logit_bias: dict[int, float] = {}
+    text_bias: Annotated[dict[_Stop, _Bias], Field(max_length=MAX_BIASES)] = {}
     """The entries of a `logit_bias` list that give text in place of an id."""
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = Field(
         None, validation_alias=AliasChoices("seed", "random_seed")
@@ -157,7 +153,7 @@ class GenerationRequest(_Fields):
     response_format: ResponseFormat = ResponseFormat()
     json_schema: Schema | None = None
     grammar: str = ""
-    regex: str | None = None
+    regex: Annotated[str, Field(min_length=1)] | None = None
     choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
     prediction: Prediction | None = None
     stream: bool = False
@@ -274,4 +270,6 @@ class ChatRequest(GenerationRequest):
         match choice:
             case "none" | "auto" | "required" | {"function": {"name": str()}}:
                 return choice
+            case {"type": "allowed_tools"}:
+                raise ValueError("allowed_tools is not supported; send only those tools")
         raise ValueError('expected "none", "auto", "required" or the name of a function to call')

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import trio
@@ -30,12 +31,15 @@ class Opened(NamedTuple):
 
 def open_models(config: SchedulerConfig, log: Logger) -> Opened:
     """Of several, one that cannot be opened is left out. If all are, that is an error."""
-    opened = Opened({}, {})
+    opened, open_model = (
+        Opened({}, {}),
+        partial(Model, kv_cache=config.kv_cache, drafts=config.speculation),
+    )
     if len(config.models) == 1:
-        return Opened({config.models[0]: Model(config.models[0], kv_cache=config.kv_cache)}, {})
+        return Opened({config.models[0]: open_model(config.models[0])}, {})
     for source in config.models:
         try:
-            ModelCard.of(model := Model(source, kv_cache=config.kv_cache), config)
+            ModelCard.of(model := open_model(source), config)
             opened.models[source] = model
         except (LaharError, OSError) as error:
             opened.problems[source] = str(error)
@@ -58,7 +62,9 @@ def serve_models(
     must_load: bool,
 ) -> None:
     for model in models:
-        scheduler.catalog.listings.append(listing := Listing(model.name, model.kv_cache))
+        scheduler.catalog.listings.append(
+            listing := Listing(model.name, model.kv_cache, model.drafts)
+        )
         served = _Served(scheduler, model, listing, config, log)
         if len(models) > 1:
             nursery.start_soon(served.load_on_demand)
@@ -93,8 +99,8 @@ class _Served:
             await self.listing.wanted.wait()
             try:
                 problem = self.listing.problem = await self._until_lost()
-            except (LaharError, OSError) as error:
-                self.listing.settle(problem := str(error))
+            except Exception as error:  # Whatever it is, the other models serve on.
+                self.listing.settle(problem := str(error) or repr(error))
             self.log.warning("a model is not loaded", model=self.model.name, reason=problem)
 
     async def _until_lost(self) -> str:
@@ -117,7 +123,7 @@ async def load_served(
 ) -> AsyncProgram:
     """Without a `context`, a sequence may be as long as the model and the KV pool allow."""
     graph = await trio.to_thread.run_sync(
-        served_graph, model, model.kv_cache, abandon_on_cancel=True
+        served_graph, model, model.kv_cache, model.drafts, abandon_on_cancel=True
     )
     scheduler.library.weights |= weight_bytes(graph, model.weights)
     return await client.serve(

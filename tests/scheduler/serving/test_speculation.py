@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from lahar.protocol.narrowing import narrowed, widened
-from lahar.scheduler.serving.speculation.lookup import Acceptance, NgramLookup, Prediction
+from lahar.scheduler.serving.speculation.acceptance import Acceptance
+from lahar.scheduler.serving.speculation.lookup import NgramLookup, Prediction
 from lahar.scheduler.serving.speculation.pace import Depth, Load, Pace
 
 TEXT = random.Random(0).sample(range(50_000), 300)
@@ -29,13 +30,14 @@ def followed(lookup, prompt, answer):
     ("answer", "most_missed"),
     [
         (TEXT, 0),
+        ([*TEXT, 7, 8], 2),
         ([7 if at % 10 == 9 else token for at, token in enumerate(TEXT)], 30),
         (TEXT[:100] + TEXT[101:], 1),
         (TEXT[:100] + [7] * 20 + TEXT[100:], 21),
         (TEXT[:100] + TEXT[200:], 3),
         (TEXT[200:] + TEXT[:100], 6),
     ],
-    ids=["same", "one in ten changed", "one dropped", "inserted", "cut", "moved"],
+    ids=["same", "longer", "one in ten changed", "one dropped", "inserted", "cut", "moved"],
 )
 def test_a_prediction_finds_its_place_again(answer, most_missed):
     assert followed(Prediction(TEXT), [1], answer) >= len(answer) - most_missed
@@ -59,7 +61,7 @@ def test_any_text_gives_guesses_from_its_source_and_a_chance(source, answer):
 
 
 def test_acceptance_falls_while_guesses_are_wrong():
-    followed(lookup := Prediction([1, 2] * 100), [1], [1, 3] * 40)
+    followed(lookup := Prediction(TEXT), [1], [7] * 3)
     assert lookup.acceptance.first < 0.2
 
 

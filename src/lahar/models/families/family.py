@@ -32,3 +32,5 @@ class Family:
     arrange: Callable[[Tensors, Config], None] | None = None
     """Splits, converts or drops tensors, until they are those that `block` takes."""
     prologue: Prologue | None = None
+    has_mtp: bool = False
+    """Whether a block after the last layer is one that `mtp.py` describes."""

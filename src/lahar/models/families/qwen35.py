@@ -139,4 +139,5 @@ FAMILY = Family(
     own_keys=("intermediate_size", "feed_forward_length"),
     has_partial_rope=True,
     arrange=arrange,
+    has_mtp=True,
 )

@@ -1,12 +1,19 @@
 """Changes to earlier messages, so that a template takes back whatever its model wrote."""
 
+import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 Message: TypeAlias = dict[str, Any]
+
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
+# Models leave line ends unescaped, and write a regular expression's backslashes once.
+_FLAW = re.compile(r'(?P<sound>\\["\\/bfnrtu])|[\\\x00-\x1f]')
+_MOST_TRIES = 16
 
 
 def with_arguments(message: Message, change: Callable[[object], object]) -> Message:
@@ -18,11 +25,21 @@ def with_arguments(message: Message, change: Callable[[object], object]) -> Mess
 
 
 def as_object(arguments: object) -> object:
-    """Of a call that was cut short, the arguments that it has so far."""
+    """Of a call that was cut short or botched, the arguments that can still be read."""
     if isinstance(arguments, str):
-        with suppress(ValueError, TypeError):
-            arguments = from_json(arguments, allow_partial="trailing-strings", allow_inf_nan=False)
+        text = _STRING.sub(lambda found: _FLAW.sub(_escaped, found[0]), arguments)
+        ends = [len(text), *(comma.start() for comma in re.finditer(",", text))]
+        for end in sorted(ends, reverse=True)[:_MOST_TRIES]:
+            with suppress(ValueError, TypeError):
+                read = from_json(text[:end], allow_partial="trailing-strings")
+                return (
+                    from_json(to_json(read, inf_nan_mode="null")) if isinstance(read, dict) else {}
+                )
     return arguments if isinstance(arguments, dict) else {}
+
+
+def _escaped(flaw: re.Match[str]) -> str:
+    return flaw[0] if flaw["sound"] else json.dumps(flaw[0])[1:-1]
 
 
 def preface_as_reasoning(message: Message) -> Message:

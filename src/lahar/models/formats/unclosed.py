@@ -35,7 +35,7 @@ class CallFinder:
         self._held += char
         if self._parser:
             return self._without_opening() if self._parser.push(char)[0].strip() else ""
-        return self._without_opening()
+        return "" if char.isspace() else self._without_opening()
 
     def _without_opening(self) -> str:
         """Releases all but an opener at the end, or the start of one, and the space before it."""

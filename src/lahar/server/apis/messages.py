@@ -76,13 +76,22 @@ def _messages(turn: object) -> Iterator[Json]:
                 calls.append({"id": block.get("id"), "function": function})
             case {"type": "tool_result"}:
                 id, content = block.get("tool_use_id"), block.get("content")
-                yield {"role": "tool", "tool_call_id": id, "content": content}
-            case {"type": "document", "source": {"type": "text", "data": text}}:
-                parts.append(text)
+                given = content if isinstance(content, list) else [content or ""]
+                texts = ["Error:"] * bool(block.get("is_error")) + [*map(_as_text, given)]
+                yield {"role": "tool", "tool_call_id": id, "content": texts}
             case _:
-                parts.append(block)
+                parts.append(_as_text(block))
     if parts or calls or not blocks:
         yield {"role": turn["role"], "content": parts, "tool_calls": calls}
+
+
+def _as_text(block: object) -> object:
+    match block:
+        case {"type": "document", "source": {"type": "text", "data": text}}:
+            return text
+        case {"type": "tool_reference", "tool_name": name}:
+            return name
+    return block
 
 
 def _tool(tool: object) -> object:

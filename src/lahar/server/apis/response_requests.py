@@ -31,6 +31,7 @@ _ECHOED = (
 )
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})_\d+")
 _MAX_REFERENCES = 4096
+_LOGPROBS = "message.output_text.logprobs"
 
 
 def references(fields: Json) -> list[str]:
@@ -44,6 +45,8 @@ def references(fields: Json) -> list[str]:
 
 def prepare_response(fields: Json, preparer: Preparer, supplied: Supplied) -> Prepared:
     refuse_unsupported(fields, _UNSUPPORTED)
+    if isinstance(include := fields.get("include"), list) and _LOGPROBS in include:
+        raise unsupported("include", "use /v1/chat/completions", what=_LOGPROBS)
     items = list(_items(fields, supplied))
     instructions = fields.get("instructions")
     messages = [{"role": "system", "content": instructions}] if instructions else []
@@ -59,9 +62,7 @@ def prepare_response(fields: Json, preparer: Preparer, supplied: Supplied) -> Pr
         "messages": messages,
         "tools": [*map(_tool, functions)],
         "tool_choice": _tool_choice(fields.get("tool_choice")),
-        "response_format": text.get("format")
-        if isinstance(text := fields.get("text"), dict)
-        else None,
+        "response_format": _format(fields),
     }
     try:
         request = validated(ChatRequest, fields | ours)
@@ -79,6 +80,13 @@ def prepare_response(fields: Json, preparer: Preparer, supplied: Supplied) -> Pr
     return replace(
         prepared, kept=kept | ({} if fields.get("store") is False else {"input": dump(items)})
     )
+
+
+def _format(fields: Json) -> object:
+    match fields:
+        case {"text": {"format": format}} if format:
+            return format
+    return fields.get("response_format")
 
 
 def _items(fields: Json, supplied: Supplied) -> Iterator[object]:

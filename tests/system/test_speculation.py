@@ -1,0 +1,141 @@
+"""Guesses change no token, wherever they come from and whatever befalls their sequence."""
+
+import os
+import signal
+from itertools import islice
+
+import pytest
+
+import lahar
+from lahar import Model, Sampling, StepTimed
+from lahar.protocol.steps import PAGE_TOKENS
+from lahar.scheduler.reports.measurements import Measurements
+from lahar.scheduler.reports.report import measure
+from support.commands import PATIENCE_S, free_address
+from support.models import SMOLLM2, read_safetensors, write_safetensors
+from support.mtp import mtp_gguf, random_mtp, steps_at_depth
+from support.reference import random_prompt
+from support.servers import serving
+
+SAMPLINGS = [Sampling(), Sampling(temperature=0.8, seed=3, repetition_penalty=1.2, top_k=50)]
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    """A folder with an MTP block, and its reference."""
+    folder = tmp_path_factory.mktemp("mtp")
+    return folder, random_mtp(folder)
+
+
+def flawed(tokens):
+    return [9 if at % 10 == 7 else token for at, token in enumerate(tokens)]
+
+
+def steps_of(events):
+    return [event for event in events if isinstance(event, StepTimed)]
+
+
+@pytest.mark.parametrize(
+    ("family", "form"), [("qwen3.5", "folder"), ("qwen3.5", "gguf"), ("qwen3.5_moe", "folder")]
+)
+def test_an_mtp_block_guesses_as_transformers_layers_do(tmp_path, family, form):
+    """The prompt takes two steps, and the answer crosses the end of a page."""
+    reference = random_mtp(tmp_path, family)
+    model = Model(
+        mtp_gguf(tmp_path, tmp_path / "m.gguf") if form == "gguf" else tmp_path, drafts=True
+    )
+    *drafts, _ = steps_at_depth(model, random_prompt(PAGE_TOKENS - 8), 20, depth=3)
+    agreeing = [guesses == reference.guesses(tokens, len(guesses)) for tokens, guesses in drafts]
+    assert {len(guesses) for _, guesses in drafts} == {1, 2, 3}
+    # The KV cache is rounded to f16, which may decide a near tie.
+    assert sum(agreeing) >= len(drafts) - 1 > 15
+
+
+def test_a_model_runs_without_an_mtp_block_that_is_incomplete(tmp_path):
+    random_mtp(tmp_path)
+    weights = {n: w.copy() for n, w in read_safetensors(tmp_path / "model.safetensors")}
+    assert Model(tmp_path, drafts=True).drafts
+    del weights["mtp.norm.weight"]
+    write_safetensors(tmp_path / "model.safetensors", weights)
+    assert not Model(tmp_path, drafts=True).drafts
+
+
+def test_vulkan_drafts_as_numpy_does(hybrid):
+    """The first steps of each sequence always draft, to measure the cost and the acceptance."""
+    model, prompt, events = Model(hybrid[0], drafts=True), random_prompt(7), []
+    *_, (expected, _) = steps_at_depth(model, prompt, 4, depth=1)
+    with (
+        lahar.local_cluster(1) as address,
+        lahar.connect(address) as client,
+        client.load(
+            model.graph, weights=model.weights, context=64, on_timing=events.append
+        ) as program,
+    ):
+        assert list(program.generate(prompt, max_tokens=4)) == expected[len(prompt) :]
+    assert [step.stages[0].draft_ns > 0 for step in steps_of(events)[:3]] == [True] * 3
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_hybrid_gives_the_same_tokens_through_preemption(hybrid, workers):
+    """The first steps of all three fit the pool, and their answers do not."""
+    model, events = Model(hybrid[0], drafts=True), []
+    room = {"context": 192, "sequences": 2, "on_timing": events.append}
+    asked = [(random_prompt(50 + n, n), SAMPLINGS[n % 2]) for n in range(3)]
+    with (
+        lahar.local_cluster(workers, device="cpu") as address,
+        lahar.connect(address) as client,
+        client.load(model.graph, weights=model.weights, **room) as program,
+    ):
+
+        def start(prompt, sampling, **how):
+            return program.generate(prompt, max_tokens=100, sampling=sampling, **how)
+
+        plain = [list(start(*each, speculate=False)) for each in asked]
+        assert not any(step.drafted or step.stages[-1].draft_ns for step in steps_of(events))
+        guessed = [(*each, flawed(tokens)) for each, tokens in zip(asked, plain, strict=True)]
+        assert [list(start(*each, prediction=guess)) for *each, guess in guessed] == plain
+        assert [*map(list, [start(*each, prediction=guess) for *each, guess in guessed])] == plain
+    steps, measurements = steps_of(events), Measurements()
+    assert sum(step.committed for step in steps) == 9 * 100
+    for event in events:
+        measurements.add(event)
+    decode = measure(model.graph, measurements).phases["decode"]
+    assert decode.drafted_tokens == decode.accepted_tokens + decode.wasted_tokens
+    assert min(decode.accepted_tokens, decode.wasted_tokens) > 0
+    assert abs(decode.gaps.unexplained_ns_per_gap) < 0.05 * decode.gaps.mean_ns
+
+
+def test_guesses_outlive_a_worker(hybrid, tmp_path):
+    address, prompt = free_address(), random_prompt(30)
+    with (
+        serving(tmp_path, hybrid[0], "--listen", address, "--placement=spread") as server,
+        lahar.connect(address, timeout_s=PATIENCE_S) as client,
+        client.attach() as program,
+    ):
+        asked = {"max_tokens": 300, "sampling": SAMPLINGS[1]}
+        plain = list(program.generate(prompt, speculate=False, **asked))
+        generation = program.generate(prompt, prediction=flawed(plain), **asked)
+        begun = list(islice(generation, 20))
+        os.kill(client.status().workers[1].pid, signal.SIGKILL)
+        assert generation.received < 300
+        assert [*begun, *generation] == plain
+        assert server.metrics()["lahar_accepted_tokens_total"] > 0
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("workers", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 3))])
+def test_smollm2_gives_the_same_tokens(workers):
+    model, events = Model(SMOLLM2), []
+    prompt = model.tokenizer.encode_chat([{"role": "user", "content": "What is a volcano?"}])
+    with (
+        lahar.local_cluster(workers, device="cpu") as address,
+        lahar.connect(address) as client,
+        client.load(
+            model.graph, weights=model.weights, context=128, on_timing=events.append
+        ) as program,
+    ):
+        for sampling in SAMPLINGS:
+            asked = {"max_tokens": 24, "sampling": sampling}
+            plain = list(program.generate(prompt, speculate=False, **asked))
+            assert list(program.generate(prompt, prediction=flawed(plain), **asked)) == plain
+    assert sum(step.drafted for step in steps_of(events)) > 0
