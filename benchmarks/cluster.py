@@ -45,13 +45,13 @@ def free_port() -> int:
 
 
 class Cluster(ExitStack):
-    """A scheduler and workers that are separate commands, linked by TCP."""
+    """A scheduler and workers that are separate commands. With a delay, links carry 1 Gbit/s."""
 
-    def __init__(self, settings: str, *workers: str, is_slow: bool = False) -> None:
+    def __init__(self, settings: str, *workers: str, delay_ms: float = 0) -> None:
         super().__init__()
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self._numbers = itertools.count()
-        self._is_slow = is_slow
+        self._delay_ms = delay_ms
         self.address = f"127.0.0.1:{(port := free_port())}"
         self._start(
             "scheduler", f'listen = "{self.address}"\nmin_workers = {len(workers)}\n{settings}'
@@ -82,9 +82,10 @@ class Cluster(ExitStack):
         self._spawn(*LAHAR, role, "--config", config)
 
     def _behind_proxy(self, port: int) -> str:
-        if self._is_slow:
+        if self._delay_ms:
             target, port = port, free_port()
-            self._spawn(sys.executable, _PROXY, port, target, "--delay-ms=1", "--gbit-per-s=1")
+            link = f"--delay-ms={self._delay_ms}", "--gbit-per-s=1"
+            self._spawn(sys.executable, _PROXY, port, target, *link)
         return f"127.0.0.1:{port}"
 
     def _spawn(self, *command: object) -> None:
@@ -95,7 +96,7 @@ def predictions(model: Path) -> None:
     gpu, cpu = 'device = "auto"', 'device = "cpu"'
     cases: dict[str, Any] = {
         "One worker": lambda: Cluster("", gpu),
-        "Two behind a proxy": lambda: Cluster('placement = "spread"', gpu, gpu, is_slow=True),
+        "Two behind a proxy": lambda: Cluster('placement = "spread"', gpu, gpu, delay_ms=1),
         "Layers 0 and 1 on a CPU worker": lambda: Cluster("pins = { b = [0, 1] }", gpu, cpu),
     }
     for name, start in cases.items():

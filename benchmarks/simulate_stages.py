@@ -49,20 +49,35 @@ def prediction_for(answer: Sequence[int], acceptance: float) -> list[int]:
     return [token if draw.random() < acceptance else 0 for token in answer]
 
 
+@dataclass(frozen=True)
+class Stream:
+    prompt: Sequence[int]
+    answer: Sequence[int]
+    prediction: Sequence[int] | None
+    """With None nothing is guessed. With an empty one, only the lookup guesses."""
+
+
 def tokens_per_s(stages: int, costs: Costs, work: Work) -> float:
-    """The model's token at each position is that position."""
-    context = work.prompt + work.output
-    pages = work.streams * pages_for(context)
+    answer = range(work.prompt, work.prompt + work.output)
+    guess = None if work.acceptance is None else prediction_for(answer, work.acceptance)
+    streams = [Stream([answer.stop + n] * work.prompt, answer, guess) for n in range(work.streams)]
+    elapsed_ms, _ = simulate(stages, costs, streams)
+    return work.streams * work.output / elapsed_ms * 1000
+
+
+def simulate(stages: int, costs: Costs, streams: Sequence[Stream]) -> tuple[float, int]:
+    """The milliseconds and the steps that it takes to give these answers."""
+    texts = [[*stream.prompt, *stream.answer] for stream in streams]
+    context = max(map(len, texts))
+    pages = len(streams) * pages_for(context)
     limits = Limits(context=context, kv_pages=pages, step_tokens=512, step_rows=64)
     batcher, pace = Batcher(limits, stages), Pace(stages)
     pace.measure_overhead((stages + 1) * costs.hop)
-    for request in range(work.streams):
-        prompt = [context + request] * work.prompt
-        sequence = TokenSequence(request, prompt, context, frozenset(), Sampling())
-        if work.acceptance is not None:
-            guess = prediction_for(range(work.prompt, context), work.acceptance)
+    for request, (stream, text) in enumerate(zip(streams, texts, strict=True)):
+        sequence = TokenSequence(request, list(stream.prompt), len(text), frozenset(), Sampling())
+        if stream.prediction is not None:
             sequence.drafter = Guesser(
-                prompt, guess, lambda: (pace, load_of(batcher.running, limits))
+                stream.prompt, stream.prediction, lambda: (pace, load_of(batcher.running, limits))
             )
         batcher.add(sequence)
     now, free_at = 0.0, [0.0] * stages
@@ -84,8 +99,9 @@ def tokens_per_s(stages: int, costs: Costs, work: Work) -> float:
             plan, busy = flights.popleft()
             now = done_at[plan.number]
             pace.measure(len(plan.tokens), [busy] * stages)
-            batcher.finish(plan.number, [row.position + 1 for row in plan.rows])
-    return work.streams * work.output / now * 1000
+            drawn = [texts[row.sequence.request][row.position + 1] for row in plan.rows]
+            batcher.finish(plan.number, drawn)
+    return now, len(done_at)
 
 
 def speedups(costs: Costs, work: Work) -> list[float]:

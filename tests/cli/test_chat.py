@@ -7,6 +7,7 @@ import select
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from support.commands import LAHAR, complaint, eventually, lahar, output
@@ -78,6 +79,10 @@ def test_at_a_terminal_lines_are_edited_and_ctrl_c_stops_only_the_answer(folder)
                     wait_for(b"\x1b[2m")
                 os.write(ours, b"\x03")
                 wait_for(prompt_tokens)
+            wait_for(b"> ")
+            eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
+            os.write(ours, b"\x03")
+            wait_for(b"Ctrl-D ends")
             wait_for(b"> ")
             os.write(ours, b"\x04")
             assert process.wait(60) == 0

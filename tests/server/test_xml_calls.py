@@ -273,7 +273,7 @@ def test_a_function_that_is_not_strict_takes_any_parameters(model):
     [
         ({"oneOf": []}, "'oneOf'"),
         ({"anyOf": [{}]}, "'anyOf' at their top level"),
-        ({"required": ["missing"]}, "must list only its properties"),
+        ({"required": ["missing"]}, "required property 'missing'"),
         ({"required": [], "properties": {"a>b": {}}}, "names have no >"),
         ({"required": [], "properties": {"a": {"$ref": "#"}}}, "must point into"),
     ],

@@ -4,14 +4,18 @@ import os
 import signal
 from itertools import islice
 
+import numpy as np
 import pytest
 
 import lahar
 from lahar import Model, Sampling, StepTimed
+from lahar.protocol.messages import Route
 from lahar.protocol.steps import PAGE_TOKENS
+from lahar.scheduler.planning import stages
 from lahar.scheduler.reports.measurements import Measurements
 from lahar.scheduler.reports.report import measure
 from support.commands import PATIENCE_S, free_address
+from support.divergence import TEXT
 from support.models import SMOLLM2, read_safetensors, write_safetensors
 from support.mtp import mtp_gguf, random_mtp, steps_at_depth
 from support.reference import random_prompt
@@ -139,3 +143,26 @@ def test_smollm2_gives_the_same_tokens(workers):
             plain = list(program.generate(prompt, speculate=False, **asked))
             assert list(program.generate(prompt, prediction=flawed(plain), **asked)) == plain
     assert sum(step.drafted for step in steps_of(events)) > 0
+
+
+@pytest.mark.hub
+def test_activations_in_16_bits_halve_a_link_and_keep_the_predictions(monkeypatch):
+    """The route is planned as for a slow link."""
+    model, sent, logprobs = Model(SMOLLM2), [], []
+    tokens = {"tokens": model.tokenizer.encode(" ".join(TEXT.read_text().split()))[:64]}
+    with lahar.local_cluster(2, device="cpu") as address, lahar.connect(address) as client:
+        for least in (None, 1):
+            monkeypatch.setattr(
+                stages, "Route", lambda least=least, **f: Route(**f | {"narrow_from_bytes": least})
+            )
+            events = []
+            with client.load(
+                model.graph, weights=model.weights, context=64, on_timing=events.append
+            ) as program:
+                logits = program.step(tokens, outputs=["logits"], sampled=64)["logits"]
+            logprobs.append(logits - np.logaddexp.reduce(logits.astype(float), 1, keepdims=True))
+            sent.append(steps_of(events)[0].stages[0].sent_bytes)
+    whole, narrow = logprobs
+    print(divergence := (np.exp(whole) * (whole - narrow)).sum(1).mean())
+    assert 0 < divergence < 0.0005
+    assert sent[1] < 0.51 * sent[0]

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from lahar.protocol.graph import OpType
+from lahar.protocol.graph.drafter import DRAFTER_SIGNATURES
 from lahar.protocol.graph.signatures import SIGNATURES
 from lahar.protocol.steps import Limits, Run
 from lahar.worker.host.ops import HOST_OPS
@@ -12,7 +13,8 @@ BINARY = ["add", "swiglu", "geglu", "sigmoid_mul"]
 
 
 def test_every_runnable_op_has_a_numpy_version():
-    assert HOST_OPS.keys() == SIGNATURES.keys() <= set(OpType)
+    """A drafter's two ends are no kernels: the worker's draft loop stands for them."""
+    assert HOST_OPS.keys() | DRAFTER_SIGNATURES.keys() == SIGNATURES.keys() <= set(OpType)
 
 
 @pytest.mark.parametrize("op", BINARY)

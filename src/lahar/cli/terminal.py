@@ -31,12 +31,11 @@ class Terminal:
                 try:
                     if not self._wanted.get():
                         return running.result()
+                    portal.call(self._to_task.send_nowait, next(filter(str.strip, lines), None))
                 except KeyboardInterrupt:
                     if not (self.is_interactive and (answer := self._answer)):
                         raise
                     portal.call(answer.cancel)
-                else:
-                    portal.call(self._to_task.send_nowait, next(filter(str.strip, lines), None))
 
     async def next_line(self) -> str | None:
         """The next that is not blank, or None at the end."""
@@ -74,11 +73,15 @@ def _ask(prompt: str) -> str:
 def _typed_lines() -> Iterator[str]:
     with suppress(ImportError):
         import readline  # noqa: F401 (importing it gives `input` editing and a history)
-    try:
-        while True:
+    while True:
+        try:
             line = _ask("> ")
             while line.endswith("\\"):
                 line = f"{line[:-1]}\n{_ask('  ')}"
+        except EOFError:
+            print(file=sys.stderr)
+            return
+        except KeyboardInterrupt:  # Often meant for an answer that has only just ended.
+            print("\nCtrl-D ends the chat.", file=sys.stderr)
+        else:
             yield line
-    except EOFError:
-        print(file=sys.stderr)

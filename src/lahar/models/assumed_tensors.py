@@ -69,6 +69,8 @@ class _AssumingBuilder(Builder):
                 return not self._makes_values_of_keys(layer)
             case _, "layer_output_scale" | "ssm_a_log":
                 return True
+            case _, "nextn.enorm":
+                return False
         raise self._untold(name)
 
     def rows_of(self, name: str) -> int:

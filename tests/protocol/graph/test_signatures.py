@@ -60,6 +60,8 @@ CASES = [
     ("select_rows", "x", {}, ("f32", ("sampled", 32)), (128, 128, 0, 0)),
     ("sample", "logits", {}, ("i32", ("sampled",)), (40, 4, 0, 10)),
     ("top_logprobs", "logits chosen", {"count": 2}, ("f32", ("sampled", 3, 2)), (44, 24, 0, 50)),
+    ("draft_tokens", "chosen x", {}, ("i32", ("tokens",)), (132, 4, 0, 0)),
+    ("draft_loop", "logits logits", {}, ("i32", ("sampled", 7)), (80, 28, 0, 10)),
 ]
 
 

@@ -178,3 +178,11 @@ def test_branches_go_to_different_workers_and_do_not_wait_for_each_other(lengths
     starts = {home[graph.node_id(f"{branch}.0")].index for branch in range(len(lengths))}
     assert len({stages[index].worker.name for index in starts}) >= min(2, count)
     assert all(starts.isdisjoint(stages[index].sources) for index in starts)
+
+
+@pytest.mark.parametrize(("gbit_per_s", "is_narrowed"), [(1, True), (10, False)])
+def test_activations_are_narrowed_only_on_a_link_that_is_the_limit(llama, gbit_per_s, is_narrowed):
+    like = {"memory": 2**30, "bandwidth_gbps": 900, "link_gbit_per_s": gbit_per_s}
+    workers = with_hypothetical(fleet([]), [Hypothetical(name=name, **like) for name in "ab"])
+    (route,) = plan(llama, DEMAND, workers, Wishes("spread")).stages[0].routes
+    assert bool(route.narrow_from_bytes) == is_narrowed

@@ -60,9 +60,10 @@ def test_any_text_gives_guesses_from_its_source_and_a_chance(source, answer):
         assert all(0 <= chance <= 1 for chance in lookup.acceptance)
 
 
-def test_acceptance_falls_while_guesses_are_wrong():
-    followed(lookup := Prediction(TEXT), [1], [7] * 3)
-    assert lookup.acceptance.first < 0.2
+@pytest.mark.parametrize(("answer", "share"), [([1, 2] * 40, 1), ([1, 3] * 40, 0.5), ([3] * 80, 0)])
+def test_acceptance_follows_the_share_of_right_guesses(answer, share):
+    followed(lookup := Prediction([1, 2] * 100), [1], answer)
+    assert lookup.acceptance.first == pytest.approx(share, abs=0.05)
 
 
 def measured(stages, fixed_ms, token_ms, overhead_ms):

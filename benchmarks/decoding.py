@@ -1,0 +1,140 @@
+#!/usr/bin/env python3
+"""Measure what speculation gains, and what penalties and grammars cost, against plain decoding.
+
+    python benchmarks/decoding.py prediction llama-8b.gguf
+    python benchmarks/decoding.py far llama-8b.gguf
+    python benchmarks/decoding.py mtp qwen3.5-27b-mtp.gguf
+    python benchmarks/decoding.py steering llama-8b.gguf
+
+A prediction is the model's own sampled answer, with one token in ten changed or with all of them.
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import median
+from urllib.request import urlopen
+
+from cluster import Cluster
+from engines import LAHAR, RUNS
+from serving import server
+
+import lahar
+
+TOKENS, PROMPT = 256, list(range(300, 332))
+_WARM_UPS = 2
+_SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 40}, "minItems": TOKENS}
+
+
+def rate_of(work: Callable[[], int]) -> float:
+    """The median tokens a second."""
+    rates = []
+    for _ in range(_WARM_UPS + RUNS):
+        started = time.perf_counter()
+        rates.append(work() / (time.perf_counter() - started))
+    return median(rates[_WARM_UPS:])
+
+
+def show(work: str, found: float, plain: float) -> None:
+    print(f"| {work} | {found:,.1f} | {plain:,.1f} | {found / plain:.2f} |", flush=True)
+
+
+def with_guesses(address: str, path: Path, cases: Sequence[tuple[int, int]]) -> None:
+    """Each case is a number of streams, and how many tokens of ten are changed."""
+    model = lahar.Model(path)
+    room = {"context": len(PROMPT) + TOKENS, "sequences": max(cases)[0]}
+    with (
+        lahar.connect(address) as client,
+        client.load(model.graph, weights=model.weights, **room) as program,
+    ):
+
+        def answers(guesses: Sequence[list[int] | None]) -> list[list[int]]:
+            begun = [
+                program.generate(
+                    PROMPT,
+                    max_tokens=TOKENS,
+                    sampling=lahar.Sampling(temperature=1, seed=seed),
+                    speculate=guess is not None,
+                    prediction=guess,
+                )
+                for seed, guess in enumerate(guesses)
+            ]
+            return [*map(list, begun)]
+
+        def count(guesses: Sequence[list[int] | None]) -> int:
+            return sum(map(len, answers(guesses)))
+
+        for streams, changed in cases:
+            guesses = [
+                [token ^ (at % 10 >= 10 - changed) for at, token in enumerate(answer)]
+                for answer in answers([None] * streams)
+            ]
+            found, plain = (rate_of(partial(count, each)) for each in (guesses, [None] * streams))
+            show(f"{streams} streams, {changed} in 10 changed", found, plain)
+
+
+def prediction(path: Path, device: str) -> None:
+    with lahar.local_cluster(device=device) as address:
+        with_guesses(address, path, [(1, 1), (1, 10), (32, 10)])
+
+
+def far(path: Path, device: str) -> None:
+    """Three workers, behind proxies that add 10 ms to each hop."""
+    with Cluster('placement = "spread"', *3 * [f'device = "{device}"'], delay_ms=10) as cluster:
+        with_guesses(cluster.address, path, [(1, 1)])
+
+
+def mtp(path: Path, device: str) -> None:
+    """The parts of a step, by its size. Random weights guess wrongly, so rates say little."""
+    model, events = lahar.Model(path, drafts=True), []
+    with (
+        lahar.local_cluster(device=device) as address,
+        lahar.connect(address) as client,
+        client.load(model.graph, weights=model.weights, on_timing=events.append) as program,
+    ):
+        for seed in range(32):
+            sampling = lahar.Sampling(temperature=1, seed=seed)
+            list(program.generate([300 + seed] * 4, max_tokens=8, sampling=sampling))
+    steps = [(e.tokens, e.stages[0]) for e in events if isinstance(e, lahar.StepTimed)]
+    for tokens in sorted({tokens for tokens, _ in steps}):
+        stages = [stage for count, stage in steps if count == tokens]
+        model_ns = median((s.gpu_ns or 0) + s.host_ns - s.draft_ns for s in stages)
+        draft_ns = median([s.draft_ns for s in stages if s.draft_ns] or [0])
+        print(
+            f"| {tokens} tokens | model {model_ns / 1e6:.2f} ms | drafter {draft_ns / 1e6:.2f} ms |"
+        )
+
+
+def steering(path: Path, device: str) -> None:
+    def complete(fields: dict[str, object]) -> int:
+        body = {"prompt": PROMPT, "max_tokens": TOKENS, "ignore_eos": True} | fields
+        with urlopen(f"http://127.0.0.1:{port}/v1/completions", json.dumps(body).encode()) as reply:
+            return int(json.load(reply)["usage"]["completion_tokens"])
+
+    def together(requests: list[dict[str, object]]) -> int:
+        return sum(clients.map(complete, requests))
+
+    cases = {"A penalty": {"presence_penalty": 1.5}, "A schema": {"json_schema": _SCHEMA}}
+    with (
+        server(*LAHAR, "serve", path, "--no-speculation", "--device", device) as port,
+        ThreadPoolExecutor(8) as clients,
+    ):
+        for others in (0, 7):
+            plain = rate_of(partial(together, [{}] * (1 + others)))
+            for name, fields in cases.items():
+                found = rate_of(partial(together, [fields, *[{}] * others]))
+                show(f"{name}, beside {others} streams", found, plain)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (prediction, far, mtp, steering)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--device", default="auto")
+    arguments = parser.parse_args()
+    parts[arguments.part](arguments.model, arguments.device)
