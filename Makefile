@@ -16,7 +16,7 @@ export MODEL PROMPT
 # The tests start hundreds of processes, and without bytecode each takes half as long again to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all test-tiles lint shaders tools vulkan
+.PHONY: run test test-all test-tiles test-windows lint shaders tools vulkan windows
 .NOTPARALLEL:
 
 # Stream an answer, and show where the time went.
@@ -42,10 +42,16 @@ test-tiles: $(VENV)/has-dev vulkan tools
 	VK_LAYER_PATH="$(LAVAPIPE)/share/vulkan/explicit_layer.d" $(PYTEST) $(ARGS) \
 		-n auto --maxprocesses 4 --no-loadscope-reorder tests/system/test_quantised.py tests/worker
 
+# The wheel on Windows Python, under Wine.
+test-windows: $(VENV)/has-dev vulkan windows
+	$(PYTEST) -m '' tests/system/test_windows.py $(ARGS)
+
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32
+	$(BIN)/mypy --platform darwin
 	$(BIN)/lint-imports
 
 # Rebuild the committed SPIR-V.
@@ -54,6 +60,9 @@ shaders: $(VENV)/has-lahar .tools/shaderc/done
 
 # The programs from conda-forge that a few tests need.
 tools: .tools/lavapipe/done .tools/llama/done
+
+windows: .tools/windows/done
+	$(INSTALL) --no-deps --no-compile --upgrade --target .tools/windows/Lib/site-packages .
 
 vulkan: $(VENV)/has-lahar
 	@$(SETUP) vulkan $(VENV)
@@ -75,6 +84,11 @@ $(VENV)/has-dev: $(VENV)/has-lahar
 
 .tools/shaderc/done:
 	$(SETUP) conda $(@D) shaderc=2026.3 spirv-tools=2026.4
+	@touch $@
+
+.tools/windows/done: $(VENV)/has-lahar
+	@$(SETUP) test-packages binutils-mingw-w64-x86-64 wine wine64 xvfb
+	sh scripts/windows.sh $(@D) $(BIN)/python
 	@touch $@
 
 .tools/llama/done:

@@ -48,8 +48,11 @@ def endpoint(address: str) -> Endpoint | None:
 
 
 def normalised(address: str) -> str:
-    # Peers are told a worker's address, and their working folders may differ.
-    return str(endpoint(address) or f"ipc://{expanded(address.removeprefix('ipc://')).absolute()}")
+    if where := endpoint(address):
+        return str(where)
+    # Peers are told a worker's address, and their working folders and systems may differ.
+    path = expanded(address.removeprefix("ipc://"))
+    return f"ipc://{(path if path.root else path.absolute()).as_posix()}"
 
 
 def is_loopback(host: str) -> bool:

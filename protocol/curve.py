@@ -3,7 +3,7 @@
 import os
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import zmq
@@ -16,12 +16,14 @@ _MAX_IO_THREADS = 4
 
 
 @contextmanager
-def guarded_context(key: Key) -> Iterator[zmq.Context[zmq.Socket[bytes]]]:
-    """A context whose CURVE listeners admit only callers with `key`. Close its sockets first."""
+def guarded_context(admitted: Sequence[Key]) -> Iterator[zmq.Context[zmq.Socket[bytes]]]:
+    """A context whose CURVE listeners admit only callers with one of these keys.
+
+    More may be added later. Close its sockets first.
+    """
     context = zmq.Context(min(_MAX_IO_THREADS, os.cpu_count() or 1))
     requests = context.socket(zmq.REP)
     requests.bind("inproc://zeromq.zap.01")
-    admitted = z85.decode(key.caller.public)
     threading.Thread(target=_guard, args=[requests, admitted], daemon=True).start()
     try:
         yield context
@@ -29,18 +31,21 @@ def guarded_context(key: Key) -> Iterator[zmq.Context[zmq.Socket[bytes]]]:
         context.term()
 
 
-def _guard(requests: zmq.Socket[bytes], admitted: bytes) -> None:
+def _guard(requests: zmq.Socket[bytes], admitted: Sequence[Key]) -> None:
     """Answers ZeroMQ's authentication requests (RFC 27) until the context ends."""
     with requests, suppress(zmq.ContextTerminated):
         while True:
             version, number, *_, credential = requests.recv_multipart()
-            status = b"200" if secrets.compare_digest(credential, admitted) else b"400"
+            known = (z85.decode(key.caller.public) for key in admitted)
+            status = b"200" if any(secrets.compare_digest(credential, k) for k in known) else b"400"
             requests.send_multipart([version, number, status, b"", b"", b""])
 
 
-def as_listener(raw: zmq.Socket[bytes], key: Key) -> None:
-    raw.curve_secretkey = key.listener.secret
-    raw.curve_server = True
+def as_listener(raw: zmq.Socket[bytes], key: Key | None) -> None:
+    """For the addresses that it binds from now on."""
+    if key:
+        raw.curve_secretkey = key.listener.secret
+    raw.curve_server = bool(key)
 
 
 def as_caller(raw: zmq.Socket[bytes], key: Key) -> None:

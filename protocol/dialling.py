@@ -1,5 +1,6 @@
 """Calls a listener until it answers, and tells a refusal from an absence."""
 
+import math
 from contextlib import ExitStack, suppress
 from typing import Self
 
@@ -8,6 +9,7 @@ import zmq
 
 from lahar.protocol.addresses import endpoint
 from lahar.protocol.errors import LaharError
+from lahar.protocol.ipc import needs_signpost
 from lahar.protocol.keys import HOW_TO_GIVE, Key
 from lahar.protocol.sockets import DEFAULT_PATIENCE_S, Socket
 
@@ -15,6 +17,8 @@ from lahar.protocol.sockets import DEFAULT_PATIENCE_S, Socket
 _REFUSALS = 3
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 1.0
 _GREETING_S = 3
+# A listener that starts again puts up another signpost, so it is read anew.
+_SIGNPOST_S = 1
 # The start of a ZMTP 3.1 greeting (RFC 37). The other end answers with its own, whole.
 _HELLO = b"\xff" + bytes(8) + b"\x7f\x03\x01"
 _MECHANISM = slice(12, 32)
@@ -47,9 +51,10 @@ async def dial(address: str, key: Key | None, patience_s: float = DEFAULT_PATIEN
         with ExitStack() as stack:
             connection = stack.enter_context(Connection(key, patience_s))
             connection.socket.connect(address)
-            if await connection.monitor.handshake():
-                stack.pop_all()
-                return connection
+            with trio.move_on_after(_SIGNPOST_S + pause_s if needs_signpost(address) else math.inf):
+                if await connection.monitor.handshake():
+                    stack.pop_all()
+                    return connection
         reason = _why_refused(await _mechanism_at(address), key)
         refusals = refusals + 1 if reason else 0
         if refusals == _REFUSALS:

@@ -44,8 +44,8 @@ class Throttled:
         self._skipped = 0
 
     def __call__(self, event: str, **fields: object) -> None:
-        if time.monotonic() < self._quiet_until:
+        if time.perf_counter() < self._quiet_until:
             self._skipped += 1
             return
         self._write(event, **fields, **({"skipped": self._skipped} if self._skipped else {}))
-        self._quiet_until, self._skipped = time.monotonic() + 1, 0
+        self._quiet_until, self._skipped = time.perf_counter() + 1, 0

@@ -11,6 +11,8 @@ from typing import Annotated
 import platformdirs
 from pydantic import AfterValidator
 
+from lahar.protocol import system
+
 _LOCK_SECONDS = 120
 
 
@@ -23,13 +25,14 @@ UserPath = Annotated[Path, AfterValidator(expanded)]
 
 
 def private_folder() -> "tempfile.TemporaryDirectory[str]":
-    """For Unix sockets, whose paths have a limit of about 100 bytes."""
-    is_short = len(os.fsencode(tempfile.gettempdir())) <= 64
-    return tempfile.TemporaryDirectory(prefix="lahar-", dir=None if is_short else "/tmp")
+    """For ipc addresses. A Unix socket's path has a limit of about 100 bytes."""
+    is_long = system.HAS_UNIX_SOCKETS and len(os.fsencode(tempfile.gettempdir())) > 64
+    parent = "/tmp" if is_long else None
+    return tempfile.TemporaryDirectory(prefix="lahar-", dir=parent, ignore_cleanup_errors=True)
 
 
 def cache_dir() -> Path:
-    return Path(os.environ.get("LAHAR_CACHE") or platformdirs.user_cache_dir("lahar"))
+    return Path(os.environ.get("LAHAR_CACHE") or platformdirs.user_cache_dir("lahar", False))
 
 
 def read_cached(name: str) -> bytes:

@@ -1,17 +1,16 @@
 """ZeroMQ sockets under trio, with no thread between them."""
 
 import math
-import socket as system
+import socket
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Self
 
 import trio
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from lahar.protocol import curve
+from lahar.protocol import curve, ipc, system
 from lahar.protocol.addresses import Endpoint, endpoint, is_local, normalised
 from lahar.protocol.codec import MAX_FRAME_BYTES, Frame, decode, encode
 from lahar.protocol.errors import LaharError
@@ -53,12 +52,14 @@ class Socket:
         key: Key | None = None,
         owned: ExitStack | None = None,
         patience_s: float = DEFAULT_PATIENCE_S,
+        admitted: list[Key] | None = None,
     ) -> None:
         self._raw = raw
         self._key = key
         self._waiting = trio.CancelScope()
         self._owned = owned or ExitStack()
         self._patience_s = patience_s
+        self._admitted = [] if admitted is None else admitted
 
     @classmethod
     def open(
@@ -70,8 +71,9 @@ class Socket:
         """
         owned = ExitStack()
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
-        if key and kind == zmq.ROUTER:
-            context = owned.enter_context(curve.guarded_context(key))
+        admitted = [key] if key else []
+        if kind == zmq.ROUTER and (key or not system.HAS_UNIX_SOCKETS):
+            context = owned.enter_context(curve.guarded_context(admitted))
         raw: zmq.Socket[bytes] = context.socket(kind)
         raw.linger = 0
         raw.sndhwm = MAX_QUEUED_MESSAGES
@@ -85,7 +87,7 @@ class Socket:
         if kind == zmq.ROUTER:
             raw.router_mandatory = True
             raw.rcvhwm = _MAX_UNREAD_MESSAGES
-        return cls(raw, key, owned, patience_s)
+        return cls(raw, key, owned, patience_s, admitted)
 
     def __enter__(self) -> Self:
         return self
@@ -102,27 +104,39 @@ class Socket:
         require_key(address := normalised(address), self._key)
         try:
             if where := endpoint(address):
-                where = _resolved(where)
-                self._raw.ipv6 = where.is_ipv6
-                if self._key:
-                    curve.as_listener(self._raw, self._key)
+                return self._bind(_resolved(where), self._key)
+            ipc.refuse_if_taken(path := ipc.path_of(address))
+            if system.HAS_UNIX_SOCKETS:
+                self._raw.bind(address)
             else:
-                _refuse_if_taken(Path(address.removeprefix("ipc://")))
-            self._raw.bind(str(where or address))
+                self._admitted.append(key := Key.generate())
+                ipc.Signpost(self._bind(Endpoint("127.0.0.1", 0), key), key).put(path)
+                self._owned.callback(ipc.remove, path)
         except (zmq.ZMQError, OSError) as error:
             raise LaharError(f"cannot listen on {address}: {error.strerror}") from None
-        return self._raw.getsockopt_string(zmq.LAST_ENDPOINT)
+        return address
 
     def connect(self, address: str) -> None:
-        require_key(address := normalised(address), self._key)
+        """It goes on trying until somebody listens, unless the address needs a signpost."""
+        require_key(address := normalised(address), key := self._key)
+        if ipc.needs_signpost(address):
+            if not (signpost := ipc.Signpost.at(ipc.path_of(address))):
+                return
+            address, key = signpost
         if where := endpoint(address):
             self._raw.ipv6 = where.is_ipv6
-            if self._key:
-                curve.as_caller(self._raw, self._key)
+            if key:
+                curve.as_caller(self._raw, key)
         try:
             self._raw.connect(address)
         except zmq.ZMQError as error:
             raise LaharError(f"cannot connect to {address}: {error.strerror}") from None
+
+    def _bind(self, where: Endpoint, key: Key | None) -> str:
+        self._raw.ipv6 = where.is_ipv6
+        curve.as_listener(self._raw, key)
+        self._raw.bind(str(where))
+        return self._raw.getsockopt_string(zmq.LAST_ENDPOINT)
 
     @contextmanager
     def monitored(self) -> Iterator["Monitor"]:
@@ -233,13 +247,4 @@ def require_key(address: str, key: Key | None) -> None:
 
 def _resolved(where: Endpoint) -> Endpoint:
     """ZeroMQ would take a host name for the name of an interface."""
-    return where if where.is_ipv6 else where._replace(host=system.gethostbyname(where.host))
-
-
-def _refuse_if_taken(path: Path) -> None:
-    """ZeroMQ deletes whatever is at an ipc path, be it a live socket or a user's file."""
-    if not path.exists():
-        return
-    with system.socket(system.AF_UNIX) as probe:
-        if not path.is_socket() or probe.connect_ex(str(path)) == 0:
-            raise OSError(0, "the path is in use")
+    return where if where.is_ipv6 else where._replace(host=socket.gethostbyname(where.host))

@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from lahar.protocol import system
 from lahar.protocol.errors import ModelError
 from lahar.protocol.values import Array
 
@@ -28,7 +29,8 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, status: os.stat_result) -> Self:
-        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        inode = status.st_ino % 2**64  # Windows has longer ones than a message can hold.
+        return cls(inode, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 class OpenFile:
@@ -36,8 +38,7 @@ class OpenFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        # Opening a pipe would otherwise wait for a writer.
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self._descriptor = os.open(path, system.READ_ONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self.stamp = Stamp.of(os.fstat(self._descriptor))
 
@@ -57,7 +58,7 @@ class OpenFile:
         done = 0
         try:
             while done < len(target):
-                if not (count := os.preadv(self._descriptor, [target[done:].data], offset + done)):
+                if not (count := system.read_at(self._descriptor, target[done:], offset + done)):
                     raise changed(self.path)
                 done += count
         except OSError as error:
@@ -83,7 +84,7 @@ class OpenFile:
     def is_at_path(self) -> bool:
         """Whether another process that opens its path gets this version."""
         with suppress(OSError):
-            return Stamp.of(self.path.stat()) == self.stamp
+            return OpenFile(self.path).stamp == self.stamp
         return False
 
 

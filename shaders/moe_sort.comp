@@ -2,8 +2,8 @@
 // Sorts a step's routes by expert, one expert a workgroup. Each expert's places start at a multiple
 // of TILE_TOKENS, so a matrix kernel that takes TILE_TOKENS tokens at a time meets one expert. The order within
 // an expert varies from run to run, but no result depends on it.
-#extension GL_KHR_memory_scope_semantics : require
 #include "common.glsl"
+#include "atomics.glsl"
 #include "reduce.glsl"
 #include "routes.glsl"
 
@@ -23,8 +23,7 @@ layout(push_constant) uniform Push { uint route_count; uint place_count; };
 shared uint counts[EXPERTS];
 shared uint taken;
 
-// A plain atomicAdd has the scope of the device, which takes a feature that may be off.
-#define TAKE_ONE(counter) atomicAdd(counter, 1u, gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed)
+#define TAKE_ONE(counter) atomicAdd(counter, 1u, IN_WORKGROUP)
 
 bool is_live(uint route) { return !PER_TOKEN || tokens[route / ROUTES].live != 0; }
 

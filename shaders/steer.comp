@@ -2,6 +2,7 @@
 // Applies biases, penalties and masks to rows of logits, as worker/host/sampling.py defines them.
 // A workgroup owns SPAN tokens of one row, and picks theirs out of that row's lists.
 #include "common.glsl"
+#include "atomics.glsl"
 
 layout(constant_id = 3) const uint VOCABULARY = 1;
 layout(constant_id = 4) const uint SPAN = 1024;
@@ -51,8 +52,8 @@ void main() {
     }
     barrier();
     EACH_ENTRY(BIASES, 2, biases[place] = uintBitsToFloat(table[at + 1]);)
-    EACH_ENTRY(REPEATED, 1, atomicOr(seen[place], 1);)
-    EACH_ENTRY(GENERATED, 2, atomicAdd(seen[place], 2 * table[at + 1]);)
+    EACH_ENTRY(REPEATED, 1, atomicOr(seen[place], 1u, IN_WORKGROUP);)
+    EACH_ENTRY(GENERATED, 2, atomicAdd(seen[place], 2 * table[at + 1], IN_WORKGROUP);)
     barrier();
     for (uint place = THREAD; place < SPAN; place += THREADS) {
         const uint id = gl_WorkGroupID.x * SPAN + place, at = gl_WorkGroupID.y * VOCABULARY + id;

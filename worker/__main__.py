@@ -8,17 +8,19 @@ import os
 import shutil
 import sys
 import threading
+from typing import BinaryIO
 
 from lahar.protocol.errors import LaharError
 from lahar.protocol.keys import find_key
 from lahar.protocol.logs import stderr_logger
+from lahar.protocol.system import taken_from
 from lahar.worker.children import WorkerLaunch
 from lahar.worker.process import run_worker
 from lahar.worker.service import Identity
 
 
-def _exit_with_parent(folder: str | None) -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _exit_with_parent(stdin: BinaryIO, folder: str | None) -> None:
+    os.read(stdin.fileno(), 1)
     if folder:
         shutil.rmtree(folder, ignore_errors=True)
     # The main thread may be deep in a driver call, and the system frees everything anyway.
@@ -26,14 +28,15 @@ def _exit_with_parent(folder: str | None) -> None:
 
 
 def main(launch: WorkerLaunch) -> None:
-    threading.Thread(target=_exit_with_parent, args=[launch.folder], daemon=True).start()
+    stdin = taken_from(sys.stdin.fileno(), "r")
+    threading.Thread(target=_exit_with_parent, args=[stdin, launch.folder], daemon=True).start()
     log = stderr_logger(quiet=launch.folder is not None)
     private = f"ipc://{launch.folder}/{launch.turn}" if launch.folder else None
     try:
         identity = Identity(launch.config, find_key(), log, private)
         run_worker(identity, launch.turn, measures=launch.measures)
     except LaharError as error:
-        print(error)
+        sys.stdout.buffer.write(str(error).encode(errors="replace"))
         sys.exit(2)
 
 

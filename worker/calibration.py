@@ -14,6 +14,7 @@ from lahar.protocol.graph import Buffer, Graph, TensorType
 from lahar.protocol.measures import Speeds
 from lahar.protocol.paths import cache_dir, locked, read_cached, write_cached
 from lahar.protocol.steps import Limits, Run
+from lahar.protocol.system import is_overloaded
 from lahar.protocol.values import Frozen
 from lahar.worker.executor import Executor
 from lahar.worker.host.machine import free_host_bytes, last_cache_bytes
@@ -58,8 +59,6 @@ class _Kept(Frozen):
 
 async def calibrate(gpu: "Gpu | None", max_memory: int | None) -> Speeds | None:
     """Measured once for each device, driver and size. None if there is no room to measure."""
-    import psutil  # Slow to import, and only services measure.
-
     room = min(gpu.report().free_bytes if gpu else free_host_bytes(), max_memory or 2**63)
     if not (widths := _widths(gpu, room)):
         return None
@@ -69,7 +68,7 @@ async def calibrate(gpu: "Gpu | None", max_memory: int | None) -> Speeds | None:
         with suppress(ValueError):
             if (kept := _Kept.model_validate_json(read_cached(cache_name))).is_fresh():
                 return kept.speeds
-        is_busy = psutil.getloadavg()[0] > (os.cpu_count() or 1)
+        is_busy = is_overloaded()
         speeds = await _measure(gpu, widths, room)
         kept = _Kept(speeds=speeds, until=time.time() + _KEPT_IF_BUSY_S if is_busy else None)
         write_cached(cache_name, kept.model_dump_json().encode())
@@ -169,12 +168,12 @@ async def _step_ns(
     run = Run(position=_DEPTH, count=tokens, pages=(0, 1))
     x, times = np.ones((tokens, width), np.float32), list[tuple[int, int]]()
     deadline = float("inf")
-    while len(times) <= _FEWEST_STEPS or time.monotonic() < deadline:
-        step, started_ns = StageStep(0, [run], {"x": x}, frozenset({"y"})), time.monotonic_ns()
+    while len(times) <= _FEWEST_STEPS or time.perf_counter() < deadline:
+        step, started_ns = StageStep(0, [run], {"x": x}, frozenset({"y"})), time.perf_counter_ns()
         await (await executor.launch(step))()
-        wall_ns = time.monotonic_ns() - started_ns
+        wall_ns = time.perf_counter_ns() - started_ns
         times.append((step.gpu_ns or step.host_ns or wall_ns, wall_ns))
-        deadline = min(deadline, time.monotonic() + seconds)
+        deadline = min(deadline, time.perf_counter() + seconds)
     # The first steps compile, and find the clocks low.
     device_ns, whole_ns = np.median(times[len(times) // 2 :], axis=0)
     return float(device_ns), float(whole_ns)

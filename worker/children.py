@@ -2,13 +2,13 @@
 
 import os
 import subprocess
-import sys
 from typing import Self
 
 import trio
 
 from lahar.protocol.keys import KEY_FILE_VARIABLE, KEY_VARIABLE, Key
 from lahar.protocol.messages import Register
+from lahar.protocol.system import child_options
 from lahar.protocol.values import Count, Frozen
 from lahar.worker.config import WorkerConfig
 from lahar.worker.host.machine import blas_threads
@@ -55,10 +55,7 @@ class Child:
         """Waits for it to end. Returns why it did, or None if it was drained."""
         process = self._process = self._process or self._start()
         assert process.stdout
-        said = bytearray()
-        async with trio.lowlevel.FdStream(os.dup(process.stdout.fileno())) as stdout:
-            async for chunk in stdout:
-                said += chunk
+        said = await trio.to_thread.run_sync(process.stdout.read, abandon_on_cancel=True)
         status = await trio.to_thread.run_sync(process.wait, abandon_on_cancel=True)
         self.__exit__()
         self.gave_up = bool(said)
@@ -72,12 +69,5 @@ class Child:
             KEY_VARIABLE: self._key.text if self._key else "",
             KEY_FILE_VARIABLE: "",
         }
-        # -P keeps the user's files in the current folder from shadowing modules. In a session of
-        # its own, the worker does not get the terminal's Ctrl-C.
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", "lahar.worker", self._launch.model_dump_json()],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=environment,
-            start_new_session=True,
-        )
+        launch = self._launch.model_dump_json()
+        return subprocess.Popen(**child_options("lahar.worker", launch, env=environment))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from lahar.protocol.system import GET_VULKAN_DRIVER
 from lahar.worker.config import WorkerConfig
 from lahar.worker.vulkan.info import DeviceInfo, choose_device
 
@@ -12,8 +13,8 @@ if TYPE_CHECKING:
     from lahar.worker.gpu.backend import Gpu
 
 SOFTWARE_ONLY = (
-    "Vulkan offers only a software device, which runs slowly on the CPU. To use a GPU, install its "
-    "Vulkan driver; in a container, pass it in with --device /dev/dri or --gpus all"
+    f"Vulkan offers only a software device, which runs slowly on the CPU, and no driver for a GPU. "
+    f"{GET_VULKAN_DRIVER}"
 )
 
 # The imports below wait until they are needed, so that `--device cpu` works without Vulkan.

@@ -81,10 +81,10 @@ async def _measure(address: str, connection: Connection) -> LinkSpeed | None:
 
     async def round_trip_ns(size: int = 0) -> int:
         echo = m.Echo(padding=np.ones(size, np.uint8) if size else None)
-        started_ns = time.monotonic_ns()
+        started_ns = time.perf_counter_ns()
         connection.socket.send(echo)
         await connection.socket.receive_frames()
-        return time.monotonic_ns() - started_ns
+        return time.perf_counter_ns() - started_ns
 
     speed, size = None, _FIRST_BYTES
     with trio.move_on_after(_MEASURING_S):

@@ -9,6 +9,7 @@ import trio
 import zmq
 
 from lahar.protocol import messages as m
+from lahar.protocol import system
 from lahar.protocol.codec import Frame, MalformedMessage, decode, encode
 from lahar.protocol.dialling import Connection, Refused, dial
 from lahar.protocol.errors import LaharError
@@ -45,7 +46,9 @@ class Peers:
             self._inbox = stack.enter_context(Socket.open(zmq.ROUTER, key))
             self._bound = [self._inbox.bind(address) for address in listen]
             self._advertise = advertise
-            self._shortcut = stack.enter_context(Shortcut(self._bound[0]))
+            self._shortcut = (
+                stack.enter_context(Shortcut(self._bound[0])) if system.HAS_UNIX_SOCKETS else None
+            )
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -66,7 +69,9 @@ class Peers:
 
         def send(address: str, message: m.StageMessage) -> None:
             frames = encode(message)
-            if not (len(frames) == 1 and self._shortcut.send(address, frames[0])):
+            if not (
+                len(frames) == 1 and self._shortcut and self._shortcut.send(address, frames[0])
+            ):
                 connections[address].socket.send_frames(frames)
 
         async def watch(address: str) -> None:
@@ -88,14 +93,14 @@ class Peers:
 
     def poll(self, deliver: Deliver) -> None:
         """Delivers a message if one has arrived, sooner than `listen` would."""
-        if frame := self._shortcut.poll():
+        if self._shortcut and (frame := self._shortcut.poll()):
             self._accept([b"", frame], deliver)
         elif frames := self._inbox.poll():
             self._accept(frames, deliver)
 
     async def listen(self, deliver: Deliver) -> None:
         async def on_shortcut() -> None:
-            while True:
+            while self._shortcut:
                 self._accept([b"", await self._shortcut.receive()], deliver)
 
         async with trio.open_nursery() as nursery:

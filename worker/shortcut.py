@@ -11,6 +11,7 @@ from typing import Self
 
 import trio
 
+from lahar.protocol import system
 from lahar.protocol.codec import Frame
 
 _MAX_BYTES = 2**17
@@ -24,7 +25,7 @@ class Shortcut:
     """`address` is one that this process has bound. Whatever fails here is left to ZeroMQ."""
 
     def __init__(self, address: str) -> None:
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket = socket.socket(system.UNIX_FAMILY, socket.SOCK_DGRAM)
         self._socket.setblocking(False)
         self._space = memoryview(bytearray(_MAX_BYTES))
         self._bound: Path | None = None

@@ -97,10 +97,10 @@ class Stage:
                 self._download.deliver(message)
             case m.Step() if self._is_due(message.step):
                 arrivals = self._arrivals[message.step]
-                arrivals.step, arrivals.received_ns = message, time.monotonic_ns()
+                arrivals.step, arrivals.received_ns = message, time.perf_counter_ns()
             case m.Activations() if self._is_due(message.step):
                 arrivals = self._arrivals[message.step]
-                arrivals.source, arrivals.arrived_ns = message.source, time.monotonic_ns()
+                arrivals.source, arrivals.arrived_ns = message.source, time.perf_counter_ns()
                 arrivals.arrays |= message.arrays
                 for name, scales in message.scales.items():
                     arrivals.arrays[name] = widened(message.arrays[name], scales)
@@ -108,7 +108,7 @@ class Stage:
             case m.Masks() if self._is_due(message.step) or self._is_due(message.step + 1):
                 self._masks[message.step] = message.allowed
             case m.Sampled() if message.step < self._next_step:
-                self._sampled[message.step] = message.tokens, time.monotonic_ns()
+                self._sampled[message.step] = message.tokens, time.perf_counter_ns()
                 for old in [n for n in self._sampled if n < self._next_step - MAX_STEPS_IN_FLIGHT]:
                     del self._sampled[old]
         self._news.unpark_all()
@@ -148,15 +148,15 @@ class Stage:
         await self._until(lambda: ready() or self.steps_done == self._next_step)
         if ready():
             return
-        deadline_ns = time.monotonic_ns() + self._polling_ns
-        while self._was_quick and not ready() and (now_ns := time.monotonic_ns()) < deadline_ns:
-            while time.monotonic_ns() < now_ns + _POLLING_SLICE_NS:
+        deadline_ns = time.perf_counter_ns() + self._polling_ns
+        while self._was_quick and not ready() and (now_ns := time.perf_counter_ns()) < deadline_ns:
+            while time.perf_counter_ns() < now_ns + _POLLING_SLICE_NS:
                 self._links.poll_workers()
                 if ready():
                     return
             await trio.lowlevel.checkpoint()
         await self._until(ready)
-        self._was_quick = time.monotonic_ns() < deadline_ns
+        self._was_quick = time.perf_counter_ns() < deadline_ns
 
     async def _launch_next(self, executor: Executor) -> _LaunchedStep:
         arrivals = self._arrivals[self._next_step]
@@ -167,7 +167,7 @@ class Stage:
         values, fed = order.inputs | arrivals.arrays, order.fed_input
         if fed in values and not executor.feeds_itself:
             values[fed] = await self._with_fed_tokens(values[fed], arrivals)
-        started_ns = time.monotonic_ns()
+        started_ns = time.perf_counter_ns()
         del self._arrivals[self._next_step]
         self._next_step += 1
         wanted = self._routed.union(order.outputs)
@@ -175,7 +175,9 @@ class Stage:
         if any(run.steering and run.steering.awaits_mask for run in order.runs):
             step.masks = partial(self._masks_of, order.step)
         finish = await executor.launch(step)
-        return _LaunchedStep(step, finish, order.outputs, arrivals, started_ns, time.monotonic_ns())
+        return _LaunchedStep(
+            step, finish, order.outputs, arrivals, started_ns, time.perf_counter_ns()
+        )
 
     async def _masks_of(self, step: int) -> dict[int, Array]:
         await self._until(lambda: step in self._masks)
@@ -216,7 +218,7 @@ class Stage:
             self._news.unpark_all()
 
     def _pass_on(self, launched: _LaunchedStep) -> None:
-        launched.finished_ns = time.monotonic_ns()
+        launched.finished_ns = time.perf_counter_ns()
         launched.sent_bytes, launched.sent_tokens = (
             self._route(launched.step),
             self._feed(launched.step),
@@ -286,7 +288,7 @@ class Stage:
             source=launched.arrivals.source,
             fed_by=launched.arrivals.fed_by,
             sent_tokens=launched.sent_tokens,
-            reported_ns=time.monotonic_ns(),
+            reported_ns=time.perf_counter_ns(),
         )
         outputs = {name: step.values[name] for name in launched.outputs}
         done = m.StageDone(

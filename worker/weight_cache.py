@@ -14,6 +14,7 @@ from typing import Self
 
 import numpy as np
 
+from lahar.protocol import system
 from lahar.protocol.paths import locked
 from lahar.protocol.values import Array
 
@@ -76,7 +77,7 @@ class WeightCache:
 
     def _reserve(self, sizes: Mapping[str, int]) -> None:
         files = self._files()
-        on_disk = sum(status.st_blocks * 512 for status in files.values())
+        on_disk = sum(map(system.disk_bytes, files.values()))
         disk_room = shutil.disk_usage(self._folder).free + on_disk - _SPARE_DISK_BYTES
         room = min(self._max_bytes, disk_room)
         present = {d for d, size in sizes.items() if d in files and files[d].st_size == size}
@@ -90,13 +91,15 @@ class WeightCache:
         for name in sorted(files.keys() - self.held, key=lambda name: -files[name].st_mtime_ns):
             room -= _blocks(files[name].st_size)
             if room < 0:
-                (self._folder / name).unlink(missing_ok=True)
+                with suppress(OSError):  # Windows keeps a file that some process has open.
+                    (self._folder / name).unlink()
         for digest in self.held:
-            os.utime(self._folder / digest)
+            with suppress(OSError):
+                os.utime(self._folder / digest)
         for digest in kept - present:
             self._drafts[digest] = self._draft_of(digest)
-            with self._drafts[digest].open("wb") as draft:
-                draft.truncate(sizes[digest])
+            with self._drafts[digest].open("w+b") as draft:
+                system.extend(draft, sizes[digest])
 
     def _files(self) -> dict[str, os.stat_result]:
         files: dict[str, os.stat_result] = {}

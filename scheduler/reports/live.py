@@ -72,11 +72,11 @@ class Live:
         async with self._working:
             summed_at, summed = self._summed
             last = recent.steps[-1] if recent.steps else None
-            is_stale = last is not summed and time.monotonic() - summed_at >= _FRESH_SECONDS
+            is_stale = last is not summed and time.perf_counter() - summed_at >= _FRESH_SECONDS
             if is_stale or not self._timing:
                 self._timing = await _timing(recent, graph())
-                self._summed = time.monotonic(), last
-        now = time.monotonic_ns() // 10**9
+                self._summed = time.perf_counter(), last
+        now = time.perf_counter_ns() // 10**9
         seconds = range(now - HISTORY_SECONDS, now)
         return self._timing | {
             "generated": [recent.sampled[second] for second in seconds],

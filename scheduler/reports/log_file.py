@@ -94,12 +94,12 @@ class LogFile:
     def _rotate(self) -> None:
         older = (Path(f"{self._path}.{number}") for number in range(1, self._backups + 1))
         names = [self._path, *older]
+        self._file.close()  # Windows does not rename an open file.
         names[-1].unlink(missing_ok=True)
         for number in reversed(range(self._backups)):
             if names[number].exists():
                 names[number].replace(names[number + 1])
-        full, self._file = self._file, io.FileIO(self._path, "a")
-        full.close()
+        self._file = io.FileIO(self._path, "a")
         self._size, self._repeated_bytes, self._is_mid_line = 0, 0, False
         self._introduced.clear()
 

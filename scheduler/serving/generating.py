@@ -113,7 +113,7 @@ class Generator:
             if not sequence.is_constrained or sequence.allowed is not None:
                 raise LaharError("allow follows each token of a generation that began with a mask")
             sequence.allowed = self._mask(allow.allowed)
-            self.late_masks.answered(sequence, time.monotonic())
+            self.late_masks.answered(sequence, time.perf_counter())
         except LaharError:
             self.cancel(client, allow.request)
             raise
@@ -145,7 +145,7 @@ class Generator:
 
     def send_masks(self, pipeline: Pipeline) -> None:
         """Those that steps in flight are waiting for. A sequence that is too slow is left out."""
-        for sequence in self.late_masks.overdue(time.monotonic()):
+        for sequence in self.late_masks.overdue(time.perf_counter()):
             self.batcher.preempt(sequence)
         for step, allowed in self.late_masks.ready():
             pipeline.send_masks(step, self._loop.sampled, allowed)
@@ -169,7 +169,7 @@ class Generator:
             if sequence.logprobs is not None and self._loop.logprobs:
                 logprobs = _logprobs(issued.outputs[self._loop.logprobs][row], sequence.logprobs)
             if sequence.is_constrained:
-                self.late_masks.asked(sequence, time.monotonic(), sum(issued.stages_s))
+                self.late_masks.asked(sequence, time.perf_counter(), sum(issued.stages_s))
             cached, predicted = sequence.cached_tokens or 0, _predicted_tokens(sequence)
             items[sequence.client].append(
                 m.Committed(sequence.request, token, finish, cached, logprobs, predicted)
@@ -188,7 +188,7 @@ class Generator:
             self._pace.measure_guess(draft_ns / max(1, passes) / 1e9)
         if issued.was_alone:
             setup_ns = sum(span.setup_ns for span in issued.spans.values())
-            trip_ns = time.monotonic_ns() - issued.issued_ns - setup_ns - draft_ns
+            trip_ns = time.perf_counter_ns() - issued.issued_ns - setup_ns - draft_ns
             self._pace.measure_overhead(trip_ns / 1e9 - sum(stages_s))
         self._load = load_of(self.batcher.running, self._limits)
 

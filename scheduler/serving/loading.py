@@ -46,7 +46,7 @@ class Loader:
         self._unready = {stage.index for stage in stages}
         self._total_bytes = sum(stage.weight_bytes for stage in stages)
         self._sent_bytes = self._reported_bytes = 0
-        self._started_ns = time.monotonic_ns()
+        self._started_ns = time.perf_counter_ns()
 
     def begin(self, loop: TokenLoop | None) -> None:
         for stage in self._placement.stages:
@@ -120,5 +120,5 @@ class Loader:
             program=program,
             graph=self._graph.name,
             stages=tuple(stage.described() for stage in self._placement.stages),
-            load_ns=time.monotonic_ns() - self._started_ns,
+            load_ns=time.perf_counter_ns() - self._started_ns,
         )

@@ -58,7 +58,7 @@ class IssuedStep:
             committed=self.committed,
             depth=max(run.position + run.count for run in self.runs),
             issued_ns=self.issued_ns,
-            finished_ns=time.monotonic_ns(),
+            finished_ns=time.perf_counter_ns(),
             stages=tuple(self.spans[stage] for stage in stages),
             returned_ns=tuple(self.returned_ns[stage] for stage in stages),
         )
@@ -88,7 +88,7 @@ class Pipeline:
         fed_input: str | None = None,
     ) -> None:
         self._issued[self.next_step] = IssuedStep(
-            self.next_step, phase, runs, time.monotonic_ns(), was_alone=not self._issued
+            self.next_step, phase, runs, time.perf_counter_ns(), was_alone=not self._issued
         )
         for stage in self._stages:
             wanted = tuple(name for name in outputs if name in stage.writes)
@@ -113,7 +113,7 @@ class Pipeline:
     def stage_done(self, done: m.StageDone) -> IssuedStep | None:
         """The step, if this was its last stage."""
         issued = self._issued[done.step]
-        issued.returned_ns[done.stage] = time.monotonic_ns()
+        issued.returned_ns[done.stage] = time.perf_counter_ns()
         issued.outputs |= done.outputs
         issued.spans[done.stage] = done.span
         return self._issued.pop(done.step) if len(issued.spans) == len(self._stages) else None

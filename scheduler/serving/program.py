@@ -67,7 +67,7 @@ class LoadedProgram:
         """Workers on which a stage of it has failed."""
         self.is_parked = False
         """Whether it gave way to another model, and nothing has asked for it since."""
-        self.last_used_s = self._turn_ends_s = time.monotonic()
+        self.last_used_s = self._turn_ends_s = time.perf_counter()
         self._demand = demand_of(load)
         self._outlets = outlets
         self._to_owner = partial(outlets.send, owner)
@@ -108,7 +108,7 @@ class LoadedProgram:
     @property
     def has_had_its_turn(self) -> bool:
         """A turn lasts at least as long as its load took, so most time goes to requests."""
-        return self.is_running and time.monotonic() >= self._turn_ends_s
+        return self.is_running and time.perf_counter() >= self._turn_ends_s
 
     @property
     def awaits_masks(self) -> bool:
@@ -212,7 +212,7 @@ class LoadedProgram:
 
     def _loaded(self, placed: Placed) -> None:
         has_moved, self._placed = self._placed is not None, placed
-        self._turn_ends_s = time.monotonic() + max(_SHORTEST_TURN_S, placed.load_ns / 1e9)
+        self._turn_ends_s = time.perf_counter() + max(_SHORTEST_TURN_S, placed.load_ns / 1e9)
         self._outlets.to_log(placed)
         if has_moved:
             self._tell_holders(m.Moved, placed=placed, limits=self._limits)
@@ -260,7 +260,7 @@ class LoadedProgram:
             case _ if not self._placed:
                 raise LaharError("the graph is still loading")
             case m.Generate():
-                self.last_used_s = time.monotonic()
+                self.last_used_s = time.perf_counter()
                 self._generating().add(client, message)
             case m.Allow():
                 self._generating().allow(client, message)
@@ -322,7 +322,7 @@ class LoadedProgram:
         else:
             replies = [(self.owner, self._stepper.retire(issued))]
         if replies:
-            self.setbacks, self.last_used_s = 0, time.monotonic()
+            self.setbacks, self.last_used_s = 0, time.perf_counter()
         self.issue_steps()
         # A client that has its result has also had the step's timing.
         self._emit(issued.timed(self.id))

@@ -90,7 +90,7 @@ def test_run_is_not_misled_by_the_users_files_or_terminal():
         Path(f"{name}.py").write_text("raise SystemExit('shadowed')")
     command = ["run", tiny_gguf("model.gguf"), "😀", "--raw", "-n20", "--seed=1", "--device=cpu"]
     settings = {"PYTHONSAFEPATH": "1", "PYTHONIOENCODING": "ascii"}
-    assert "?" in output(lahar_process(*command, env=settings))
+    assert "\\u" in output(lahar_process(*command, env=settings))
 
 
 def test_out_holds_the_log_the_drawing_and_the_measured_report():
@@ -279,7 +279,7 @@ def test_names_survive_a_terminal_that_is_not_utf8(running):
     graph, terminal = Graph("é"), {"PYTHONIOENCODING": "ascii"}
     graph.output(graph.apply("copy", graph.input("x", (1,))))
     with connect(running.partition("=")[2]) as client, client.load(graph):
-        assert "Loaded: ?" in output(lahar_process("status", running, env=terminal))
+        assert "Loaded: \\xe9" in output(lahar_process("status", running, env=terminal))
         assert (
             "é"
             in json.loads(output(lahar_process("status", running, "--json", env=terminal)))[

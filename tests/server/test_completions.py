@@ -282,7 +282,7 @@ def test_a_repetition_penalty_gives_the_tokens_of_transformers(server, folder):
     ids = tokenizer_of(folder).encode("hello").ids
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     theirs = model.generate(
-        torch.tensor([ids]), max_new_tokens=24, repetition_penalty=1.7, eos_token_id=[]
+        torch.tensor([ids]), max_new_tokens=24, repetition_penalty=1.7, eos_token_id=-1
     )[0, len(ids) :].tolist()
     ours = server.complete(
         max_tokens=24, temperature=0, extra_body=ENDLESS | {"repetition_penalty": 1.7}
@@ -290,8 +290,8 @@ def test_a_repetition_penalty_gives_the_tokens_of_transformers(server, folder):
     assert ours.choices[0].text == tokenizer_of(folder).decode(theirs)
 
 
-def test_a_prediction_is_counted_and_changes_nothing(server):
-    options = {"max_tokens": 60, "logit_bias": dict.fromkeys(range(70, 80), 30), "seed": 1}
+def test_a_prediction_is_counted_and_changes_nothing(server, favour):
+    options = {"max_tokens": 60, "logit_bias": favour("ABCDEFGHIJ", 30), "seed": 1}
     text = server.chat(**options).choices[0].message.content
     guess = {"type": "content", "content": f"{text[:30]}!{text[31:]}"}
     drafted = server.metrics()["lahar_drafted_tokens_total"]

@@ -9,7 +9,10 @@ from support.answers import Chat
 from support.models import folder_to_gguf, tiny_checkpoint
 
 PLAIN = "plain {{ messages[0].content }}"
-CALLING = "<tool_call> {{ tools[0].function.name }} {{ messages[0].content }}"
+CALLING = (
+    "<tool_call> {{ tools[0].function.name }}{{ tools[0].function.description }} "
+    "{{ messages[0].content }}"
+)
 TOOLS = [{"type": "function", "function": {"name": "time"}}]
 
 

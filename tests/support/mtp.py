@@ -80,6 +80,10 @@ def train(folder, text, steps):
     """Both heads, and the block on its own state too, as when it makes a second guess."""
     model = WithMtp(_without_mtp(folder, "qwen3.5"))
     ids, head = torch.tensor(tokenizer_of(folder).encode(text).ids), model.main.lm_head
+    # llama.cpp 9222 gives the block the state before the last norm, where Qwen gives it the one
+    # after. With gains of one, that makes no difference.
+    for norm in (model.main.model.norm, model.mtp.norm):
+        norm.weight.requires_grad_(False).zero_()
     optimiser = torch.optim.AdamW(model.parameters(), 5e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, total_steps=steps)
     for _ in range(steps):

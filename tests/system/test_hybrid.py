@@ -30,7 +30,7 @@ pytestmark = pytest.mark.full
 
 # It keeps only the reasoning that has followed the user's last message.
 TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.role == 'assistant' and 'user' not in messages[loop.index:] | map(attribute='role') %}"
     "<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}{{ m.content or '' }}"
     "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"

@@ -30,7 +30,7 @@ def model(tmp_path_factory):
 @pytest.fixture
 def ten_seconds_ahead(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import time\nreal = time.monotonic_ns\ntime.monotonic_ns = lambda: real() + 10**10\n"
+        "import time\nreal = time.perf_counter_ns\ntime.perf_counter_ns = lambda: real() + 10**10\n"
     )
     return {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
 

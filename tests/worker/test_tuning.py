@@ -53,7 +53,7 @@ def tune(info, costs_ns=COSTS_NS, slowness=lambda seconds: 1):
     def timers(plans):
         yield [partial(run, plan) for plan in plans]
 
-    with patch.object(tuning, "time", SimpleNamespace(monotonic=seconds)):
+    with patch.object(tuning, "time", SimpleNamespace(perf_counter=seconds)):
         plan = Tuner(info).plan(lower, timers)
     return [d.variant for d in plan.dispatches], bool(runs)
 

@@ -102,7 +102,7 @@ class _Probe:
         launch = Launch(probe, self._bindings, {"rounds": self._rounds}, (self._groups, 1, 1))
         with Recording(self._device, [launch]) as run:
             times_ns: list[int] = []
-            deadline = time.monotonic() + _SECONDS_EACH
-            while len(times_ns) < _FEWEST_RUNS or time.monotonic() < deadline:
+            deadline = time.perf_counter() + _SECONDS_EACH
+            while len(times_ns) < _FEWEST_RUNS or time.perf_counter() < deadline:
                 times_ns.append(time_ns(run))
         return round(self._groups * self._rounds * operations_per_round / min(times_ns), 2)

@@ -38,8 +38,8 @@ def bandwidth_gbps(device: Device) -> float:
             long_x(ceil_div(size, 64 * threads)),
         )
         with Recording(device, [read] * passes) as reads:
-            deadline = time.monotonic() + seconds
-            while len(times_ns) < _FEWEST_RUNS or time.monotonic() < deadline:
+            deadline = time.perf_counter() + seconds
+            while len(times_ns) < _FEWEST_RUNS or time.perf_counter() < deadline:
                 times_ns.append(time_ns(reads))
     measured = round(passes * size / min(times_ns), 2)
     write_cached(cache_name, str(measured).encode())
@@ -63,6 +63,6 @@ def fragments_work(device: Device) -> bool:
 
 
 def time_ns(recording: Recording) -> int:
-    started_ns = time.monotonic_ns()
+    started_ns = time.perf_counter_ns()
     recording.run()
-    return sum(recording.intervals_ns()) or time.monotonic_ns() - started_ns
+    return sum(recording.intervals_ns()) or time.perf_counter_ns() - started_ns

@@ -119,11 +119,11 @@ class GpuSegment:
         key = shape, self._made & (step.wanted | self._section.passes_on)
         replay = slot.replays.get((key, step.timed))
         if replay is None or replay.arena is not self._arena:
-            started_ns = time.monotonic_ns()
+            started_ns = time.perf_counter_ns()
             replay = await trio.to_thread.run_sync(self._record, key, slot, step)
-            step.setup_ns += time.monotonic_ns() - started_ns
+            step.setup_ns += time.perf_counter_ns() - started_ns
         self._fill(replay.plan, replay.upload, shape, step)
-        submitted_ns = time.monotonic_ns()
+        submitted_ns = time.perf_counter_ns()
         try:
             if step.masks and replay.plan.first_masked:
                 # The layers run while the masks are made. Only the draw needs them.
@@ -145,7 +145,7 @@ class GpuSegment:
     ) -> None:
         while not replay.recording.wait(self._wait_slice_ns):
             await trio.lowlevel.checkpoint()
-        signalled_ns = time.monotonic_ns()
+        signalled_ns = time.perf_counter_ns()
         extents, download = step.extents, replay.download.view()
         for name in key[1]:
             buffer = self._buffers[name]

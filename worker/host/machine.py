@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from lahar.protocol.graph import HardwareInfo
 from lahar.protocol.messages import DeviceReport
@@ -17,11 +18,7 @@ _ASSUMED_CACHE_BYTES = 64 * 2**20
 
 
 def free_host_bytes() -> int:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/meminfo").read_text().splitlines():
-            if line.startswith("MemAvailable:"):
-                return int(line.split()[1]) * 1024
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return psutil.virtual_memory().available
 
 
 def blas_threads(sharers: int = 1) -> int:

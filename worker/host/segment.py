@@ -103,7 +103,7 @@ class HostSegment:
         nodes = self._section.nodes_for(step.wanted)
         last_reader = {name: node.id for node in nodes for name in node.inputs}
         for node in nodes:
-            started_ns = time.monotonic_ns()
+            started_ns = time.perf_counter_ns()
             with np.errstate(all="ignore"):
                 operands = [known[name] for name in node.inputs]
                 result = HOST_OPS[node.op](
@@ -116,7 +116,7 @@ class HostSegment:
                 step.values[name] = result
             for spent in {name for name in node.inputs if last_reader[name] == node.id}:
                 del known[spent]
-            elapsed_ns = time.monotonic_ns() - started_ns
+            elapsed_ns = time.perf_counter_ns() - started_ns
             step.host_ns += elapsed_ns
             if step.timed:
                 step.dispatch_ns.append(elapsed_ns)

@@ -86,11 +86,11 @@ class Tuner:
 
 def _steady_passes(timers: Sequence[Timer]) -> list[_Pass]:
     """Runs the timers in turn until the device's pace holds. Returns the passes at that pace."""
-    started = jumped = time.monotonic()
+    started = jumped = time.perf_counter()
     passes: list[_Pass] = []
     while True:
         latest = [timer() for timer in timers]
-        now = time.monotonic()
+        now = time.perf_counter()
         is_late = now - started > _MOST_SECONDS
         if passes and not is_late and _has_jumped(passes[0], latest):
             passes, jumped = [], now

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from lahar.protocol.errors import DeviceError, LaharError
+from lahar.protocol.system import GET_VULKAN_LOADER
 
 try:
     import vulkan as vk
 except OSError:
     raise LaharError(
-        "the Vulkan loader (libvulkan.so.1) is not installed. On Debian or Ubuntu, run "
-        "`sudo apt install libvulkan1 mesa-vulkan-drivers`; or use --device cpu"
+        f"the Vulkan loader is not installed. {GET_VULKAN_LOADER}; or use --device cpu"
     ) from None
 
 __all__ = ["check", "ffi", "lib", "translated", "vk"]

@@ -4,6 +4,7 @@ from itertools import pairwise
 from typing import Any, Self
 
 from lahar.protocol.errors import LaharError
+from lahar.protocol.system import GET_VULKAN_DRIVER
 from lahar.worker.vulkan.api import ffi, translated, vk
 from lahar.worker.vulkan.heaps import Flag, Heap, HeapLayout, MemoryType
 from lahar.worker.vulkan.info import MAX_BINDINGS, DeviceInfo
@@ -14,11 +15,7 @@ _VERSION = vk.VK_MAKE_VERSION(1, 3, 0)
 _PORTABILITY = "VK_KHR_portability_enumeration"
 _F16, _F32 = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
 _KINDS: Any = {1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
-_NO_DRIVER = (
-    "the Vulkan loader found no driver. Install your GPU's (on Debian or Ubuntu, "
-    "mesa-vulkan-drivers covers AMD and Intel). In a container, pass the GPU in: "
-    "--device /dev/dri, or --gpus all with NVIDIA_DRIVER_CAPABILITIES=all. Or use --device cpu"
-)
+_NO_DRIVER = f"the Vulkan loader found no driver. {GET_VULKAN_DRIVER}. Or use --device cpu"
 
 
 class Instance:

@@ -1,6 +1,5 @@
 """The `lahar` command. Results go to stdout; logs, progress and errors go to stderr."""
 
-import io
 import sys
 from importlib.metadata import version
 from typing import Annotated, NoReturn
@@ -24,6 +23,7 @@ from lahar.cli import (
 )
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph.text import printable
+from lahar.protocol.system import write_any_text
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -65,8 +65,7 @@ def _options(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    write_any_text()
     try:
         app(prog_name="lahar")
     except LaharError as error:

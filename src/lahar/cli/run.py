@@ -92,7 +92,7 @@ async def _answer(
                 stream.push(token)
         tokens, pieces, arrivals_ns = [], [], []
         async with session.generating(model, question.kv_cache, room, timings) as program:
-            asked_ns = time.monotonic_ns()
+            asked_ns = time.perf_counter_ns()
             generation = program.generate(
                 prompt,
                 max_tokens=min(question.max_tokens, context - len(prompt)),
@@ -101,7 +101,7 @@ async def _answer(
                 speculate=question.speculates,
             )
             async for token in generation:
-                arrivals_ns.append(time.monotonic_ns() - asked_ns)
+                arrivals_ns.append(time.perf_counter_ns() - asked_ns)
                 timings.result_read()
                 tokens.append(token)
                 pieces.append(stream.push(token))

@@ -1,7 +1,6 @@
 """`lahar up` and `lahar scheduler`, and what `lahar serve` shares with them."""
 
 import os
-import signal
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -17,6 +16,7 @@ from lahar.local import start_cluster, worker_configs
 from lahar.protocol.addresses import DEFAULT_ADDRESS, is_local
 from lahar.protocol.errors import LaharError
 from lahar.protocol.logs import stderr_logger
+from lahar.protocol.system import TERMINATION
 from lahar.scheduler.config import SchedulerConfig
 from lahar.scheduler.service import Scheduler, open_scheduler
 from lahar.server.hosting import host
@@ -121,7 +121,7 @@ def run_service(
         await host(scheduler, opened, settings, stderr_logger(), must_load=must_load)
 
     async def run() -> None:
-        with trio.open_signal_receiver(signal.SIGTERM) as terminations:
+        with trio.open_signal_receiver(TERMINATION) as terminations:
             async with service as scheduler, trio.open_nursery() as nursery:
                 if opened:
                     nursery.start_soon(serve, scheduler, opened)

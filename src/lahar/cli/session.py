@@ -1,6 +1,5 @@
 """What the commands that run a graph share: a cluster, and a program on it."""
 
-import signal
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -23,6 +22,7 @@ from lahar.protocol.client.asynchronous import AsyncProgram, ServiceClient, conn
 from lahar.protocol.errors import LaharError, sole_error
 from lahar.protocol.graph import Graph
 from lahar.protocol.status import ModelStatus
+from lahar.protocol.system import TERMINATION
 from lahar.scheduler.service import Scheduler
 
 
@@ -154,7 +154,7 @@ async def _until_terminated() -> AsyncIterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    with trio.open_signal_receiver(signal.SIGTERM) as terminations, sole_error():
+    with trio.open_signal_receiver(TERMINATION) as terminations, sole_error():
         async with trio.open_nursery() as nursery:
             nursery.start_soon(watch, terminations)
             yield

@@ -13,6 +13,10 @@ import trio
 from anyio.from_thread import start_blocking_portal
 
 from lahar.cli.stdin import stdin_lines
+from lahar.protocol.system import TERMINATION
+
+# On Windows, Ctrl-C does not interrupt a wait for a lock.
+_POLL_S = 0.1
 
 
 class Terminal:
@@ -29,9 +33,11 @@ class Terminal:
             running.add_done_callback(lambda _: self._wanted.put(False))
             while True:
                 try:
-                    if not self._wanted.get():
+                    if not self._wanted.get(timeout=_POLL_S):
                         return running.result()
                     portal.call(self._to_task.send_nowait, next(filter(str.strip, lines), None))
+                except queue.Empty:
+                    continue
                 except KeyboardInterrupt:
                     if not (self.is_interactive and (answer := self._answer)):
                         raise
@@ -55,11 +61,11 @@ class Terminal:
 @contextmanager
 def _terminable() -> Iterator[None]:
     """SIGTERM unwinds the command as Ctrl-C does, so that its reports are written."""
-    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    earlier = signal.signal(TERMINATION, lambda number, _: sys.exit(128 + number))
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, earlier)
+        signal.signal(TERMINATION, earlier)
 
 
 def _ask(prompt: str) -> str:

@@ -60,7 +60,7 @@ class Timings:
                 write_reports(self._folder, graph, self.measurements)
 
     def add(self, event: TimingEvent) -> None:
-        arrived_ns = time.monotonic_ns()
+        arrived_ns = time.perf_counter_ns()
         self._release()
         if isinstance(event, StepTimed):
             self._unread = event, arrived_ns
@@ -69,7 +69,7 @@ class Timings:
 
     def result_read(self) -> None:
         """Marks when the last step's result was read. Otherwise its event's arrival stands in."""
-        self._release(time.monotonic_ns())
+        self._release(time.perf_counter_ns())
 
     def print_summary(self) -> None:
         console = Console(stderr=True)
@@ -93,6 +93,6 @@ class Timings:
             begin_folder(self._folder, self.graph)
             self._log = TimingLog(self._folder / LOG)
         self._log.write(event)
-        if (now := time.monotonic()) - self._flushed > _FLUSH_SECONDS:
+        if (now := time.perf_counter()) - self._flushed > _FLUSH_SECONDS:
             self._flushed = now
             self._log.flush()

@@ -66,7 +66,7 @@ class Turns:
 
     def _add(self, answer: _Answer, token: int, turn: NextTurn, *, is_last: bool) -> None:
         answer.tokens.append(token)
-        answer.arrivals_s.append(time.monotonic())
+        answer.arrivals_s.append(time.perf_counter())
         text = "" if token in self.settings["stop_tokens"] else turn.decoder.push(token)
         reasoning, text = "", text + (turn.decoder.flush() if is_last else "")
         if turn.splitter:

@@ -9,15 +9,18 @@ import pickle
 import socket
 import sys
 import threading
+from functools import partial
+from typing import BinaryIO
 
 import trio
 
+from lahar.protocol import system
 from lahar.protocol.client.asynchronous import connect_async
 from lahar.protocol.errors import LaharError, sole_error
 from lahar.protocol.logs import stderr_logger
 from lahar.server.admission import Queue
 from lahar.server.apis.response_store import ResponseStore
-from lahar.server.connections import allow_many_connections, serve_connections
+from lahar.server.connections import OPEN_FILES, serve_connections
 from lahar.server.engine import Engines
 from lahar.server.gate import Gate
 from lahar.server.handling import Handling
@@ -26,13 +29,13 @@ from lahar.server.intake import Intake
 from lahar.server.launch import FrontEndLaunch
 from lahar.server.live_page import LivePage
 from lahar.server.routes import application
-from lahar.server.sandboxes import Sandboxes
-from lahar.server.zygote import Zygote
+from lahar.server.sandboxes import Sandboxes, Source
+from lahar.server.spawner import Spawner
 
 
-async def _serve(launch: FrontEndLaunch, zygote: Zygote) -> None:
+async def _serve(launch: FrontEndLaunch, listener: socket.socket, source: Source) -> None:
     config, log = launch.config, stderr_logger()
-    with socket.socket(fileno=launch.listener) as listener, sole_error():
+    with listener, sole_error():
         async with (
             connect_async(launch.scheduler_address, key=launch.scheduler_key) as client,
             trio.open_nursery() as nursery,
@@ -40,37 +43,49 @@ async def _serve(launch: FrontEndLaunch, zygote: Zygote) -> None:
             engines = Engines(launch.models, launch.unopened, client)
             live = LivePage(engines, config.api_key)
             nursery.start_soon(live.follow)
-            sandboxes, queue = Sandboxes(zygote, config.sequences), Queue(config.max_queue)
+            nursery.start_soon(source.run)
+            sandboxes, queue = Sandboxes(source, config.sequences), Queue(config.max_queue)
             app = application(Handling(engines, sandboxes, queue, ResponseStore(), log), live)
             nursery.start_soon(serve_connections, Gate(app, config), listener, log)
-            while zygote.is_alive:
+            while source.is_alive:
                 os.write(sys.stdout.fileno(), b".")
                 await trio.sleep(BEAT_S)
             raise LaharError("the process that makes sandboxes has ended")
 
 
-def _exit_with_parent(zygote: Zygote) -> None:
-    os.read(sys.stdin.fileno(), 1)
-    zygote.close()
+def _source_of_sandboxes(launch: FrontEndLaunch, private: list[int]) -> Source:
+    """No sandbox gets the `private` descriptors."""
+    if sys.platform == "linux":
+        from lahar.server.zygote import Zygote
+
+        intake = Intake(launch.models)
+        # A collection would touch, and so copy, every page that the sandboxes share.
+        gc.freeze()
+        return Zygote(intake, closing=private)
+    return Spawner(partial(Intake, launch.models))
+
+
+def _exit_with_parent(stdin: BinaryIO, source: Source) -> None:
+    os.read(stdin.fileno(), 1)
+    source.close()
     os._exit(0)
 
 
 def main() -> None:
+    stdin = system.taken_from(sys.stdin.fileno(), "r")
     try:
-        launch: FrontEndLaunch = pickle.load(sys.stdin.buffer)
+        launch: FrontEndLaunch = pickle.load(stdin)
+        listener = system.adopted(pickle.load(stdin))
     except (EOFError, pickle.UnpicklingError):
         return
-    allow_many_connections()
-    intake = Intake(launch.models)
-    # A collection would touch, and so copy, every page that the sandboxes share.
-    gc.freeze()
-    zygote = Zygote(intake, closing=[launch.listener, sys.stdin.fileno(), sys.stdout.fileno()])
-    threading.Thread(target=_exit_with_parent, args=[zygote], daemon=True).start()
+    system.allow_open_files(OPEN_FILES)
+    source = _source_of_sandboxes(launch, [each.fileno() for each in (listener, stdin, sys.stdout)])
+    threading.Thread(target=_exit_with_parent, args=[stdin, source], daemon=True).start()
     try:
-        trio.run(_serve, launch, zygote)
+        trio.run(_serve, launch, listener, source)
     except (LaharError, BrokenPipeError) as error:
         stderr_logger().warning("the front end cannot go on", reason=str(error))
-        zygote.close()
+        source.close()
         sys.exit(2)
 
 

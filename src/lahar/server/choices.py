@@ -115,7 +115,7 @@ class Choice:
                 await emit(self, deltas)
 
     def _note(self, generation: AsyncGeneration) -> None:
-        self.last_token_s, self.predicted_tokens = time.monotonic(), generation.predicted_tokens
+        self.last_token_s, self.predicted_tokens = time.perf_counter(), generation.predicted_tokens
         if not self.tokens:
             self.first_token_s, self.cached_tokens = self.last_token_s, generation.cached_tokens
             self._begun.set()

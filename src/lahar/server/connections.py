@@ -5,7 +5,6 @@ write to a client that has stopped reading. So this module runs hypercorn's `TCP
 """
 
 import logging
-import resource
 import socket
 from contextlib import suppress
 from typing import Any, cast
@@ -23,17 +22,9 @@ from lahar.protocol.logs import Logger
 STALL_TIMEOUT_S = 30
 # Longer than clients keep an idle connection, or they would send on one that is being closed.
 IDLE_TIMEOUT_S = 120
-# Well over the longest queue, and the most that every macOS grants.
-_OPEN_FILES = 10_240
-
-
-def allow_many_connections() -> None:
-    """The usual limit on open files is reached before the queue's, and clients would then hang."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+OPEN_FILES = 10_240
+"""The usual limit is reached before the queue's, and clients would then hang. This is the most that
+every macOS grants."""
 
 
 async def serve_connections(app: ASGIApp, listener: socket.socket, log: Logger) -> None:

@@ -45,7 +45,7 @@ class Generation:
     references: Callable[[Json], list[str]] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        asked_s, output, progress = time.monotonic(), Output(scope, receive, send), _Progress()
+        asked_s, output, progress = time.perf_counter(), Output(scope, receive, send), _Progress()
         outcome: Outcome = "cancelled"
         try:
             ending = await self._answer(scope["body"], progress, output)

@@ -3,14 +3,13 @@
 import os
 import pickle
 import socket
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
 import trio
 
+from lahar.protocol import system
 from lahar.protocol.errors import LaharError, sole_error
 from lahar.protocol.logs import Logger
 from lahar.protocol.restarts import keep_running
@@ -47,9 +46,7 @@ async def host(
             def launch() -> bytes:
                 cards = [ModelCard.of(m, config, source) for source, m in opened.models.items()]
                 link = scheduler.address, scheduler.key.text if scheduler.key else None
-                return pickle.dumps(
-                    FrontEndLaunch(cards, opened.problems, config, *link, listener.fileno())
-                )
+                return pickle.dumps(FrontEndLaunch(cards, opened.problems, config, *link))
 
             pickled = await trio.to_thread.run_sync(launch, abandon_on_cancel=True)
             run = partial(_run_front_end, pickled, listener, config.worker_timeout_s)
@@ -77,19 +74,16 @@ def _url_of(listener: socket.socket) -> str:
 
 async def _run_front_end(launch: bytes, listener: socket.socket, timeout_s: float) -> str:
     """Returns why it ended. It ends by itself when its stdin closes, however this process does."""
+    options = system.child_options("lahar.server", env=os.environ | _ENVIRONMENT)
     process = await trio.lowlevel.open_process(
-        [sys.executable, "-P", "-m", "lahar.server"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        pass_fds=[listener.fileno()],
-        env=os.environ | _ENVIRONMENT,
-        start_new_session=True,
+        options.pop("args"), **options, **system.inheriting(listener)
     )
     assert process.stdin
     assert process.stdout
     try:
         with trio.move_on_after(_STARTING_BEATS * BEAT_S), suppress(trio.BrokenResourceError):
             await process.stdin.send_all(launch)
+            await process.stdin.send_all(pickle.dumps(system.shared_with(listener, process.pid)))
         if await _falls_silent(process.stdout, timeout_s):
             return f"it was silent for {timeout_s:g} s"
         return f"its status was {await process.wait()}"

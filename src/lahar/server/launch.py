@@ -47,5 +47,3 @@ class FrontEndLaunch:
     config: SchedulerConfig
     scheduler_address: str
     scheduler_key: str | None
-    listener: int
-    """The descriptor of the listening socket, which outlasts each front end."""

@@ -3,13 +3,12 @@
 import pickle
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 import trio
 
 from lahar.server.confinement import LENGTH, Budget, Outcome
 from lahar.server.errors import ApiError
-from lahar.server.zygote import Zygote
 
 MAX_PREPARING = 4
 
@@ -17,12 +16,40 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
+class Process(Protocol):
+    """A sandbox's."""
+
+    @property
+    def stream(self) -> trio.abc.SendStream: ...
+
+    @property
+    def is_alive(self) -> bool: ...
+
+    def begin(self, budget: Budget | None) -> None:
+        """It has started on this budget, or with None, on a call under its last."""
+
+    async def receive_some(self, count: int) -> bytes | bytearray: ...
+
+    def kill(self) -> None: ...
+
+
+class Source(Protocol):
+    """Of sandboxes, each with its own copy of one *resident* object."""
+
+    @property
+    def is_alive(self) -> bool: ...
+
+    async def run(self) -> None: ...
+
+    async def start(self) -> Process: ...
+
+    def close(self) -> None: ...
+
+
 class Sandbox:
-    def __init__(self, zygote: Zygote) -> None:
+    def __init__(self, process: Process) -> None:
         self.is_reusable = True
-        self._zygote = zygote
-        self._number, connection = zygote.start()
-        self._stream = trio.SocketStream(trio.socket.from_stdlib_socket(connection))
+        self.process = process
         self._turn = trio.StrictFIFOLock()
         self._unread = bytearray()
         self._budget: Budget | None = None
@@ -33,13 +60,15 @@ class Sandbox:
         *arguments: _Arguments.args,
         **_: _Arguments.kwargs,
     ) -> _Result:
-        """Runs a method of the zygote's resident there."""
+        """Runs a method of the resident there."""
         async with self._turn:
             self.is_reusable = False
             with suppress(trio.BrokenResourceError, EOFError):
-                await self._stream.send_all(pickle.dumps((method, arguments)))
+                self.process.begin(None)
+                await self.process.stream.send_all(pickle.dumps((method, arguments)))
                 while isinstance(answer := await self._receive(), Budget):
                     self._budget = answer
+                    self.process.begin(answer)
                 self.is_reusable = not answer.is_spent
                 if answer.error:
                     raise answer.error
@@ -48,22 +77,13 @@ class Sandbox:
             raise self._budget.refusal()
         raise ApiError("the server cannot start a process; try again later", status=503)
 
-    @property
-    def is_alive(self) -> bool:
-        """An idle one has nothing to say, so anything to read is its end."""
-        return not self._stream.socket.is_readable()
-
-    def kill(self) -> None:
-        self._stream.socket.close()
-        self._zygote.kill(self._number)
-
     async def _receive(self) -> Budget | Outcome:
         (length,) = LENGTH.unpack(await self._take(LENGTH.size))
         return cast(Budget | Outcome, pickle.loads(await self._take(length)))
 
     async def _take(self, count: int) -> bytearray:
         while len(self._unread) < count:
-            if not (more := await self._stream.receive_some(2**18)):
+            if not (more := await self.process.receive_some(2**18)):
                 raise EOFError
             self._unread += more
         taken = self._unread[:count]
@@ -72,8 +92,8 @@ class Sandbox:
 
 
 class Sandboxes:
-    def __init__(self, zygote: Zygote, sequences: int) -> None:
-        self._zygote = zygote
+    def __init__(self, source: Source, sequences: int) -> None:
+        self._source = source
         self.masking = trio.Semaphore(sequences)
         """Hold it while a sandbox follows a request's grammar."""
         self._idle: list[Sandbox] = []
@@ -83,13 +103,13 @@ class Sandboxes:
     @asynccontextmanager
     async def borrowed(self) -> AsyncIterator[Sandbox]:
         """If the block is cancelled during a call, the work ends with it."""
-        while self._idle and not self._idle[-1].is_alive:
-            self._idle.pop().kill()
-        sandbox = self._idle.pop() if self._idle else Sandbox(self._zygote)
+        while self._idle and not self._idle[-1].process.is_alive:
+            self._idle.pop().process.kill()
+        sandbox = self._idle.pop() if self._idle else Sandbox(await self._source.start())
         try:
             yield sandbox
         finally:
             if sandbox.is_reusable and len(self._idle) < MAX_PREPARING:
                 self._idle.append(sandbox)
             else:
-                sandbox.kill()
+                sandbox.process.kill()

@@ -1,19 +1,52 @@
 """A process that forks sandboxes, so that each starts at once with the vocabulary loaded.
 
-The front end cannot fork them itself once it has threads.
+The front end cannot fork them itself once it has threads. Linux holds each to its budget.
 """
 
 import os
+import resource
 import signal
 import socket
 import struct
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 
-from lahar.server.confinement import answer_calls
+import psutil
+import trio
+
+from lahar.server.confinement import CLOCK_FACTOR, Budget, answer_calls
+
+assert sys.platform == "linux"
 
 # The number of a sandbox. With a descriptor it starts one, and without it kills that one.
 _ORDER = struct.Struct("=Q")
+# Streams come first, yet a sandbox still gets a quarter of a core that it shares.
+_NICENESS = 5
+
+
+@dataclass
+class _Forked:
+    stream: trio.SocketStream
+    _orders: socket.socket
+    _number: int
+
+    @property
+    def is_alive(self) -> bool:
+        """An idle one has nothing to say, so anything to read is its end."""
+        return not self.stream.socket.is_readable()
+
+    def begin(self, budget: Budget | None) -> None:
+        """It sets its own limits."""
+
+    async def receive_some(self, count: int) -> bytes | bytearray:
+        return await self.stream.receive_some(count)
+
+    def kill(self) -> None:
+        self.stream.socket.close()
+        with suppress(OSError):
+            self._orders.sendall(_ORDER.pack(self._number))
 
 
 class Zygote:
@@ -40,17 +73,16 @@ class Zygote:
             return not os.waitpid(self._pid, os.WNOHANG)[0]
         return False
 
-    def start(self) -> tuple[int, socket.socket]:
-        """A new sandbox's number, and the connection to it."""
+    async def start(self) -> _Forked:
         self._started += 1
         ours, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(self._orders, [_ORDER.pack(self._started)], [theirs.fileno()])
-        return self._started, ours
+        stream = trio.SocketStream(trio.socket.from_stdlib_socket(ours))
+        return _Forked(stream, self._orders, self._started)
 
-    def kill(self, number: int) -> None:
-        with suppress(OSError):
-            self._orders.sendall(_ORDER.pack(number))
+    async def run(self) -> None:
+        """It has nothing to do between orders."""
 
     def close(self) -> None:
         """Returns once it and every sandbox are gone."""
@@ -80,7 +112,7 @@ def _fork(orders: socket.socket, calls: socket.socket, resident: object) -> int:
         return pid
     try:
         orders.close()
-        answer_calls(calls, resident)
+        answer_calls(calls.makefile("rb"), calls.makefile("wb"), resident, _KernelLimits())
     finally:
         os._exit(0)
 
@@ -88,3 +120,25 @@ def _fork(orders: socket.socket, calls: socket.socket, resident: object) -> int:
 def _end(pid: int) -> None:
     os.kill(pid, signal.SIGKILL)
     os.waitpid(pid, 0)
+
+
+class _KernelLimits:
+    def __init__(self) -> None:
+        os.nice(_NICENESS)
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+    def set_timers(self, seconds: float) -> None:
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        signal.setitimer(signal.ITIMER_REAL, CLOCK_FACTOR * seconds)
+
+    def cap_memory(self, more_bytes: int) -> None:
+        most = psutil.Process().memory_info().vms + more_bytes
+        with suppress(ValueError):  # The system's own limit is lower.
+            resource.setrlimit(
+                resource.RLIMIT_AS, (most, resource.getrlimit(resource.RLIMIT_AS)[1])
+            )
+
+    def peak_bytes(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
