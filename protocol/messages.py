@@ -12,6 +12,7 @@ from lahar.protocol.addresses import Address
 from lahar.protocol.graph import Buffer, HardwareInfo, Node
 from lahar.protocol.graph.document import GraphDocument
 from lahar.protocol.measures import LinkSpeed, Speeds
+from lahar.protocol.offload import Offload
 from lahar.protocol.status import ClusterStatus
 from lahar.protocol.steps import Limits, Run, Sampling, TokenId
 from lahar.protocol.timing import Placed, Recorded, StageSpan, TimingEvent
@@ -229,6 +230,12 @@ class DeviceReport(Frozen):
     max_buffer_bytes: Count
     """The limit on any one buffer but a matrix, which can be sliced."""
     hardware: HardwareInfo
+    bus_gbps: Annotated[float, Field(ge=0)] = 0
+    """How fast its kernels read the host's memory. 0 if weights cannot be offloaded to it."""
+    free_host_bytes: Count = 0
+    """How much of that memory they may take."""
+    machine: str = ""
+    """Workers on one machine share that memory."""
 
 
 class Register(Message):
@@ -241,6 +248,7 @@ class Register(Message):
     device: DeviceReport
     speeds: Speeds | None = None
     max_memory: Count | None
+    max_host_memory: Count | None = None
     runs_custom: bool = False
     reads_files: bool = False
     """Only a worker that its scheduler started does, as it can trust the paths."""
@@ -311,6 +319,7 @@ class BeginStage(StageMessage):
     """On the stage that samples: the stage that embeds the tokens."""
     is_from_client: bool
     """Whether the weights are. Then even the scheduler's own worker checks them."""
+    offload: Offload = Offload()
 
 
 class WantBatches(StageMessage):
@@ -424,6 +433,7 @@ class Survey(Reply):
 
     workers: tuple[Register, ...]
     used_bytes: dict[Name, Count]
+    used_host_bytes: dict[Name, Count]
     links: tuple[tuple[Name, Name | None, LinkSpeed | str], ...]
     settings: str
     """Those of the scheduler's config that bear on a plan, as JSON."""

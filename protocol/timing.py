@@ -10,6 +10,18 @@ from lahar.protocol.values import Count, Frozen
 VERSION = 1
 
 
+class Offloaded(Frozen):
+    """What a stage keeps in the host's memory, and what the planner expects that to cost."""
+
+    host_bytes: Count
+    bus_gbps: float
+    cached_share: float | None
+    """Of the offloaded experts, if there are any, that the device's cache holds."""
+    assumed_hit_rate: float | None
+    token_ns: float
+    """The time that fetching adds to each token of one stream."""
+
+
 class StagePlacement(Frozen):
     stage: Count
     worker: str
@@ -20,6 +32,7 @@ class StagePlacement(Frozen):
     batches: tuple[tuple[Count, ...], ...]
     """The node ids of each node batch."""
     weight_bytes: Count
+    offloaded: Offloaded | None = None
 
 
 class Placed(Frozen):
@@ -90,6 +103,11 @@ class StageSpan(Frozen):
     """Compiling, tuning and recording, which the first step of each shape pays."""
     draft_ns: Count = 0
     """The part of `gpu_ns` and `host_ns` that the graph's drafter took."""
+    fetched_bytes: Count = 0
+    """Weights that crossed the bus from the host's memory."""
+    expert_hits: Count = 0
+    """Offloaded experts that the step used, and that the device's cache held."""
+    expert_misses: Count = 0
     sent_bytes: Count = 0
     """Activations sent to later stages."""
     recording: Count | None = None

@@ -197,7 +197,7 @@ class Scheduler:
                 self._followers.cancel(peer, request.request)
                 self._programs.cancel(peer, request)
             case m.GetStatus():
-                fleet, models = self.roster.fleet({}), self.catalog.statuses()
+                fleet, models = self.roster.fleet(), self.catalog.statuses()
                 cluster = self._programs.status(fleet, models, self.timings.dropped)
                 self._outbox.send(peer, m.Status(request=request.request, cluster=cluster))
             case m.GetSurvey():
@@ -217,11 +217,12 @@ class Scheduler:
         await self.wait_for_expected()
         await self.roster.settled()
         served = [program for program in self._programs if program.is_served]
-        fleet = self.roster.fleet(self._programs.used_bytes(but=served))
+        fleet = self._programs.charged(self.roster.fleet(), but=served)
         survey = m.Survey(
             request=request.request,
             workers=tuple(fleet.workers),
             used_bytes=dict(fleet.used_bytes),
+            used_host_bytes=dict(fleet.used_host_bytes),
             links=tuple((*ends, link) for ends, link in fleet.links.items()),
             settings=self._config.planning_settings(),
         )

@@ -23,6 +23,7 @@ class WorkerConfig(Frozen):
         str, Field(min_length=1, coerce_numbers_to_str=True), AfterValidator(str.lower)
     ] = "auto"
     max_memory: Annotated[ByteSize, Field(gt=0, lt=2**63)] | None = None
+    max_host_memory: Annotated[ByteSize, Field(ge=0, lt=2**63)] | None = None
     max_cache: Annotated[ByteSize, Field(ge=0, lt=2**63)] = ByteSize(DEFAULT_CACHE_BYTES)
     disable: frozenset[Literal["int8_dot", "cooperative_matrix"]] = frozenset()
     sample_every: Count = 64

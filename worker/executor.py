@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph import Buffer, BufferKind, ExecDomain, Node, OpType
 from lahar.protocol.graph.drafter import without_drafter
+from lahar.protocol.offload import Offload
 from lahar.protocol.steps import Limits
 from lahar.protocol.values import Array
 from lahar.worker.drafting import DraftLoop
@@ -48,6 +49,7 @@ class Executor:
         nodes: Sequence[Node],
         buffers: Mapping[str, Buffer],
         limits: Limits,
+        offload: Offload | None = None,
     ) -> None:
         nodes, drafter = without_drafter(nodes)
         self._drafting = drafter and DraftLoop(drafter, buffers, gpu is not None)
@@ -78,7 +80,9 @@ class Executor:
                 from lahar.worker.kernels.custom import compile_custom
 
                 compile_custom(gpu.device, nodes, buffers, limits, stack)
-                prepared, uploader = gpu.prepare(on_gpu, buffers, limits, stack)
+                prepared, uploader = gpu.prepare(
+                    on_gpu, buffers, limits, offload or Offload(), stack
+                )
                 gpu_segments = iter(prepared)
                 self._writers.append(self._loading.enter_context(uploader).write)
             stack.enter_context(self._loading)

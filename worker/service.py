@@ -57,6 +57,7 @@ async def serve(identity: Identity, gpu: "Gpu | None", speeds: Speeds | None) ->
                     device=report,
                     speeds=speeds,
                     max_memory=config.max_memory,
+                    max_host_memory=config.max_host_memory,
                     runs_custom=policy.runs_custom,
                     reads_files=policy.reads_files,
                 )

@@ -119,7 +119,9 @@ class Stage:
         limits = self._spec.limits
         if not self._gpu or any(node.domain is ExecDomain.CPU_HOST for node in nodes):
             await trio.to_thread.run_sync(host_gflops)
-        executor = await trio.to_thread.run_sync(Executor, self._gpu, nodes, buffers, limits)
+        executor = await trio.to_thread.run_sync(
+            Executor, self._gpu, nodes, buffers, limits, self._spec.offload
+        )
         try:
             await self._download.weights(executor)
             self._links.to_scheduler(m.StageReady(**self._ids))
@@ -280,6 +282,9 @@ class Stage:
             host_ns=step.host_ns,
             setup_ns=step.setup_ns,
             draft_ns=step.draft_ns,
+            fetched_bytes=step.fetched_bytes,
+            expert_hits=step.expert_hits,
+            expert_misses=step.expert_misses,
             sent_bytes=launched.sent_bytes,
             recording=recording,
             dispatch_ns=tuple(step.dispatch_ns),

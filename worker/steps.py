@@ -88,10 +88,18 @@ class StageStep:
     host_ns: int = 0
     setup_ns: int = 0
     draft_ns: int = 0
+    fetched_bytes: int = 0
+    expert_hits: int = 0
+    expert_misses: int = 0
     dispatch_ns: list[int] = field(default_factory=list)
     dispatches: list[DispatchInfo] = field(default_factory=list)
     shapes: list[Hashable] = field(default_factory=list)
     """Timed steps with equal shapes ran the same dispatches."""
+
+    def add_fetched(self, total_bytes: int, hits: int, misses: int) -> None:
+        self.fetched_bytes += total_bytes
+        self.expert_hits += hits
+        self.expert_misses += misses
 
     @property
     def extents(self) -> Extents:

@@ -1,6 +1,6 @@
 """Workers come and go, and their links are measured."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 
 import trio
 
@@ -54,9 +54,9 @@ class Roster:
         with trio.move_on_after(_SETTLING_S):
             await self.until(lambda: not self.links.has_doubts)
 
-    def fleet(self, used_bytes: Mapping[str, int], without: Collection[str] = ()) -> Fleet:
+    def fleet(self, without: Collection[str] = ()) -> Fleet:
         workers = [member.registration for member in self.members if member.name not in without]
-        return Fleet(workers, dict(self.links.known), used_bytes)
+        return Fleet(workers, dict(self.links.known))
 
     async def join(self, peer: bytes, registration: m.Register) -> None:
         """A worker can be back before its absence was noticed, and must then replace itself."""

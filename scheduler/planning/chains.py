@@ -15,9 +15,11 @@ from lahar.scheduler.planning.batches import Unit
 from lahar.scheduler.planning.costs import ns_per_work, speeds_of, turn_ns, work_of
 from lahar.scheduler.planning.fleet import Fleet
 from lahar.scheduler.planning.memory import span_bytes
+from lahar.scheduler.planning.offloading import Amounts, Offloading, Totals, movables
 from lahar.scheduler.planning.placement import Placement, assemble
 from lahar.scheduler.planning.pools import largest_state_bytes
 from lahar.scheduler.planning.search import Problem, Search
+from lahar.scheduler.planning.stages import StagePlan
 from lahar.scheduler.reports.units import figure, size
 
 Pins = Mapping[str, tuple[int, int]]
@@ -30,6 +32,8 @@ def place_chain(
     fleet: Fleet,
     streams: int | None,
     pins: Pins,
+    *,
+    may_offload: bool = False,
 ) -> Placement | None:
     """For the throughput of `streams`, or else for latency. None if no chain works."""
     workers, nodes = fleet.workers, [[node for batch in unit for node in batch] for unit in units]
@@ -37,13 +41,23 @@ def place_chain(
     memory = {is_host: span_bytes(graph, limits, is_host, nodes) for is_host in kinds}
     pinned = _pinned_cuts(nodes, workers, pins)
     state_bytes = largest_state_bytes(graph, limits)
+    totals = Totals.of(movable := movables(graph, nodes)) if may_offload else None
+    amounts = [
+        Amounts.of(totals, memory[False] - room, host_room) if totals and host_room else None
+        for room, host_room in zip(fleet.rooms(), fleet.host_rooms(), strict=True)
+    ]
+    fetch_ns = [
+        each.fetched_bytes(streams or 1) / worker.device.bus_gbps if each else 0.0
+        for worker, each in zip(workers, amounts, strict=True)
+    ]
     fits = [
         _allowed(number, pinned, len(units))
-        & (memory[worker.device.is_host] <= room)
+        & (own.fits if (own := amounts[number]) else memory[worker.device.is_host] <= room)
         & (state_bytes <= worker.device.max_buffer_bytes)
         for number, (worker, room) in enumerate(zip(workers, fleet.rooms(), strict=True))
     ]
-    search = Search(replace(_problem(graph, nodes, fleet, streams), fits=fits, pins=pinned))
+    problem = _problem(graph, nodes, fleet, streams)
+    search = Search(replace(problem, fits=fits, pins=pinned, fetch_ns=fetch_ns))
     if not (chain := search.run()).order:
         return None
     parts = [
@@ -78,7 +92,18 @@ def place_chain(
         for number, (worker, room) in enumerate(zip(workers, fleet.rooms(), strict=True))
         if number not in chain.order
     }
-    return replace(assemble(graph, parts, limits, fleet), unused=unused)
+    placement = assemble(graph, parts, limits, fleet)
+
+    def offloaded(stage: StagePlan, number: int, first: int, last: int) -> StagePlan:
+        own, bus_gbps = amounts[number], stage.worker.device.bus_gbps
+        if not (
+            own and (found := Offloading.of(movable[first:last], own.at(first, last), bus_gbps))
+        ):
+            return stage
+        return replace(stage, offloading=found, memory_bytes=stage.memory_bytes - found.freed_bytes)
+
+    stages = [*map(offloaded, placement.stages, chain.order, chain.cuts, chain.cuts[1:])]
+    return replace(placement, stages=stages, unused=unused)
 
 
 def predict(graph: Graph, placement: Placement, fleet: Fleet, streams: int | None = None) -> float:
@@ -87,7 +112,10 @@ def predict(graph: Graph, placement: Placement, fleet: Fleet, streams: int | Non
     nodes = [stage.nodes for stage in stages]
     problem = _problem(graph, nodes, replace(fleet, workers=[s.worker for s in stages]), streams)
     own_unit = [np.diag(np.arange(len(stages)) == stage.index, 1) for stage in stages]
-    chain = Search(replace(problem, fits=own_unit)).cut(tuple(range(len(stages))))
+    fetch_ns = [s.offloading.step_ns(streams or 1) if s.offloading else 0.0 for s in stages]
+    chain = Search(replace(problem, fits=own_unit, fetch_ns=fetch_ns)).cut(
+        tuple(range(len(stages)))
+    )
     return (streams or 1) * 1e9 / chain.round_ns
 
 

@@ -25,6 +25,7 @@ class Fleet:
     links: Mapping[Ends, LinkSpeed | str]
     """Text says why there is no link."""
     used_bytes: Mapping[str, int] = field(default_factory=dict)
+    used_host_bytes: Mapping[str, int] = field(default_factory=dict)
 
     def without(self, names: Collection[str]) -> Self:
         return replace(self, workers=[w for w in self.workers if w.name not in names])
@@ -68,3 +69,17 @@ class Fleet:
             return min(share, worker.max_memory - self.used_bytes.get(worker.name, 0))
 
         return [max(0, room(worker)) for worker in self.workers]
+
+    def host_rooms(self) -> list[int]:
+        """The host's memory that each may still take. Those on a machine share it."""
+        able = [w for w in self.workers if w.device.bus_gbps and w.max_host_memory != 0]
+
+        def room(worker: Register) -> int:
+            sharers = [w for w in able if w.device.machine == worker.device.machine]
+            used = sum(self.used_host_bytes.get(w.name, 0) for w in sharers)
+            share = (max(w.device.free_host_bytes for w in sharers) - used) // len(sharers)
+            own = (worker.max_host_memory or 2**63) - self.used_host_bytes.get(worker.name, 0)
+            return max(0, min(share, own))
+
+        names = {worker.name for worker in able}
+        return [room(worker) if worker.name in names else 0 for worker in self.workers]

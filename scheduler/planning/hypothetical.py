@@ -1,6 +1,7 @@
 """Workers that do not exist, for asking what they would buy."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Self
 
 from pydantic import ByteSize, Field, model_validator
@@ -15,6 +16,7 @@ from lahar.scheduler.planning.fleet import Fleet
 
 _NOWHERE = "tcp://0.0.0.0:0"
 _MAX_BUFFER_BYTES = 2**31
+_CONSUMER_BUS_GBPS = 25
 
 _Figure = Annotated[float, Field(ge=1e-6, le=1e9)]
 
@@ -26,6 +28,8 @@ class Hypothetical(Frozen):
     memory: Annotated[ByteSize, Field(gt=0, lt=2**48)] | None = None
     bandwidth_gbps: _Figure | None = None
     tflops: _Figure | None = None
+    host_memory: Annotated[ByteSize, Field(ge=0, lt=2**48)] | None = None
+    bus_gbps: _Figure | None = None
     link_latency_ms: _Figure = 0.25
     link_gbit_per_s: _Figure = 1.0
 
@@ -54,7 +58,7 @@ def with_hypothetical(fleet: Fleet, wished: Sequence[Hypothetical]) -> Fleet:
             link = _link(each, by_name.get(other.name, each))
             links[each.name, other.name] = links[other.name, each.name] = link
         workers.append(_offer(each, real.get(each.like or "")))
-    return Fleet(workers, links, fleet.used_bytes)
+    return replace(fleet, workers=workers, links=links)
 
 
 def _link(*ends: Hypothetical) -> LinkSpeed:
@@ -73,6 +77,7 @@ def _offer(wished: Hypothetical, like: Register | None) -> Register:
         "quantised_gbps": speeds.quantised_gbps * scale,
         "tflops": wished.tflops or speeds.tflops,
     }
+    host_bytes = like.device.free_host_bytes if like and like.device.bus_gbps else 0
     device = DeviceReport(
         name="hypothetical",
         uuid=wished.name,
@@ -80,6 +85,9 @@ def _offer(wished: Hypothetical, like: Register | None) -> Register:
         free_bytes=wished.memory or (like.memory_bytes if like else 0),
         max_buffer_bytes=like.device.max_buffer_bytes if like else _MAX_BUFFER_BYTES,
         hardware=HardwareInfo(),
+        bus_gbps=wished.bus_gbps or (like and like.device.bus_gbps) or _CONSUMER_BUS_GBPS,
+        free_host_bytes=host_bytes if wished.host_memory is None else wished.host_memory,
+        machine=wished.name,
     )
     return Register(
         name=wished.name,

@@ -44,6 +44,7 @@ class Demand:
     """Worth using slower workers for. It is no less than `least_context`."""
     takes_turns: bool = False
     """Whether other models are served too. Then its default pool leaves them room."""
+    usual_step_tokens: int = DEFAULT_STEP_TOKENS
 
     @property
     def most_pages(self) -> int:
@@ -63,7 +64,7 @@ def limits_for(graph: Graph, demand: Demand, max_buffer_bytes: int) -> Limits:
         rows = (b.nbytes({axis: 1}) for b in graph.buffers.values() if b.axis == axis)
         return min(max_buffer_bytes, MAX_FRAME_BYTES) // max(rows, default=1)
 
-    wanted = max(DEFAULT_STEP_TOKENS, demand.sequences)
+    wanted = max(demand.usual_step_tokens, demand.sequences)
     default = min(wanted, demand.context * demand.sequences, most("tokens"))
     step_tokens = demand.step_tokens or max(1, default)
     if step_tokens > most("tokens") or not most("sampled"):

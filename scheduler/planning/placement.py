@@ -25,6 +25,12 @@ class Placement:
     """From the stage that samples to the one that embeds."""
     unused: Mapping[str, str] = field(default_factory=dict)
     """Why each other worker has no stage."""
+    choice: str | None = None
+    """Why it does or does not use the host's memory, if it had the choice."""
+
+    @property
+    def offloads(self) -> bool:
+        return any(stage.offloading for stage in self.stages)
 
     @property
     def devices(self) -> int:
@@ -111,8 +117,10 @@ def too_big(graph: Graph, limits: Limits, fleet: Fleet) -> TooBig:
     needed = Footprint(graph, limits, all(w.device.is_host for w in workers)).add(graph.nodes)
     context = f" at a context of {limits.context:,}" if limits.kv_pages else ""
     each = ", ".join(f"{w.name} {size(n)}" for w, n in zip(workers, fleet.rooms(), strict=True))
+    host = sum(fleet.host_rooms())
     return TooBig(
         graph.name,
         f"it needs about {size(needed)}{context}, in whole layers, and the free memory of "
-        f"{counted(len(workers), 'worker')} is: {each}",
+        f"{counted(len(workers), 'worker')} is: {each}"
+        + (f"; {size(host)} of host memory does not make up for that" if host else ""),
     )

@@ -2,22 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Graph, OpType
 from lahar.scheduler.planning.batches import node_batches, units_of
 from lahar.scheduler.planning.branches import place_branches
-from lahar.scheduler.planning.chains import Pins, place_chain
+from lahar.scheduler.planning.chains import Pins, place_chain, predict
 from lahar.scheduler.planning.fleet import Fleet, NoLink
 from lahar.scheduler.planning.memory import Demand, limits_for
 from lahar.scheduler.planning.placement import Placement, spread, too_big
-from lahar.scheduler.planning.sizing import place_to_fit, place_with_reserve
+from lahar.scheduler.planning.sizing import RESERVED_TOKENS, place_to_fit, place_with_reserve
+from lahar.scheduler.reports.units import figure
 
 Objective: TypeAlias = Literal["latency", "throughput", "spread"]
 
 # The search keeps a table of this size squared for each worker.
 _MAX_UNITS = 512
+# A prompt's step fetches nearly every offloaded weight, so larger steps share that cost.
+_OFFLOADED_STEP_TOKENS = 2048
+_AGENT_CONTEXT = 32_768
+# Factors of predicted speed. The hit rate is assumed, so the host's memory must win by a margin.
+_CLEARLY_FASTER, _WORTH_A_CONTEXT, _WORTH_MORE_ROOM = 1.1, 0.5, 0.75
 
 
 @dataclass(frozen=True)
@@ -39,11 +45,74 @@ def plan(graph: Graph, demand: Demand, fleet: Fleet, wishes: Wishes) -> Placemen
     """`graph` must be valid. Raises `LaharError` with the reason if it cannot be placed."""
     unused = _ineligible(graph, fleet)
     fleet = fleet.without(unused)
+    try:
+        placement = _on_devices(graph, demand, fleet, wishes)
+    except LaharError:
+        if not (offloaded := _offloaded(graph, demand, fleet, wishes)):
+            raise
+        placement = replace(offloaded, choice="it does not fit on the devices alone")
+    else:
+        if wishes.objective != "spread" and is_model(graph):
+            placement = _weighed_against_host(graph, demand, fleet, wishes, placement)
+    return replace(placement, unused={**unused, **placement.unused})
+
+
+def _on_devices(graph: Graph, demand: Demand, fleet: Fleet, wishes: Wishes) -> Placement:
     placement = None
     if is_model(graph) and (wishes.objective != "spread" or wishes.pins):
         placement = _for_speed(graph, demand, fleet, wishes)
-    placement = placement or _over_all(graph, demand, fleet)
-    return replace(placement, unused={**unused, **placement.unused})
+    return placement or _over_all(graph, demand, fleet)
+
+
+def _weighed_against_host(
+    graph: Graph, demand: Demand, fleet: Fleet, wishes: Wishes, resident: Placement
+) -> Placement:
+    """The host's memory may beat a far or slow worker, or make room for a context of some use."""
+    wished = min(demand.context, max(RESERVED_TOKENS, demand.wished_context))
+    is_short = resident.limits.context < wished and not demand.kv_pages
+    has_rivals = len(fleet.workers) > 1 and any(fleet.host_rooms())
+    rival = (is_short or has_rivals) and _offloaded(graph, demand, fleet, wishes)
+    if not (rival and rival.offloads):
+        return resident
+    streams = demand.sequences if wishes.objective == "throughput" else None
+    with_host, without = (predict(graph, each, fleet, streams) for each in (rival, resident))
+    rates = f"{figure(with_host)} tokens a second with it, and {figure(without)} without"
+    if with_host > _CLEARLY_FASTER * without:
+        return replace(rival, choice=f"the host's memory is faster than the other workers: {rates}")
+    if is_short and rival.limits.context >= wished and with_host > _WORTH_A_CONTEXT * without:
+        context = f"{resident.limits.context:,}"
+        return replace(rival, choice=f"the devices alone hold a context of only {context}: {rates}")
+    return replace(resident, choice=f"the host's memory is left unused: {rates}")
+
+
+def _offloaded(graph: Graph, demand: Demand, fleet: Fleet, wishes: Wishes) -> Placement | None:
+    """The fastest with weights in the host's memory. It trades a little speed for more room."""
+    units = units_of(graph, node_batches(graph), 1)
+    if not any(fleet.host_rooms()) or len(units) > _MAX_UNITS:
+        return None
+    streams = demand.sequences if wishes.objective == "throughput" else None
+    max_buffer_bytes = min(worker.device.max_buffer_bytes for worker in fleet.workers)
+    pins = wishes.pins if is_model(graph) else {}
+
+    def chain(sized: Demand) -> Placement | None:
+        limits = limits_for(graph, sized, max_buffer_bytes)
+        return place_chain(graph, units, limits, fleet, streams, pins, may_offload=True)
+
+    def place(wished: Demand) -> Placement | None:
+        return (
+            place_with_reserve(graph, wished, fleet, chain) if wished.is_served else chain(wished)
+        )
+
+    if not (best := place(demand)) or not best.offloads:
+        return best
+    least = _WORTH_MORE_ROOM * predict(graph, best, fleet, streams)
+    longer = min(demand.context, max(_AGENT_CONTEXT, demand.wished_context))
+    for wish in ({"usual_step_tokens": _OFFLOADED_STEP_TOKENS}, {"wished_context": longer}):
+        found = place(roomier := replace(demand, **dict[str, Any](wish)))
+        is_roomier = found and found.limits.context >= best.limits.context
+        if found and is_roomier and predict(graph, found, fleet, streams) >= least:
+            best, demand = found, roomier
+    return best
 
 
 def _ineligible(graph: Graph, fleet: Fleet) -> dict[str, str]:

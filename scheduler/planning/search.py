@@ -10,7 +10,7 @@ from bisect import insort
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise, permutations
+from itertools import pairwise, permutations, zip_longest
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -51,6 +51,8 @@ class Problem:
     """With this many, the aim is throughput. Otherwise it is the latency of one."""
     pins: Mapping[int, tuple[int, int]] = field(default_factory=dict)
     """Workers that must be used, with their cuts. `fits` already holds everyone to them."""
+    fetch_ns: Sequence[Array | float] = ()
+    """Like `fits`: what the units would add to a step, with weights in the host's memory."""
 
 
 class Chain(NamedTuple):
@@ -71,7 +73,10 @@ class Search:
         """The most units that each worker can take."""
         self.best_with = [math.inf for _ in self._workers]
         """For each worker, the best time of the orders tried that have it."""
-        self._barred = [np.where(fits, 0.0, np.inf) for fits in problem.fits]
+        self._extra_ns = [
+            np.where(fits, fetch_ns, np.inf)
+            for fits, fetch_ns in zip_longest(problem.fits, problem.fetch_ns, fillvalue=0.0)
+        ]
         hop_ns = problem.latency_ns + np.median(problem.crossing_bytes) * problem.ns_per_byte
         self._hop_ns = np.minimum(hop_ns, _NO_LINK_NS)
         np.fill_diagonal(self._hop_ns, 0)
@@ -112,7 +117,7 @@ class Search:
             columns = slice(low + 1, rows.stop + self.capacity[worker])
             before_ns = problem.one_ns[worker] * (1 - blend) + problem.all_ns[worker] * blend
             stage_ns = (
-                before_ns[columns] - before_ns[rows, None] + self._barred[worker][rows, columns]
+                before_ns[columns] - before_ns[rows, None] + self._extra_ns[worker][rows, columns]
             )
             if len(order) > 1:
                 stage_ns += problem.handover_ns[worker]

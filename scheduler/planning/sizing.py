@@ -40,9 +40,8 @@ def place_with_reserve(
         if pages <= fewest:
             return None
         pages = max(fewest, pages // 2)
-    return _finished(
-        placement if demand.kv_pages else _grown(graph, demand, fleet, placement), demand
-    )
+    is_sized = demand.kv_pages or placement.offloads
+    return _finished(placement if is_sized else _grown(graph, demand, fleet, placement), demand)
 
 
 def _grown(graph: Graph, demand: Demand, fleet: Fleet, placement: Placement) -> Placement:

@@ -12,6 +12,7 @@ from lahar.protocol.timing import StagePlacement
 from lahar.scheduler.planning.batches import Nodes
 from lahar.scheduler.planning.costs import speeds_of, work_of
 from lahar.scheduler.planning.fleet import Fleet
+from lahar.scheduler.planning.offloading import Offloading
 
 Part: TypeAlias = tuple[Register, Sequence[Nodes], int]
 """A stage's worker, batches and memory."""
@@ -33,6 +34,7 @@ class StagePlan:
     writes: frozenset[str]
     sources: tuple[int, ...]
     routes: tuple[Route, ...]
+    offloading: Offloading | None = None
 
     @property
     def nodes(self) -> list[Node]:
@@ -56,6 +58,7 @@ class StagePlan:
             layers=self.layers,
             batches=tuple(tuple(node.id for node in batch) for batch in self.batches),
             weight_bytes=self.weight_bytes,
+            offloaded=self.offloading.described() if self.offloading else None,
         )
 
 

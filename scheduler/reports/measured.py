@@ -117,6 +117,16 @@ class Gaps(Frozen):
     parts: tuple[PartTime, ...]
 
 
+class Fetches(Frozen):
+    """Of weights in the host's memory."""
+
+    expert_hits: int
+    expert_misses: int
+    bytes_per_step: float
+    ns_per_step: float
+    """In the sampled steps."""
+
+
 class PhaseTime(Frozen):
     steps: int
     tokens: int
@@ -139,6 +149,7 @@ class PhaseTime(Frozen):
     layers: tuple[LayerTime, ...]
     kernels: tuple[KernelTime, ...]
     dispatches: tuple[DispatchTime, ...]
+    fetches: Fetches | None = None
     gaps: Gaps | None
     critical_nodes: tuple[int, ...]
     sampling_extra_ns: float | None

@@ -89,6 +89,9 @@ class PhaseTotals:
     tokens: int = 0
     drafted: int = 0
     accepted: int = 0
+    fetched_bytes: int = 0
+    expert_hits: int = 0
+    expert_misses: int = 0
     sampled_steps: int = 0
     wall_ns: int = 0
     setup_ns: int = 0
@@ -234,6 +237,9 @@ class Measurements:
         for span in step.stages:
             busy_ns = self._busy[span.worker].add(span.started_ns, span.finished_ns)
             phase.workers[span.worker].add(span, busy_ns)
+            phase.fetched_bytes += span.fetched_bytes
+            phase.expert_hits += span.expert_hits
+            phase.expert_misses += span.expert_misses
             if recording := self._sampled_recording(span):
                 sampled[span.stage] = recording
                 totals = phase.recordings.get(recording)

@@ -8,12 +8,15 @@ from typing import Any
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph import ExecDomain, Graph, GraphAnalysis
 from lahar.protocol.graph.analysis import analyze
+from lahar.protocol.offload import FETCH_KERNELS
 from lahar.protocol.timing import DispatchInfo, StagePlacement
 from lahar.scheduler.reports.costs import NodeCosts, node_costs
 from lahar.scheduler.reports.dispatches import DispatchTables
 from lahar.scheduler.reports.findings import findings
 from lahar.scheduler.reports.measured import (
     ClockOffset,
+    Fetches,
+    KernelTime,
     Measured,
     PhaseTime,
     PlacedStage,
@@ -151,7 +154,8 @@ def _phase(graph: Graph, stages: Sequence[StagePlacement], totals: PhaseTotals) 
         workers=workers,
         domains=tables.domains(),
         layers=tables.layers(),
-        kernels=tables.kernels(),
+        kernels=(kernels := tables.kernels()),
+        fetches=_fetches(totals, kernels),
         dispatches=tables.dispatches(),
         gaps=gaps_of(totals.gaps, list(totals.workers)),
         critical_nodes=critical_nodes(graph, tables.node_ns(), stages, totals.gaps),
@@ -159,6 +163,17 @@ def _phase(graph: Graph, stages: Sequence[StagePlacement], totals: PhaseTotals) 
         sampling_overhead_pct=100 * extra_ns * totals.sampled_steps / running_ns
         if extra_ns is not None and running_ns
         else None,
+    )
+
+
+def _fetches(totals: PhaseTotals, kernels: Sequence[KernelTime]) -> Fetches | None:
+    if not (totals.fetched_bytes or totals.expert_hits):
+        return None
+    return Fetches(
+        expert_hits=totals.expert_hits,
+        expert_misses=totals.expert_misses,
+        bytes_per_step=totals.fetched_bytes / totals.steps,
+        ns_per_step=sum(row.ns_per_step for row in kernels if row.kernel in FETCH_KERNELS),
     )
 
 

@@ -1,10 +1,11 @@
 """Sentences that the terminal and the pages share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from lahar.protocol.graph import ExecDomain
-from lahar.scheduler.reports.measured import Gaps, Measured, PhaseTime
-from lahar.scheduler.reports.units import counted, duration, figure, listed, percent
+from lahar.protocol.timing import StagePlacement
+from lahar.scheduler.reports.measured import Fetches, Gaps, Measured, PhaseTime
+from lahar.scheduler.reports.units import counted, duration, figure, listed, percent, size
 
 NO_FINDINGS = "No link, worker or kernel stands out."
 
@@ -20,6 +21,33 @@ def speed(phase: PhaseTime) -> str:
     if phase.setup_ns:
         parts.append(f"plus {duration(phase.setup_ns)} setup")
     return ", ".join(parts)
+
+
+def offloading(stages: Iterable[StagePlacement]) -> Iterator[str]:
+    """What each stage keeps in the host's memory, and what that should cost."""
+    for stage in stages:
+        if not (own := stage.offloaded):
+            continue
+        cost = f"about {duration(own.token_ns)} a token" if own.token_ns else "no time"
+        cache = ""
+        if own.cached_share is not None:
+            cache = (
+                f" The GPU caches {own.cached_share:.0%} of those experts, and this assumes that "
+                f"{own.assumed_hit_rate:.0%} of the ones needed are among them."
+            )
+        yield (
+            f"{stage.worker} keeps {size(own.host_bytes)} of weights in host memory, for lack of "
+            f"room on its GPU. That adds {cost}, on a bus of {figure(own.bus_gbps)} GB/s.{cache}"
+        )
+
+
+def fetching(fetches: Fetches) -> str:
+    text = f"A step fetches {size(fetches.bytes_per_step)} from host memory"
+    if fetches.ns_per_step:
+        text += f", in {duration(fetches.ns_per_step)}"
+    if used := fetches.expert_hits + fetches.expert_misses:
+        text += f". The cache held {fetches.expert_hits / used:.0%} of the experts needed"
+    return f"{text}."
 
 
 def gap_lengths(gaps: Gaps) -> str:
@@ -46,6 +74,8 @@ def verdict(phase: PhaseTime) -> str | None:
 
 
 def accuracy(phase: PhaseTime) -> Iterator[str]:
+    if phase.fetches:
+        yield fetching(phase.fetches)
     if gaps := phase.gaps:
         yield f"Spans explain {gaps.explained:,} of {counted(gaps.count, 'gap')} to within 5%."
     if phase.sampled_steps:

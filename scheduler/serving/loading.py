@@ -8,6 +8,7 @@ from typing import Any
 
 from lahar.protocol import messages as m
 from lahar.protocol.graph import Graph
+from lahar.protocol.offload import Offload
 from lahar.protocol.scattered import WeightReader
 from lahar.protocol.timing import Placed
 from lahar.protocol.weight_files import place_of
@@ -61,6 +62,7 @@ class Loader:
                     routes=stage.routes,
                     feed=feed,
                     is_from_client=self._library is None,
+                    offload=stage.offloading.offload if stage.offloading else Offload(),
                 )
             )
 

@@ -21,6 +21,7 @@ from lahar.scheduler.planning.memory import Demand
 from lahar.scheduler.planning.placement import Placement
 from lahar.scheduler.planning.planner import is_model, plan
 from lahar.scheduler.reports.units import counted
+from lahar.scheduler.reports.words import offloading
 from lahar.scheduler.serving.epoch import Assignment
 from lahar.scheduler.serving.program import LoadedProgram, Outlets, demand_of
 from lahar.scheduler.serving.programs import Programs
@@ -279,7 +280,7 @@ class Placer:
     def _fleet(self, moving: LoadedProgram | None = None, *, is_last_resort: bool = False) -> Fleet:
         failed = {w.name for w in (moving.failed_on if moving else ()) if w in self.roster.members}
         shunned = failed if is_last_resort else failed | self._draining
-        return self.roster.fleet(self.programs.used_bytes(but=[moving]), shunned)
+        return self.programs.charged(self.roster.fleet(without=shunned), but=[moving])
 
     def _on(self, worker: str) -> list[LoadedProgram]:
         return [
@@ -306,6 +307,10 @@ class Placer:
 
     def _say(self, event: str, program: LoadedProgram, placement: Placement) -> None:
         workers = [stage.worker.name for stage in placement.stages]
+        for note in offloading([stage.described() for stage in placement.stages]):
+            self.log.info(note)
+        if placement.choice:
+            self.log.info(placement.choice)
         self.log.info(event, graph=program.graph.name, program=program.id, workers=workers)
         for name, reason in placement.unused.items() if program.is_served else ():
             self.log.info("a worker is unused", name=name, reason=reason)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 
 from lahar.protocol import messages as m
 from lahar.protocol.errors import LaharError
@@ -68,6 +69,14 @@ class Programs:
             for stage in program.epoch.placement.stages if program.epoch else ():
                 used[stage.worker.name] += 0 if program in but else stage.memory_bytes
         return used
+
+    def charged(self, fleet: Fleet, but: Collection[LoadedProgram | None]) -> Fleet:
+        """With the memory that all other programs hold."""
+        host: Counter[str] = Counter()
+        for program in (program for program in self if program not in but):
+            for stage in program.epoch.placement.stages if program.epoch else ():
+                host[stage.worker.name] += stage.offloading.host_bytes if stage.offloading else 0
+        return replace(fleet, used_bytes=self.used_bytes(but), used_host_bytes=host)
 
     def history(self) -> Iterator[TimingEvent]:
         return (event for program in self if program.epoch for event in program.epoch.history)

@@ -75,7 +75,7 @@ class Turns:
         others = [program for program in self.programs if program.is_served and program.epoch]
         if not others:
             return demand, []
-        empty = replace(fleet, used_bytes=self.programs.used_bytes(but=others))
+        empty = self.programs.charged(fleet, but=others)
         alone = await self.plan(graph, demand, empty)
         pages, context = alone.limits.kv_pages, alone.limits.context
         for size in dict.fromkeys([pages, demand.kv_pages or pages_for(context)]):
@@ -118,7 +118,9 @@ def _devices(placement: Placement) -> set[str]:
 
 
 def _is_tolerable(graph: Graph, beside: Placement, alone: Placement, fleet: Fleet) -> bool:
-    if _devices(beside) <= _devices(alone):
+    if beside.offloads and not alone.offloads:
+        return False
+    if _devices(beside) <= _devices(alone) and not beside.offloads:
         return True
     speed, best = (predict(graph, placement, fleet, None) for placement in (beside, alone))
     return speed >= _TOLERABLE_SPEED * best

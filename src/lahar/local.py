@@ -26,6 +26,7 @@ def local_cluster(
     device: str | int = "auto",
     max_memory: int | str | None = None,
     allow_custom_kernels: bool = False,
+    max_host_memory: int | str | None = None,
 ) -> Iterator[str]:
     """Starts a scheduler and `workers` worker processes, and yields the scheduler's address.
 
@@ -34,7 +35,11 @@ def local_cluster(
     from anyio.from_thread import start_blocking_portal
 
     configs = worker_configs(
-        workers, device=device, max_memory=max_memory, allow_custom_kernels=allow_custom_kernels
+        workers,
+        device=device,
+        max_memory=max_memory,
+        max_host_memory=max_host_memory,
+        allow_custom_kernels=allow_custom_kernels,
     )
     with (
         start_blocking_portal("trio") as portal,

@@ -186,11 +186,11 @@ class Loaded:
 
 
 @contextmanager
-def load(gpu, graph, stored=None, limits=LIMITS):
+def load(gpu, graph, stored=None, limits=LIMITS, offload=None):
     """`stored` holds the bytes of the weights that are not inline, by sha256."""
     graph.validate()
     stored = stored or getattr(graph, "stored", {})
-    with Executor(gpu, graph.nodes, graph.buffers, limits) as executor:
+    with Executor(gpu, graph.nodes, graph.buffers, limits, offload) as executor:
         for weight, offset, size in executor.pieces():
             data = graph.inline_weights.get(weight.name) or stored[weight.sha256]
             executor.write(weight, offset, np.frombuffer(data, np.uint8, size, offset))

@@ -16,6 +16,7 @@ FULL_FILES = {
     "reports": "pages",
     "server": "completions connections formats fuzz harm long_words serve tool_templates tools",
     "system": "cleanup custom_kernels failover families hybrid machines manual membership "
+    "offload "
     "quantised reports services serving smollm2 speculation splits windows",
     "worker": "attention experts models projections sampling selftest subgroups tuning turboquant",
 }

@@ -44,7 +44,7 @@ class Wine:
             # The same kernels are validated on Linux.
             "VK_INSTANCE_LAYERS": "",
             "WINEDEBUG": "-all",
-            # NumPy needs more of the C library than Wine's has, and a crash must not wait for a user.
+            # NumPy needs more than Wine's C library has, and a crash must not wait for a user.
             "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe=;ucrtbase=n,b",
             "WINEPREFIX": str(PREFIX),
         }

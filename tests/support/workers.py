@@ -6,7 +6,9 @@ from lahar.protocol.messages import DeviceReport, Register
 from lahar.scheduler.planning.fleet import Fleet
 
 
-def offer(name, free_bytes=2**30, *, uuid=None, max_memory=None, is_host=False, pid=1, speeds=None):
+def offer(
+    name, free_bytes=2**30, *, uuid=None, max_memory=None, is_host=False, pid=1, speeds=None, **bus
+):
     device = DeviceReport(
         name="device",
         uuid=uuid or name,
@@ -14,6 +16,7 @@ def offer(name, free_bytes=2**30, *, uuid=None, max_memory=None, is_host=False, 
         free_bytes=free_bytes,
         max_buffer_bytes=2**27,
         hardware=HardwareInfo(),
+        **bus,
     )
     return Register(
         name=name,

@@ -87,30 +87,28 @@ def test_a_worker_joins_a_linux_scheduler_and_is_replaced_in_mid_sentence(wine, 
     (config := tmp_path / "scheduler.toml").write_text('placement = "spread"\nmin_workers = 2')
     with Services(tmp_path) as services:
         joining = ["--connect", services.address, "--key-file"]
-        pc = ["worker", *joining, on_windows(key), "--name=pc", "--device=auto"]
+        pc = ["worker", *joining, on_windows(key), "--device=auto"]
         services.start(
             "scheduler", "--listen", services.address, "--key-file", key, "--config", config
         )
         services.start("worker", *joining, key, "--name=linux", "--device=cpu")
         with (
-            wine.started(*pc) as first,
+            wine.started(*pc, "--name=pc") as first,
             lahar.connect(services.address, key=key.read_text(), timeout_s=PATIENCE_S) as client,
         ):
-            eventually(lambda: len(client.status().links) == 4, 4 * PATIENCE_S)
+            eventually(lambda: len(client.status().links) == 4, 2 * PATIENCE_S)
             program = client.load(model.graph, weights=model.weights, context=256)
             assert {stage.worker for stage in program.stages} == {"linux", "pc"}
             asked = {"max_tokens": 200, "sampling": Sampling(temperature=0.5, seed=1)}
             expected = list(program.generate(prompt, **asked))
-            generation = program.generate(prompt, **asked)
-            begun = list(islice(generation, 5))
-            first.kill()
-            assert generation.received < 200
-            with wine.started(*pc):
+            with wine.started(*pc, "--name=spare"):
+                eventually(lambda: len(client.status().links) == 9, 2 * PATIENCE_S)
+                generation = program.generate(prompt, **asked)
+                begun = list(islice(generation, 5))
+                first.kill()
+                assert generation.received < 200
                 assert [*begun, *generation] == expected
-                eventually(
-                    lambda: len(program.stages) == 2 and not program.interrupted, 4 * PATIENCE_S
-                )
-                assert list(program.generate(prompt, **asked)) == expected
+                assert {stage.worker for stage in program.stages} == {"linux", "spare"}
 
 
 @slow

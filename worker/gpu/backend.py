@@ -8,12 +8,13 @@ from dataclasses import replace
 
 from lahar.protocol.graph import Buffer, HardwareInfo
 from lahar.protocol.messages import DeviceReport
+from lahar.protocol.offload import Offload
 from lahar.protocol.steps import Limits
 from lahar.worker.gpu.ceilings import Ceilings
-from lahar.worker.gpu.probes import bandwidth_gbps, fragments_work
+from lahar.worker.gpu.probes import bandwidth_gbps, bus_gbps, fragments_work
 from lahar.worker.gpu.segment import GpuSegment
 from lahar.worker.gpu.store import GpuStore, Uploader
-from lahar.worker.host.machine import free_host_bytes
+from lahar.worker.host.machine import free_host_bytes, machine_id, spare_host_bytes
 from lahar.worker.kernels.tuning import Tuner
 from lahar.worker.steps import Section
 from lahar.worker.vulkan.device import Device
@@ -28,6 +29,7 @@ class Gpu:
         self.device = device
         self.tuner = Tuner(device.info)
         self.bandwidth_gbps = bandwidth_gbps(device)
+        self.bus_gbps = bus_gbps(device)
         self.ceilings = Ceilings.of(device)
 
     def untuned(self) -> "Gpu":
@@ -39,13 +41,17 @@ class Gpu:
 
     def report(self) -> DeviceReport:
         info = self.device.info
+        # A software device has no memory of its own to outgrow, unless `max_memory` gives it one.
+        offloads = info.kind != "software" or self.device.memory.max_bytes is not None
+        host_bytes = min(spare_host_bytes(), self.device.memory.free_host_bytes())
+        # Lavapipe's heap size is arbitrary: it allocates from the host.
+        limits = {"software": (free := free_host_bytes()), "integrated": min(free, info.free_bytes)}
         return DeviceReport(
             name=info.name,
             uuid=info.uuid,
             is_host=False,
             uses_host_memory=info.kind in ("software", "integrated"),
-            # Lavapipe's heap size is arbitrary: it allocates from the host.
-            free_bytes=free_host_bytes() if info.kind == "software" else info.free_bytes,
+            free_bytes=limits.get(info.kind, info.free_bytes),
             max_buffer_bytes=info.max_binding_bytes,
             hardware=HardwareInfo(
                 bandwidth_gbps=self.bandwidth_gbps,
@@ -53,6 +59,9 @@ class Gpu:
                 wave_size=info.subgroup_size,
                 preferred_workgroup_size=min(256, info.max_threads),
             ),
+            bus_gbps=self.bus_gbps if offloads else 0,
+            free_host_bytes=spare_host_bytes() if info.kind == "software" else host_bytes,
+            machine=machine_id(),
         )
 
     def prepare(
@@ -60,13 +69,11 @@ class Gpu:
         sections: Sequence[Section],
         buffers: Mapping[str, Buffer],
         limits: Limits,
+        offload: Offload,
         stack: ExitStack,
     ) -> tuple[list[GpuSegment], Uploader]:
         """A segment for each section, which `stack` owns, and the way to their weights."""
-        used = dict.fromkeys(
-            name for part in sections for node in part.nodes for name in node.inputs
-        )
-        store = stack.enter_context(GpuStore(self.device, (buffers[name] for name in used), limits))
+        store = stack.enter_context(GpuStore(self.device, sections, buffers, limits, offload))
         segments = [
             stack.enter_context(GpuSegment(self, section, buffers, store, limits))
             for section in sections

@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 
+from lahar.protocol.errors import LaharError
 from lahar.protocol.paths import read_cached, write_cached
 from lahar.worker.kernels.dispatch import ceil_div, kernel, long_x
 from lahar.worker.vulkan.commands import Launch
@@ -15,21 +16,36 @@ from lahar.worker.vulkan.recording import Recording
 
 # Bytes, passes over them in a run, and seconds. An idle GPU is slow to raise its clocks.
 _EFFORT, _SOFTWARE_EFFORT = (2**30, 16, 1.0), (2**25, 1, 0.0)
+_BUS_EFFORT = (2**28, 1, 0.3)
 _FEWEST_RUNS = 2
 
 
 def bandwidth_gbps(device: Device) -> float:
     """How fast a kernel reads a large buffer, measured once for each device and driver."""
-    cache_name = f"bandwidth/{cache_key(device.info)}"
+    return _read_gbps(device, "bandwidth", Home.DEVICE, _EFFORT)
+
+
+def bus_gbps(device: Device) -> float:
+    """The same for a buffer in the host's memory. 0 if the device has no other, or is refused."""
+    if device.info.kind == "software":
+        return bandwidth_gbps(device)
+    with contextlib.suppress(LaharError):
+        if device.info.kind != "integrated":
+            return _read_gbps(device, "bus", Home.HOST, _BUS_EFFORT)
+    return 0
+
+
+def _read_gbps(device: Device, kind: str, home: Home, effort: tuple[int, int, float]) -> float:
+    cache_name = f"{kind}/{cache_key(device.info)}"
     with contextlib.suppress(ValueError):
         if 0 < (remembered := float(read_cached(cache_name))) < 1e9:
             return remembered
     info = device.info
-    most_bytes, passes, seconds = _SOFTWARE_EFFORT if info.kind == "software" else _EFFORT
+    most_bytes, passes, seconds = _SOFTWARE_EFFORT if info.kind == "software" else effort
     size = max(2**20, min(most_bytes, info.free_bytes // 32, info.max_binding_bytes) // 16 * 16)
     threads = min(256, info.max_threads)
     times_ns: list[int] = []
-    with Pool(device.memory, Home.DEVICE) as pool:
+    with Pool(device.memory, home) as pool:
         source, result = pool.regions([size, 16])
         read = Launch(
             kernel("read_probe", threads),

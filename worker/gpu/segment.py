@@ -155,6 +155,8 @@ class GpuSegment:
             )
         if pass_on:
             pass_on()
+        if self._store.host.names:
+            step.add_fetched(*replay.plan.fetched(download))
         if intervals_ns := replay.recording.intervals_ns():
             began_ns, gpu_ns = replay.recording.began_ns(), sum(intervals_ns)
             step.gpu_ns = (step.gpu_ns or 0) + gpu_ns
@@ -215,6 +217,7 @@ class GpuSegment:
             store.feed,
             store.grids,
             choose,
+            store.host,
         )
         return Plan(self._section.nodes_for(exported), exported, target)
 

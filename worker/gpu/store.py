@@ -1,6 +1,6 @@
-"""A stage's weights and state in device memory, and the staged uploads that fill it."""
+"""A stage's weights and state as kernels see them, and the staged uploads that fill them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import cycle, product
@@ -11,12 +11,22 @@ import numpy as np
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Buffer, BufferKind
 from lahar.protocol.graph.tensor_types import GRID_TYPES, device_row_bytes
+from lahar.protocol.offload import ExpertGroup, Offload, expert_groups
 from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, Limits
 from lahar.protocol.values import Array
+from lahar.worker.host.machine import free_host_bytes
 from lahar.worker.kernels.dispatch import ceil_div, kernel, long_x
 from lahar.worker.kernels.grids import grid_of
-from lahar.worker.kernels.matrices import TYPE_CODES, Slice, experts_in, slice_bytes, slice_rows
-from lahar.worker.steps import PIECE_BYTES
+from lahar.worker.kernels.matrices import (
+    TYPE_CODES,
+    ExpertCache,
+    HostWeights,
+    Slice,
+    experts_in,
+    slice_bytes,
+    slice_rows,
+)
+from lahar.worker.steps import PIECE_BYTES, Section
 from lahar.worker.vulkan.commands import Command, Copy, Launch
 from lahar.worker.vulkan.device import Device
 from lahar.worker.vulkan.memory import Home, Pool, Region, round_up
@@ -28,40 +38,86 @@ _COPYING_THREADS, _SHARED_COPY_BYTES = 4, 2**20
 
 
 class GpuStore:
-    def __init__(self, device: Device, buffers: Iterable[Buffer], limits: Limits) -> None:
-        self._pool = Pool(device.memory, Home.DEVICE)
-        most = device.info.max_binding_bytes
-        parts = [
-            (buffer, rows)
-            for buffer in buffers
-            if buffer.kind in (BufferKind.WEIGHT, BufferKind.STATE)
-            for rows in slice_rows(buffer, buffer.rows(limits.extents_of(buffer)), most)
+    def __init__(
+        self,
+        device: Device,
+        sections: Sequence[Section],
+        buffers: Mapping[str, Buffer],
+        limits: Limits,
+        offload: Offload,
+    ) -> None:
+        self._device, self._limits = device, limits
+        self.resident: dict[str, list[Slice]] = {}
+        names = dict.fromkeys(name for s in sections for node in s.nodes for name in node.inputs)
+        kept = [
+            buffers[n] for n in names if buffers[n].kind in (BufferKind.WEIGHT, BufferKind.STATE)
         ]
-        sizes = [slice_bytes(buffer, len(rows)) for buffer, rows in parts]
-        grids = {type: grid_of(type) for type in {b.type for b, _ in parts} & GRID_TYPES}
-        with ExitStack() as on_failure:
-            on_failure.enter_context(self._pool)
-            self.feed, *regions = self._pool.regions(
-                [4 * MAX_STEPS_IN_FLIGHT * limits.step_rows, *sizes]
-            )
-            self.resident: dict[str, list[Slice]] = {}
-            for (buffer, rows), region in zip(parts, regions, strict=True):
-                if buffer.kind is BufferKind.STATE and rows.start:
-                    raise LaharError(f"{buffer} is too large for one binding; lower the context")
-                self.resident.setdefault(buffer.name, []).append(
-                    Slice(region, rows.start, len(rows))
-                )
-            _fill(device, self.feed, np.zeros(self.feed.size, np.uint8))
-            self.grids = {type: self._pool.region(grid.nbytes) for type, grid in grids.items()}
-            for type, grid in grids.items():
-                _fill(device, self.grids[type], grid.reshape(-1))
-            on_failure.pop_all()
+        on_host = offload.names
+        with ExitStack() as stack:
+            self._pool, host = (stack.enter_context(Pool(device.memory, home)) for home in Home)
+            self._place(self._pool, [buffer for buffer in kept if buffer.name not in on_host])
+            self._place_on_host(host, [buffer for buffer in kept if buffer.name in on_host])
+            groups = (group for each in sections for group in expert_groups(each.nodes, buffers))
+            self.host = HostWeights(on_host, self._caches(groups, offload))
+            self.feed = self._filled(np.zeros(4 * MAX_STEPS_IN_FLIGHT * limits.step_rows, np.uint8))
+            types = {buffer.type for buffer in kept} & GRID_TYPES
+            self.grids = {type: self._filled(grid_of(type).reshape(-1)) for type in types}
+            self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.clear()
+        self._stack.close()
+
+    def _place(self, pool: Pool, buffers: Iterable[Buffer]) -> None:
+        most = self._device.info.max_binding_bytes
+        parts = [
+            (buffer, rows)
+            for buffer in buffers
+            for rows in slice_rows(buffer, buffer.rows(self._limits.extents_of(buffer)), most)
+        ]
+        regions = pool.regions([slice_bytes(buffer, len(rows)) for buffer, rows in parts])
+        for (buffer, rows), region in zip(parts, regions, strict=True):
+            if buffer.kind is BufferKind.STATE and rows.start:
+                raise LaharError(f"{buffer} is too large for one binding; lower the context")
+            self.resident.setdefault(buffer.name, []).append(Slice(region, rows.start, len(rows)))
+
+    def _place_on_host(self, pool: Pool, weights: Sequence[Buffer]) -> None:
+        """The system would grant more than it has, and then end some process."""
+        needed = sum(weight.nbytes({}) for weight in weights)
+        try:
+            if needed and needed > (free := free_host_bytes()):
+                raise LaharError(f"only {free:,} are free")
+            self._place(pool, weights)
+        except LaharError as error:
+            raise LaharError(
+                f"the host refused {needed:,} bytes for weights that do not fit the device: "
+                f"{error}. Close other programs, or lower max_host_memory"
+            ) from None
+
+    def _caches(self, groups: Iterable[ExpertGroup], offload: Offload) -> dict[str, ExpertCache]:
+        cached = [(g, slots) for g in groups if (slots := offload.slots.get(g.weights[0].name))]
+        if not cached:
+            return {}
+        table_bytes = round_up(8 * (1 + max(n for _, n in cached)), self._device.info.alignment)
+        tables = self._filled(np.zeros(len(cached) * table_bytes, np.uint8))
+        sizes = [
+            part.region.size // group.experts * slots
+            for group, slots in cached
+            for weight in group.weights
+            for part in self.resident[weight.name]
+        ]
+        regions, caches = iter(self._pool.regions(sizes)), dict[str, ExpertCache]()
+        for index, (group, slots) in enumerate(cached):
+            own = {w.name: [next(regions) for _ in self.resident[w.name]] for w in group.weights}
+            table = tables.part(index * table_bytes, table_bytes)
+            caches |= dict.fromkeys(own, ExpertCache(group.experts, slots, table, own))
+        return caches
+
+    def _filled(self, data: Array) -> Region:
+        _fill(self._device, region := self._pool.region(data.nbytes), data)
+        return region
 
 
 def _fill(device: Device, region: Region, data: Array) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import platform
 import time
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -15,15 +16,45 @@ from lahar.protocol.messages import DeviceReport
 
 _PROBE_BYTES = 32 * 2**20
 _ASSUMED_CACHE_BYTES = 64 * 2**20
+_KEPT_FREE_BYTES = 2 * 10**9
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By controller. Version 2 has one hierarchy, without a name.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 def free_host_bytes() -> int:
-    return psutil.virtual_memory().available
+    return min([psutil.virtual_memory().available, *_cgroup_rooms()])
+
+
+def spare_host_bytes() -> int:
+    """What weights may take, and still leave room for Lahar's processes and for others."""
+    free = free_host_bytes()
+    return max(0, free - max(_KEPT_FREE_BYTES, free // 10))
+
+
+def _cgroup_rooms(own: Path = _OWN_CGROUPS, root: Path = _CGROUPS) -> Iterator[int]:
+    """What this process's cgroup, and each one above it, may still take. Cached files give way."""
+    with contextlib.suppress(OSError):
+        for line in own.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if names := _CGROUP_FILES.get(controllers):
+                for each in (inner := Path(path.lstrip("/")), *inner.parents):
+                    with contextlib.suppress(OSError, ValueError, KeyError):
+                        yield _room_in(root / controllers / each, *names)
+
+
+def _room_in(folder: Path, limit: str, usage: str, prefix: str) -> int:
+    stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    cached = sum(int(stats[f"{prefix}{kind}_file"]) for kind in ("active", "inactive"))
+    return max(0, int((folder / limit).read_text()) - int((folder / usage).read_text()) + cached)
 
 
 def blas_threads(sharers: int = 1) -> int:
     """Idle BLAS threads spin, so on every core they would delay one another and the sockets."""
-    cores = os.cpu_count() or 1
+    cores = len(getattr(psutil.Process(), "cpu_affinity", list)()) or os.cpu_count() or 1
     return max(1, (cores - cores // 8) // sharers)
 
 
@@ -36,11 +67,11 @@ def last_cache_bytes() -> int:
 
 def cluster_uuid(device_uuid: str) -> str:
     """Mesa derives a UUID from the slot, so cards in two machines can have the same."""
-    return f"{device_uuid} on {_machine_id()}"
+    return f"{device_uuid} on {machine_id()}"
 
 
 @cache
-def _machine_id() -> str:
+def machine_id() -> str:
     """The same in every container of a machine, unlike its name."""
     with contextlib.suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

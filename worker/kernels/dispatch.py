@@ -10,7 +10,7 @@ from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Buffer, ExecDomain, Node, TensorType
 from lahar.protocol.timing import DispatchInfo
 from lahar.worker.kernels.grids import grid_among
-from lahar.worker.kernels.matrices import Slice
+from lahar.worker.kernels.matrices import ExpertCache, HostWeights, Slice
 from lahar.worker.kernels.tables import StepShape, Table
 from lahar.worker.vulkan.commands import Command, Copy, Launch
 from lahar.worker.vulkan.info import MAX_GROUPS_PER_AXIS, DeviceInfo
@@ -50,6 +50,8 @@ class Dispatch:
     """The choice of variant that its time counts toward."""
     nodes: Sequence[Node] = ()
     waits: bool = False
+    bus_bytes: int | None = None
+    """If it serves to fetch weights from the host's memory, the most that it brings."""
 
     def command(self, place: Callable[[Operand], Region]) -> Command:
         regions = {name: place(operand) for name, operand in self.bindings.items()}
@@ -59,9 +61,10 @@ class Dispatch:
 
     def info(self) -> DispatchInfo:
         name = self.kernel.name if self.kernel else "copy"
+        computes = self.kernel and self.bus_bytes is None
         return DispatchInfo(
             kernel=f"{name}.{self.label}" if self.label else name,
-            domain=ExecDomain.GPU_COMPUTE if self.kernel else ExecDomain.GPU_TRANSFER,
+            domain=ExecDomain.GPU_COMPUTE if computes else ExecDomain.GPU_TRANSFER,
             nodes=tuple(node.id for node in self.nodes),
             workgroups=self.groups,
             threads_per_workgroup=self.kernel.threads if self.kernel else 1,
@@ -79,6 +82,10 @@ class Target:
     feed: Region
     grids: Mapping[TensorType, Region]
     choose: Chooser
+    host: HostWeights
+    lookups: dict[ExpertCache, Dispatch] = field(default_factory=dict)
+    stand_ins: Mapping[str, Sequence[tuple[Operand, int, int]]] = field(default_factory=dict)
+    """Slices that kernels read in place of those buffers' own."""
     temps: dict[str, Temp] = field(default_factory=dict)
     tables: dict[Table, Temp] = field(default_factory=dict)
     masks: Temp | None = None
@@ -101,6 +108,8 @@ class Target:
         return self.rows(name) * self.buffers[name].width
 
     def operand(self, name: str) -> Operand:
+        if name in self.stand_ins:
+            return self.stand_ins[name][0][0]
         if name in self.resident:
             if len(self.resident[name]) > 1:
                 raise self._too_large(name, self.buffers[name].nbytes(self.shape.extents))
@@ -130,6 +139,8 @@ class Target:
 
     def slices(self, name: str) -> list[tuple[Operand, int, int]]:
         """Each part of a matrix, with its first row and its number of rows."""
+        if name in self.stand_ins:
+            return list(self.stand_ins[name])
         if name not in self.resident:
             return [(self.operand(name), 0, self.rows(name))]
         return [(part.region, part.first_row, part.rows) for part in self.resident[name]]

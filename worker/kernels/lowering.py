@@ -10,6 +10,7 @@ from lahar.worker.kernels.attention import ATTENTION_OPS
 from lahar.worker.kernels.custom import lower_custom
 from lahar.worker.kernels.dispatch import Dispatch, Target, Temp
 from lahar.worker.kernels.experts import Direct, Sorted, expert_variants, lower_topk
+from lahar.worker.kernels.fetching import fetch_experts, fetch_matrices
 from lahar.worker.kernels.fragments import Fragments, fragment_variants
 from lahar.worker.kernels.fusion import fuse
 from lahar.worker.kernels.groups import Epilogue, Heads, Norm, Projection
@@ -54,7 +55,7 @@ def lower(nodes: Sequence[Node], exported: Collection[str], target: Target) -> l
             case _:
                 lowered = list(_LOWERINGS[group.nodes[0].op](group.nodes[0], target))
         for dispatch in lowered:
-            dispatch.nodes = group.nodes
+            dispatch.nodes = group.nodes if dispatch.bus_bytes is None else ()
         lowered[0].waits = any(node.depends_on for node in group.nodes)
         dispatches += lowered
     return dispatches
@@ -87,6 +88,13 @@ def _lower_projection(
             dispatch.problem = problem
             yield dispatch
 
+    if projection.routes and projection.matrices[0] in target.host.caches:
+        if projection.router:
+            yield from lower_topk(next(n for n in projection.nodes if n.op in TOPKS), target)
+        routes, projection = projection.routes, replace(projection, router=None)
+        target = yield from fetch_experts(projection, routes, target)
+    else:
+        target = yield from fetch_matrices(projection, target)
     if projection.routes and not _lie_alike(projection.matrices, target):
         count = target.elements(projection.result)
         gate, up = Temp(4 * count), Temp(4 * count)

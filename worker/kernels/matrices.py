@@ -1,7 +1,7 @@
 """How weights lie on the device. shaders/include/layout.glsl describes the quantised rows."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Buffer, TensorType
@@ -35,6 +35,31 @@ class Slice:
     region: Region
     first_row: int
     rows: int
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertCache:
+    """Slots on the device for some of the experts that one set of routes chooses from."""
+
+    experts: int
+    slots: int
+    table: Region
+    """See shaders/expert_lookup.comp."""
+    regions: Mapping[str, Sequence[Region]]
+    """For each slice of each weight."""
+
+    @property
+    def expert_bytes(self) -> int:
+        return sum(each.size for own in self.regions.values() for each in own) // self.slots
+
+
+@dataclass(frozen=True)
+class HostWeights:
+    """Those whose slices are in the host's memory."""
+
+    names: frozenset[str] = frozenset()
+    caches: Mapping[str, ExpertCache] = field(default_factory=dict)
+    """By the name of each of their weights."""
 
 
 def experts_in(buffer: Buffer) -> int:

@@ -3,11 +3,14 @@
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import TypeVar
+from typing import NamedTuple, TypeVar, cast
+
+import numpy as np
 
 from lahar.protocol.graph import Node
 from lahar.protocol.graph.signatures import infer_cost
 from lahar.protocol.timing import DispatchInfo
+from lahar.protocol.values import Array
 from lahar.worker.kernels.arena import lay_out, waves_of
 from lahar.worker.kernels.dispatch import Operand, Target, Temp
 from lahar.worker.kernels.lowering import lower
@@ -19,7 +22,20 @@ SUBMISSION_SECONDS = 0.25
 # No GPU does fewer operations than this for each byte of its memory bandwidth.
 _FLOPS_PER_BYTE = 8
 
+# A slot with four lanes of PCIe 3.
+_SLOWEST_BUS_GBPS = 3
+# Among the exports. No buffer has an empty name.
+_COUNTS = ""
+
 _Name = TypeVar("_Name")
+
+
+class Fetched(NamedTuple):
+    """From the host's memory, in one step."""
+
+    total_bytes: int
+    hits: int
+    misses: int
 
 
 class Plan:
@@ -33,6 +49,8 @@ class Plan:
         self._exports = {
             name: temp for name, temp in target.temps.items() if name in made and name in exported
         }
+        if lookup := next(iter(target.lookups.values()), None):
+            self._exports[_COUNTS] = cast(Temp, lookup.bindings["counts"])
         uses = waves_of(self.dispatches)
         uploaded = [*target.tables.values(), *imports.values()]
         self._offsets = lay_out(uses, uploaded, self._exports.values(), target.device.alignment)
@@ -82,11 +100,28 @@ class Plan:
             (n for n, each in numbered if self._target.masks in each.bindings.values()), None
         )
 
+    def fetched(self, download: Array) -> Fetched:
+        copied_bytes, expert_bytes = self._fetchable_bytes
+        counts = download[self.exports.get(_COUNTS, slice(0))].view(np.uint32).reshape(-1, 2)
+        hits, misses = counts[: len(expert_bytes)].T
+        return Fetched(
+            copied_bytes + int(misses @ expert_bytes), int(hits.sum()), int(misses.sum())
+        )
+
+    @cached_property
+    def _fetchable_bytes(self) -> tuple[int, Array]:
+        """Of the matrices that every step copies, and of one expert in each lookup."""
+        copies = (each.bus_bytes or 0 for each in self.dispatches if not each.kernel)
+        return sum(copies), np.array([c.expert_bytes for c in self._target.lookups], np.int64)
+
     def cuts(self, bandwidth_gbps: float) -> list[int]:
         """The commands that start a new submission."""
         budget = SUBMISSION_SECONDS * bandwidth_gbps * 1e9
         cuts, spent = [], 0.0
-        for index, cost in zip(self.dispatch_range, self._costs, strict=True):
+        for index, each, cost in zip(
+            self.dispatch_range, self.dispatches, self._costs, strict=True
+        ):
+            cost += (each.bus_bytes or 0) * bandwidth_gbps / _SLOWEST_BUS_GBPS
             if index == self.first_masked or (spent and spent + cost > budget):
                 cuts.append(index)
                 spent = 0

@@ -71,7 +71,7 @@ class Allocator:
     def __init__(self, device: Any, physical: Any, info: DeviceInfo) -> None:
         self.info = info
         self.used_bytes = 0
-        self._device = device
+        self._device, self._physical = device, physical
         self.max_bytes: int | None = None
         self._lock = threading.Lock()
         self._layout = memory_layout(physical, has_budget=False)
@@ -98,6 +98,11 @@ class Allocator:
             if home is Home.HOST:
                 mapped = np.frombuffer(vk.vkMapMemory(self._device, memory, 0, size, 0), np.uint8)
         return Allocation(buffer, memory, size, home, mapped)
+
+    def free_host_bytes(self) -> int:
+        """How much of the host's memory the driver offers."""
+        layout = memory_layout(self._physical, "VK_EXT_memory_budget" in self.info.extensions)
+        return layout.heaps[layout.types[layout.for_host()[0]].heap].free
 
     def free(self, allocation: Allocation) -> None:
         vk.vkDestroyBuffer(self._device, allocation.buffer, None)

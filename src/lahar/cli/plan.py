@@ -31,6 +31,7 @@ from lahar.scheduler.planning.placement import Placement
 from lahar.scheduler.planning.planner import plan as make_plan
 from lahar.scheduler.planning.stages import StagePlan
 from lahar.scheduler.reports.units import counted, duration, figure, size
+from lahar.scheduler.reports.words import offloading
 from lahar.scheduler.serving.programs import link_status
 from lahar.worker.config import WorkerConfig
 
@@ -73,7 +74,8 @@ def plan(
         survey = trio.run(_survey_of_own, members)
     headers = with_drafter(headers) if settings.speculation else headers
     graph, context = outline(name, headers, settings.kv_cache), headers.config.context_length
-    real = Fleet(survey.workers, {(a, b): link for a, b, link in survey.links}, survey.used_bytes)
+    links = {(a, b): link for a, b, link in survey.links}
+    real = Fleet(survey.workers, links, survey.used_bytes, survey.used_host_bytes)
     fleet = with_hypothetical(real, cluster.hypothetical)
     if absent := settings.pins.keys() - {worker.name for worker in fleet.workers}:
         print(printable(f"The pinned worker {min(absent)!r} is absent."), file=sys.stderr)
@@ -122,6 +124,8 @@ def _described(
         ],
         "links": [link_status(ends, fleet.links[ends]).model_dump() for ends in hops],
         "unused": dict(placement.unused),
+        "offloading": [*offloading(stage.described() for stage in stages)],
+        "choice": placement.choice,
         "predicted": {
             "decode_tokens_per_s": predict(graph, placement, fleet),
             "streams": streams,
@@ -136,18 +140,24 @@ def _stage(graph: Graph, placement: Placement, stage: StagePlan) -> dict[str, An
     resident = [(graph.buffers[name], nbytes) for name, nbytes in footprint.resident.items()]
     state_bytes = sum(n for buffer, n in resident if buffer.kind is BufferKind.STATE)
     recurrent_bytes = sum(n for buffer, n in resident if buffer.is_recurrent)
+    own = stage.offloading
+    copy_bytes = int(own.amounts.copies) if own else 0
+    moved_bytes = own.freed_bytes + copy_bytes if own else 0
     return {
         "worker": stage.worker.name,
         "device": stage.worker.device.name,
         "layers": stage.layers,
-        "weight_bytes": total_bytes - state_bytes - footprint.scratch_bytes,
+        "weight_bytes": total_bytes - state_bytes - footprint.scratch_bytes - moved_bytes,
         "kv_bytes": state_bytes - recurrent_bytes,
         "recurrent_bytes": recurrent_bytes,
-        "scratch_bytes": footprint.scratch_bytes,
+        "scratch_bytes": footprint.scratch_bytes + copy_bytes,
+        "offloaded": own.described().model_dump() if own else None,
     }
 
 
 def _print(found: dict[str, Any]) -> None:
+    for note in found["offloading"]:
+        print(printable(note))
     print(printable(f"{found['model']}, placement {found['placement']}: {_room(found)}") + "\n")
     sizes = {
         "weight_bytes": "Weights",
@@ -169,6 +179,8 @@ def _print(found: dict[str, Any]) -> None:
         print(printable(f"Link from {link['source']} to {link['target']}: {speed}"))
     for name, reason in found["unused"].items():
         print(printable(f"Left out {name}: {reason}"))
+    if found["choice"]:
+        print(f"Host memory: {found['choice']}")
     print(f"Predicted: {_speeds(found['predicted'])}")
     if "without_hypothetical" in found:
         before = found["without_hypothetical"]

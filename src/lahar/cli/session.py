@@ -21,8 +21,10 @@ from lahar.protocol.client.arrays import weight_bytes
 from lahar.protocol.client.asynchronous import AsyncProgram, ServiceClient, connect_service
 from lahar.protocol.errors import LaharError, sole_error
 from lahar.protocol.graph import Graph
+from lahar.protocol.graph.text import printable
 from lahar.protocol.status import ModelStatus
 from lahar.protocol.system import TERMINATION
+from lahar.scheduler.reports.words import offloading
 from lahar.scheduler.service import Scheduler
 
 
@@ -75,6 +77,7 @@ class Session:
             with timings.collecting(graph) if timings else nullcontext():
                 on_timing = timings.add if timings else None
                 with await self._client.attach(served.name, on_timing=on_timing) as program:
+                    _say_offloading(program)
                     yield program
         else:
             async with self.loaded(await graph_of(model), model, timings, room) as program:
@@ -106,6 +109,7 @@ class Session:
                     shared |= {"context": room.context, "step_tokens": step_tokens}
                     program = await self._client.load(graph, **shared)
             with program:
+                _say_offloading(program)
                 yield program
 
     async def _served(self, model: Model, kv_cache: str | None, room: Room) -> ModelStatus | None:
@@ -159,6 +163,11 @@ async def _until_terminated() -> AsyncIterator[None]:
             nursery.start_soon(watch, terminations)
             yield
             nursery.cancel_scope.cancel()
+
+
+def _say_offloading(program: AsyncProgram) -> None:
+    for note in offloading(program.stages):
+        print(printable(note), file=sys.stderr)
 
 
 async def graph_of(model: Model) -> Graph:
