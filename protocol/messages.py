@@ -15,7 +15,7 @@ from lahar.protocol.measures import LinkSpeed, Speeds
 from lahar.protocol.offload import Offload
 from lahar.protocol.status import ClusterStatus
 from lahar.protocol.steps import Limits, Run, Sampling, TokenId
-from lahar.protocol.timing import Placed, Recorded, StageSpan, TimingEvent
+from lahar.protocol.timing import Placed, Recorded, RequestTimes, StageSpan, TimingEvent
 from lahar.protocol.values import Array, Count, Frozen, Name, Positive
 from lahar.protocol.weight_files import Stamp
 
@@ -162,6 +162,8 @@ class Committed(NamedTuple):
     cached_tokens: Count
     logprobs: Logprobs | None
     predicted_tokens: Count = 0
+    times: RequestTimes | None = None
+    """With the first token, the last, and the first after a pause."""
 
 
 class Tokens(Message):

@@ -58,6 +58,16 @@ class ModelStatus(Frozen):
     serving: ServingStatus | None = None
 
 
+EventKind = Literal["joined", "lost", "drained", "loaded", "moved"]
+
+
+class ClusterEvent(Frozen):
+    time: float
+    """In seconds since 1970."""
+    kind: EventKind
+    text: str
+
+
 class ClusterStatus(Frozen):
     workers: tuple[WorkerStatus, ...]
     graphs: tuple[str, ...]
@@ -68,3 +78,5 @@ class ClusterStatus(Frozen):
     links: tuple[LinkStatus, ...] = ()
     dropped_events: Count = 0
     """Events that did not reach the scheduler's timing log."""
+    events: tuple[ClusterEvent, ...] = ()
+    """The latest, oldest first."""

@@ -156,4 +156,35 @@ class StepTimed(Frozen):
     """The client had the result, by its own clock. Only a client's log holds this."""
 
 
+class RequestTimes(NamedTuple):
+    """Where a request's time has gone so far."""
+
+    queue_ns: Count = 0
+    """Until a step first took part of its prompt."""
+    prefill_ns: Count = 0
+    """From then to its first token."""
+    decode_ns: Count = 0
+    paused_ns: Count = 0
+    """Before tokens that a preemption or a move held up. It includes computing its state again."""
+    preemptions: Count = 0
+    moves: Count = 0
+
+
+class RequestTimed(Frozen):
+    """A request for tokens ended. Only a scheduler's log holds these."""
+
+    event: Literal["request"] = "request"
+    program: Count
+    outcome: Literal["stop", "length", "closed", "failed"]
+    prompt_tokens: Count
+    cached_tokens: Count
+    tokens: Count
+    queue_ns: Count
+    prefill_ns: Count
+    decode_ns: Count
+    paused_ns: Count
+    preemptions: Count
+    moves: Count
+
+
 TimingEvent: TypeAlias = Annotated[Placed | Recorded | StepTimed, Field(discriminator="event")]

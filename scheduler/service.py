@@ -92,7 +92,14 @@ class Scheduler:
         self.catalog = Catalog(self._programs)
         self._followers = Followers(outbox.send)
         timings.listeners.append(self._followers.emit)
-        outlets = Outlets(outbox.send, outbox.is_congested, timings.emit, self.library)
+        outlets = Outlets(
+            outbox.send,
+            outbox.is_congested,
+            timings.emit,
+            self.library,
+            timings.write,
+            self.roster.journal,
+        )
         self._placer = Placer(
             config,
             self.roster,
@@ -199,6 +206,7 @@ class Scheduler:
             case m.GetStatus():
                 fleet, models = self.roster.fleet(), self.catalog.statuses()
                 cluster = self._programs.status(fleet, models, self.timings.dropped)
+                cluster = cluster.model_copy(update={"events": tuple(self.roster.journal.events)})
                 self._outbox.send(peer, m.Status(request=request.request, cluster=cluster))
             case m.GetSurvey():
                 self._start(peer, request.request, partial(self._survey, peer, request))

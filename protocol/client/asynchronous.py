@@ -1,5 +1,6 @@
 """The client for trio programs."""
 
+import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, Self, TypeVar
@@ -25,7 +26,7 @@ from lahar.protocol.keys import Key, find_key
 from lahar.protocol.scattered import WeightBytes, WeightReader
 from lahar.protocol.status import ClusterStatus
 from lahar.protocol.steps import Sampling
-from lahar.protocol.timing import TimingEvent
+from lahar.protocol.timing import RequestTimes, TimingEvent
 from lahar.protocol.values import Array
 
 DEFAULT_CONTEXT = 4096
@@ -299,6 +300,14 @@ class AsyncGeneration:
         self._link = link
         self._program = program
         self._is_closed = False
+        self._times, self._timed_ns, self._read_ns = RequestTimes(), 0, 0
+
+    @property
+    def times(self) -> RequestTimes:
+        """Where its time went, up to the token that was read last."""
+        return self._times._replace(
+            decode_ns=self._times.decode_ns + self._read_ns - self._timed_ns
+        )
 
     @property
     def received(self) -> int:
@@ -334,8 +343,11 @@ class AsyncGeneration:
         answer = await self._exchange.answer()
         if not isinstance(answer, m.Committed):
             raise StopAsyncIteration
-        _, token, self.finish_reason, self.cached_tokens, self.logprobs, predicted = answer
-        self.predicted_tokens = predicted
+        _, token, self.finish_reason, self.cached_tokens, self.logprobs = answer[:5]
+        self.predicted_tokens = answer.predicted_tokens
+        if answer.times:
+            self._times, self._timed_ns = answer.times, time.perf_counter_ns()
+        self._read_ns = self._timed_ns if answer.times else time.perf_counter_ns()
         if self.finish_reason:
             self.close()
         return token

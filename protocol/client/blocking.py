@@ -23,7 +23,7 @@ from lahar.protocol.graph import Graph
 from lahar.protocol.scattered import WeightBytes
 from lahar.protocol.status import ClusterStatus
 from lahar.protocol.steps import Sampling
-from lahar.protocol.timing import StagePlacement, TimingEvent
+from lahar.protocol.timing import RequestTimes, StagePlacement, TimingEvent
 from lahar.protocol.values import Array
 
 _Result = TypeVar("_Result")
@@ -266,6 +266,10 @@ class Generation(_Closing):
     def predicted_tokens(self) -> int:
         """How many of the tokens so far the `prediction` had in their places."""
         return self._inner.predicted_tokens
+
+    @property
+    def times(self) -> RequestTimes:
+        return self._inner.times
 
     def allow(self, mask: ArrayLike) -> None:
         """See `AsyncGeneration.allow`."""

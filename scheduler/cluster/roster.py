@@ -6,6 +6,7 @@ import trio
 
 from lahar.protocol import messages as m
 from lahar.protocol.logs import Logger
+from lahar.scheduler.cluster.journal import Journal
 from lahar.scheduler.cluster.links import Links
 from lahar.scheduler.cluster.membership import Member, Membership
 from lahar.scheduler.outbox import Outbox
@@ -24,6 +25,7 @@ class Roster:
     ) -> None:
         self.members = Membership(max(1, timeout_s - _NOTICING_S))
         self.links = Links()
+        self.journal = Journal()
         self.expected: set[str] = set()
         """The names of local workers that are still starting. Graphs wait for them."""
         self.on_hang: list[Callable[[m.Register], None]] = []
@@ -72,6 +74,7 @@ class Roster:
         self.members.join(peer, registration)
         self._outbox.send(peer, m.Welcome(patience_s=self._timeout_s))
         self._log.info("worker joined", name=registration.name, device=registration.device.name)
+        self.journal.add("joined", f"{registration.name} joined, with {registration.device.name}")
         self.expected.discard(registration.name)
         self.links.add(registration.name, others, to_scheduler=not registration.reads_files)
         self._measure()
@@ -89,6 +92,7 @@ class Roster:
 
     def lose(self, worker: Member, how: str) -> None:
         self._log.warning(f"a worker {how}", name=worker.name)
+        self.journal.add("lost", f"{worker.name} {how}")
         self.remove(worker)
         self._on_loss(worker.name, f"worker {worker.name!r} {how}")
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 from lahar.protocol.graph import (
@@ -17,8 +18,9 @@ from lahar.protocol.graph import (
 from lahar.protocol.timing import DispatchInfo
 from lahar.scheduler.reports.costs import is_cost_known, mean_extents, measured_bottleneck
 from lahar.scheduler.reports.distribution import Distribution
+from lahar.scheduler.reports.gaps import Workloads
 from lahar.scheduler.reports.measured import DispatchTime, DomainTime, KernelTime, LayerTime
-from lahar.scheduler.reports.measurements import DispatchList, RecordingTotals
+from lahar.scheduler.reports.measurements import DispatchList, PhaseTotals, RecordingTotals
 
 _Key = TypeVar("_Key")
 
@@ -43,6 +45,7 @@ class _Timed:
     hardware: HardwareInfo
     peak_gbps: float
     launch_ns: int
+    is_on_device: bool
 
 
 @dataclass
@@ -65,9 +68,13 @@ class _Sum:
     def per_step(self) -> float:
         return sum(part.samples / part.stage_samples for part in self.parts)
 
-    @property
+    @cached_property
     def spread(self) -> Distribution:
         return Distribution.merged(part.spread for part in self.parts)
+
+    @property
+    def median_ns_per_step(self) -> float:
+        return self.per_step * self.spread.quantile(0.5)
 
     def rates(self) -> dict[str, Any]:
         """What it achieved, and its share of the ceilings."""
@@ -90,11 +97,12 @@ class _Sum:
 class DispatchTables:
     """One phase's dispatch times, grouped in several ways. Each table sums to the same time."""
 
-    def __init__(self, graph: Graph, recordings: Mapping[DispatchList, RecordingTotals]) -> None:
+    def __init__(self, graph: Graph, totals: PhaseTotals) -> None:
+        recordings = totals.recordings
         # After a failover, each placement's stages stand for their share of the samples.
         samples: Counter[tuple[int, int]] = Counter()
-        for recording, totals in recordings.items():
-            samples[recording.reloads, recording.stage] += totals.samples
+        for recording, own in recordings.items():
+            samples[recording.reloads, recording.stage] += own.samples
         steps: Counter[int] = Counter()
         for (reloads, _), count in samples.items():
             steps[reloads] = max(steps[reloads], count)
@@ -113,16 +121,30 @@ class DispatchTables:
         self._dispatches = self._group(
             [(x.stage, x.worker, x.info, x.occurrence) for x in self._timed]
         )
+        self._scales = self._reconciled(totals.gaps.load)
+
+    def _reconciled(self, load: Workloads) -> dict[str, float]:
+        """By worker. Timing each dispatch slows a step, so their sum may exceed a plain one's."""
+        sums: dict[str, float] = defaultdict(float)
+        for (_, worker, _, _), group in self._dispatches.items():
+            sums[worker] += group.median_ns_per_step
+        working = {x: (load.busy_ns[x] - load.launching_ns[x]) / max(1, load.steps) for x in sums}
+        return {x: working[x] / ns if 0 < working[x] < ns else 1 for x, ns in sums.items()}
+
+    def _typical_ns(self, group: _Sum) -> float:
+        return group.median_ns_per_step * self._scales[group.parts[0].worker]
 
     def dispatches(self) -> tuple[DispatchTime, ...]:
         return tuple(map(self._dispatch, self._dispatches.values()))
 
     def kernels(self) -> tuple[KernelTime, ...]:
         medians_ns: dict[str, float] = defaultdict(float)
+        typical_ns: dict[str, float] = defaultdict(float)
         errors_ns: dict[str, float] = defaultdict(float)
         for (_, _, info, _), group in self._dispatches.items():
             spread = group.spread
-            medians_ns[info.kernel] += group.per_step * spread.quantile(0.5)
+            medians_ns[info.kernel] += group.median_ns_per_step
+            typical_ns[info.kernel] += self._typical_ns(group)
             # One step's dispatches are slow together, so their errors add up in full.
             errors_ns[info.kernel] += group.per_step * spread.median_error()
         groups = self._group([(x.info.kernel, x.info.domain) for x in self._timed])
@@ -135,11 +157,12 @@ class DispatchTables:
                 share_pct=self._share_pct(group.ns_per_step),
                 p50_ns_per_step=medians_ns[kernel],
                 error_ns=errors_ns[kernel],
+                typical_ns_per_step=typical_ns[kernel],
                 **group.rates(),
             )
             for (kernel, domain), group in groups.items()
         )
-        return tuple(sorted(rows, key=lambda row: -row.ns_per_step))
+        return tuple(sorted(rows, key=lambda row: -row.typical_ns_per_step))
 
     def node_ns(self) -> dict[int, float]:
         """A fused dispatch is divided by the bytes that it moves for each node."""
@@ -197,10 +220,11 @@ class DispatchTables:
             p99_ns=spread.quantile(0.99),
             ns_per_step=group.ns_per_step,
             share_pct=self._share_pct(group.ns_per_step),
+            typical_ns_per_step=self._typical_ns(group),
             peak_gbps=first.peak_gbps or None,
             peak_gflops=info.peak_gflops or None,
             bottleneck=measured_bottleneck(
-                info.domain, rates["bandwidth_pct"], rates["compute_pct"], launches, estimate
+                _domain_of(first), rates["bandwidth_pct"], rates["compute_pct"], launches, estimate
             ),
             static_bottleneck=estimate,
             **rates,
@@ -209,9 +233,9 @@ class DispatchTables:
     def _estimate(self, timed: _Timed) -> BottleneckKind | None:
         """The static rules, on the dispatch as it was launched and the sum of its nodes."""
         info, moved = timed.info, sum(timed.node_bytes.values())
-        if not (info.nodes and moved):
+        if not (info.nodes and moved) or _domain_of(timed) is not info.domain:
             return None
-        launch = {"domain": info.domain, "threads_per_workgroup": info.threads_per_workgroup}
+        launch = {"domain": _domain_of(timed), "threads_per_workgroup": info.threads_per_workgroup}
         node = self._graph.nodes[info.nodes[-1]].model_copy(update=launch)
         cost = OpCost.model_construct(read_bytes=round(moved), flops=round(timed.flops))
         workgroups = math.prod(info.workgroups)
@@ -274,7 +298,14 @@ def _timed(
             hardware=hardware,
             peak_gbps=hardware.bandwidth_gbps if is_on_device else 0,
             launch_ns=recording.launch_ns,
+            is_on_device=is_on_device,
         )
+
+
+def _domain_of(timed: _Timed) -> ExecDomain:
+    """On a NumPy worker, NumPy is the device, and waits for no other."""
+    is_compute = timed.is_on_device and timed.info.domain is ExecDomain.CPU_HOST
+    return ExecDomain.GPU_COMPUTE if is_compute else timed.info.domain
 
 
 def _fractions(weights: Mapping[int, float]) -> dict[int, float]:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import median
 
 from lahar.protocol.timing import StepTimed
@@ -45,6 +46,15 @@ class GapSums:
         self.unexplained_ns += traced.unexplained_ns
 
 
+@dataclass
+class Yield:
+    """What some steps cost the workers, and the tokens that they added to answers."""
+
+    steps: int = 0
+    tokens: int = 0
+    busy_ns: int = 0
+
+
 class Workloads:
     """What the workers of one placement did in its steps."""
 
@@ -54,6 +64,7 @@ class Workloads:
         self.launching_ns: Counter[str] = Counter()
         """The part of `busy_ns` that does not grow with a worker's share of the graph."""
         self.gpu_runs: Counter[int] = Counter()
+        self.plain, self.guessing = Yield(), Yield()
 
     def add(self, traced: Traced) -> None:
         step = traced.step
@@ -66,7 +77,10 @@ class Workloads:
                 self.busy_ns[span.part.place.worker] += span.end_ns - span.start_ns
             if span.part.kind == "worker":
                 self.launching_ns[span.part.place.worker] += span.end_ns - span.start_ns
+        own = self.guessing if step.drafted else self.plain
+        own.steps, own.tokens = own.steps + 1, own.tokens + (step.committed or 0)
         for stage in step.stages:
+            own.busy_ns += (stage.gpu_ns or 0) + stage.host_ns
             self.gpu_runs[stage.stage] += len(stage.gpu_runs)
 
 

@@ -33,6 +33,8 @@ class _Recent:
     tokens: Counter[int] = field(default_factory=Counter)
     """By second."""
     sampled: Counter[int] = field(default_factory=Counter)
+    earlier: "_Recent | None" = None
+    """Its placement before a move, whose steps are shown until there are new ones."""
 
 
 class Live:
@@ -51,6 +53,7 @@ class Live:
             self._programs[event.program] = fresh = _Recent(event)
             if recent:
                 fresh.tokens, fresh.sampled = recent.tokens, recent.sampled
+                fresh.earlier, recent.earlier = recent if recent.steps else recent.earlier, None
             if len(self._programs) > _MAX_PROGRAMS:
                 del self._programs[next(id for id in self._programs if id != self._served())]
         elif recent and isinstance(event, Recorded):
@@ -71,10 +74,11 @@ class Live:
             return None
         async with self._working:
             summed_at, summed = self._summed
-            last = recent.steps[-1] if recent.steps else None
+            shown = recent if recent.steps else recent.earlier or recent
+            last = shown.steps[-1] if shown.steps else None
             is_stale = last is not summed and time.perf_counter() - summed_at >= _FRESH_SECONDS
             if is_stale or not self._timing:
-                self._timing = await _timing(recent, graph())
+                self._timing = await _timing(shown, graph())
                 self._summed = time.perf_counter(), last
         now = time.perf_counter_ns() // 10**9
         seconds = range(now - HISTORY_SECONDS, now)

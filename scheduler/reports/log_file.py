@@ -75,7 +75,7 @@ class LogFile:
         preamble = self._preambles.pop(line.program, [])
         if line.event == "placed":
             preamble = []
-        if line.event != "step" and line.text not in preamble:
+        if line.event in ("placed", "recorded") and line.text not in preamble:
             preamble.append(line.text)
         self._preambles[line.program] = preamble
         if len(self._preambles) > _MAX_PROGRAMS_REMEMBERED:

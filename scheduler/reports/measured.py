@@ -24,6 +24,8 @@ class DispatchTime(Frozen):
     p99_ns: float
     ns_per_step: float
     """Less than `mean_ns` if only some of the phase's shapes of step have this dispatch."""
+    typical_ns_per_step: float = 0
+    """The same from its median, and scaled down if the stage's would exceed its usual step."""
     share_pct: float
     achieved_gbps: float | None
     achieved_gflops: float | None
@@ -48,6 +50,7 @@ class KernelTime(Frozen):
     p50_ns_per_step: float
     error_ns: float
     """Of `p50_ns_per_step`."""
+    typical_ns_per_step: float = 0
 
 
 class LayerTime(Frozen):
@@ -130,9 +133,9 @@ class Fetches(Frozen):
 class PhaseTime(Frozen):
     steps: int
     tokens: int
-    drafted_tokens: int
-    accepted_tokens: int
-    wasted_tokens: int
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    wasted_tokens: int = 0
     """Guesses that were wrong, or followed a wrong one. The rates leave them out."""
     sampled_steps: int
     wall_ns: int
@@ -182,6 +185,8 @@ class Finding(Frozen):
     share_pct: float
     title: str
     advice: str
+    gain_ns_per_gap: float | None = None
+    """What following the advice should save."""
 
 
 class Measured(Frozen):
@@ -193,6 +198,9 @@ class Measured(Frozen):
     reloads: int
     reload_ns: int
     missing_steps: int
+    untraced_steps: int = 0
+    """Of a very long log. They count in the rates, but not in the critical path."""
+    headline: str | None = None
 
     @property
     def clock_doubt_ns(self) -> int | None:

@@ -87,6 +87,7 @@ class WorkerTotals:
 class PhaseTotals:
     steps: int = 0
     tokens: int = 0
+    untraced: int = 0
     drafted: int = 0
     accepted: int = 0
     fetched_bytes: int = 0
@@ -161,14 +162,15 @@ class Measurements:
         self._trace_window()
         return self._tracer.clocks
 
-    def add(self, event: TimingEvent) -> None:
+    def add(self, event: TimingEvent, *, traces: bool = True) -> None:
+        """Tracing a step's critical path takes most of the time that it costs."""
         if self.program is None:
             self.program = event.program
         if event.program != self.program:
             return
         match event:
             case StepTimed():
-                self._add_step(event)
+                self._add_step(event, traces)
             case Recorded():
                 self._add_recording(event)
             case Placed():
@@ -220,7 +222,7 @@ class Measurements:
             kept = self._opening if len(self._opening) < STEPS_KEPT else self._closing
             kept.append(Kept(traced, recordings))
 
-    def _add_step(self, step: StepTimed) -> None:
+    def _add_step(self, step: StepTimed, traces: bool) -> None:
         if step.phase not in self._phases:
             self._phases[step.phase] = PhaseTotals()
         if self._last_step is not None:
@@ -253,6 +255,9 @@ class Measurements:
                     )
                 phase.recordings[recording].add(step, span)
         phase.sampled_steps += bool(sampled)
+        if not traces:
+            phase.untraced += 1
+            return
         if self._window and step.issued_ns - self._window[-1][0].finished_ns > _PAUSE_NS:
             self._trace_window()
         self._window.append((step, sampled))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from lahar.protocol.logs import Logger
-from lahar.protocol.timing import TimingEvent
+from lahar.protocol.timing import RequestTimed, TimingEvent
 from lahar.scheduler.reports.timing_log import TimingLog
 
 
@@ -41,6 +41,10 @@ class TimingOutlet:
     def emit(self, event: TimingEvent) -> None:
         for listener in self.listeners:
             listener(event)
+        self.write(event)
+
+    def write(self, event: TimingEvent | RequestTimed) -> None:
+        """To the file alone."""
         if self._file:
             self._file.write(event)
 

@@ -1,6 +1,7 @@
 """What the pages show. Unlike `report.json`, its shape is private to their scripts."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from lahar.scheduler.reports.timeline import excerpts
 
 _MAX_DISPATCHES_SHOWN = 4096
 _MAX_NODES_RANKED = 512
+_LEAST_PART_PCT = 0.5
 
 
 def analysis_page(analysis: GraphAnalysis) -> str:
@@ -44,10 +46,10 @@ def report_page(
     stages = measurements.placed.stages if measurements.placed else ()
     workers = {node: x.worker for x in stages for batch in x.batches for node in batch}
     for name, phase in measured.phases.items():
-        node_ns = DispatchTables(graph, measurements.phases[name].recordings).node_ns()
+        node_ns = DispatchTables(graph, measurements.phases[name]).node_ns()
         critical = phase.critical_nodes or [node.id for node in analysis.critical_path]
         longest = heapq.nlargest(
-            _MAX_DISPATCHES_SHOWN, phase.dispatches, key=lambda row: row.ns_per_step
+            _MAX_DISPATCHES_SHOWN, phase.dispatches, key=lambda row: row.typical_ns_per_step
         )
         data["phases"][name] |= {
             "kernels": [row.model_dump(mode="json") for row in phase.kernels],
@@ -68,14 +70,14 @@ def timing_data(
         "phases": {
             name: {
                 "tokens_per_s": phase.tokens_per_s,
-                "speed": words.speed(phase),
-                "verdict": words.verdict(phase),
+                "speed": words.speed(name, phase),
                 "accuracy": list(words.accuracy(phase)),
                 "gaps": phase.gaps
                 and phase.gaps.model_dump(mode="json")
                 | {
-                    "lengths": words.gap_lengths(phase.gaps),
+                    "lengths": words.gap_lengths(name, phase, phase.gaps),
                     "labels": [part.label for part in phase.gaps.parts],
+                    "rows": list(words.path_parts(phase.gaps, _LEAST_PART_PCT)),
                 },
                 "excerpts": excerpts(measurements.phases[name].gaps, steps_drawn),
             }
@@ -93,6 +95,15 @@ def _marks(
 ) -> dict[str, Any]:
     """What one phase adds to the drawing of the graph."""
     on_path, shown = set(critical), {node["id"] for fold in drawn for node in fold["nodes"]}
+
+    def shares(nodes: Sequence[NodeAnalysis]) -> list[tuple[str | None, float]]:
+        """Each worker's, of a fold."""
+        own: dict[str | None, float] = defaultdict(float)
+        for node in nodes:
+            own[workers.get(node.id)] += node_ns.get(node.id, 0) if node_ns else node.total_bytes
+        total = sum(own.values())
+        return [(worker, part / total if total else 1 / len(own)) for worker, part in own.items()]
+
     return {
         "is_measured": bool(node_ns),
         "critical": [node for node in critical if node in shown],
@@ -100,7 +111,7 @@ def _marks(
         "folds": [
             {
                 "ns": sum(node_ns.get(node.id, 0) for node in nodes),
-                "worker": workers.get(nodes[0].id),
+                "shares": shares(nodes),
                 "is_critical": any(node.id in on_path for node in nodes),
             }
             for nodes in folded.values()

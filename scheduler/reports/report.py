@@ -24,6 +24,7 @@ from lahar.scheduler.reports.measured import (
 )
 from lahar.scheduler.reports.measurements import DispatchList, Measurements, PhaseTotals
 from lahar.scheduler.reports.paths import critical_nodes, gaps_of
+from lahar.scheduler.reports.words import headline
 
 _PHASES = ("prefill", "decode", "graph")
 _NS_PER_S = 1e9
@@ -69,6 +70,8 @@ def measure(graph: Graph, measurements: Measurements, costs: NodeCosts | None = 
         reloads=measurements.reloads,
         reload_ns=measurements.reload_ns,
         missing_steps=measurements.missing_steps,
+        untraced_steps=sum(phase.untraced for phase in ran.values()),
+        headline=headline(*[*phases.items()][-1]) if phases else None,
     )
 
 
@@ -134,7 +137,7 @@ def _phase(graph: Graph, stages: Sequence[StagePlacement], totals: PhaseTotals) 
     )
     running_ns = totals.wall_ns - totals.setup_ns
     remainder_ns = running_ns / steps - sum(worker.ns_per_step for worker in workers)
-    tables = DispatchTables(graph, totals.recordings)
+    tables = DispatchTables(graph, totals)
     extra_ns = totals.gaps.sampling_extra_ns
     wasted = totals.drafted - totals.accepted
     return PhaseTime(

@@ -7,21 +7,26 @@ from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
-from lahar.protocol.errors import GraphError, LaharError
+from pydantic import BaseModel, ValidationError
+
+from lahar.protocol.errors import GraphError, LaharError, explain
 from lahar.protocol.graph import Graph, OpType, document, dot_text
 from lahar.protocol.graph.text import json_text
-from lahar.protocol.timing import Placed
+from lahar.protocol.timing import Placed, StepTimed
+from lahar.scheduler.reports.measured import Measured
 from lahar.scheduler.reports.measurements import Measurements
 from lahar.scheduler.reports.page_data import report_page
 from lahar.scheduler.reports.reading import read_graph
 from lahar.scheduler.reports.report import analyze_as_run, measure, report_of
-from lahar.scheduler.reports.timing_log import last_program, read_timing_log
+from lahar.scheduler.reports.timing_log import read_timing_log, steps_by_program
 from lahar.scheduler.reports.trace import trace_of
 
 LOG, GRAPH = "timing.jsonl", "timing.graph.json"
 REPORT, DOT, PAGE, TRACE = "report.json", "graph.dot", "report.html", "trace.json"
 
 _STAND_IN = "node {}"
+# Of a longer log, evenly spaced runs of steps are traced, and the last run is among them.
+_MOST_TRACED, _TRACED_TOGETHER = 50_000, 512
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,11 @@ class LoggedRun:
     graph: Graph
     measurements: Measurements
     graph_file: Path | None
+
+
+class _SavedReport(BaseModel):
+    name: str
+    measured: Measured
 
 
 def begin_folder(folder: Path, graph: Graph) -> None:
@@ -71,6 +81,18 @@ def read_run(path: Path, graph_file: Path | None = None, program: int | None = N
     return LoggedRun(fitted(graph, measurements), measurements, graph_file)
 
 
+def read_measured(path: Path, graph_file: Path | None) -> tuple[str, Measured]:
+    """A run's graph's name, and its times. A folder without a log gives those of its report."""
+    if (path / REPORT).is_file() and not (path / LOG).exists():
+        try:
+            saved = _SavedReport.model_validate_json((path / REPORT).read_bytes())
+        except ValidationError as error:
+            raise LaharError(f"{path / REPORT} has no measured times: {explain(error)}") from None
+        return saved.name, saved.measured
+    run = read_run(path, graph_file)
+    return run.graph.name, measure(run.graph, run.measurements)
+
+
 def fitted(graph: Graph | None, measurements: Measurements) -> Graph:
     """Gives each node that ran, and that `graph` lacks, a stand-in without a cost.
 
@@ -94,16 +116,18 @@ def _has_only_stand_ins(graph: Graph) -> bool:
 
 
 def _read_program(log: Path, wanted: int | None) -> Measurements:
-    if wanted is None:
-        wanted = last_program(log)
-    measurements = Measurements(wanted)
+    counts = steps_by_program(log)
+    wanted = next(reversed(counts), None) if wanted is None else wanted
+    measurements, left = Measurements(wanted), counts.get(wanted or 0, 0)
+    stride = -(-left // _MOST_TRACED) or 1
     for event in read_timing_log(log):
         if wanted not in (None, event.program):
             continue
         # A scheduler that restarts appends to its log, and numbers its programs afresh.
         if isinstance(event, Placed) and _is_of_another_graph(event, measurements.placed):
             measurements = Measurements(wanted)
-        measurements.add(event)
+        left -= isinstance(event, StepTimed)
+        measurements.add(event, traces=left // _TRACED_TOGETHER % stride == 0)
     if not (measurements.placed or measurements.phases):
         raise LaharError(f"{log} has no events" + f" of program {wanted}" * (wanted is not None))
     return measurements

@@ -13,7 +13,7 @@ from lahar.protocol.graph import Graph, GraphAnalysis, HardwareInfo
 from lahar.protocol.graph.text import printable
 from lahar.scheduler.reports import words
 from lahar.scheduler.reports.comparison import Change, Comparison
-from lahar.scheduler.reports.measured import Finding, Gaps, Measured, PhaseTime
+from lahar.scheduler.reports.measured import Finding, Measured, PhaseTime
 from lahar.scheduler.reports.measurements import Measurements
 from lahar.scheduler.reports.report import measure
 from lahar.scheduler.reports.units import counted, duration, figure, flops, size
@@ -22,7 +22,6 @@ _KERNELS_SHOWN = {"prefill": 2, "decode": 4, "graph": 8}
 _FINDINGS_SHOWN = 3
 _CHANGES_SHOWN = 16
 _BAR_WIDTH = 20
-_LEAST_PART_PCT = 2
 _LEAST_PHASE_SHARE = 0.2
 _VERDICT_STYLES = {"slower": "red", "faster": "green"}
 
@@ -31,6 +30,8 @@ def summary(graph: Graph, measurements: Measurements) -> RenderableType:
     """Where the time of a run went."""
     measured = measure(graph, measurements)
     parts: list[RenderableType] = [_heading("Where the time went", graph.name)]
+    if measured.headline:
+        parts.append(_text(measured.headline))
     if measured.load_ns is not None:
         parts.append(_load(measured, measured.load_ns))
     parts += map(_text, words.caveats(measured))
@@ -39,10 +40,10 @@ def summary(graph: Graph, measurements: Measurements) -> RenderableType:
     *_, last = phases = measured.phases.values()
     total_ns = sum(phase.wall_ns - phase.setup_ns for phase in phases)
     for name, phase in measured.phases.items():
-        parts.append(_heading(name.capitalize(), words.speed(phase)))
+        parts.append(_heading(name.capitalize(), words.speed(name, phase)))
         if phase is last or phase.wall_ns - phase.setup_ns >= _LEAST_PHASE_SHARE * total_ns:
-            parts.append(Padding.indent(_breakdown(phase, _KERNELS_SHOWN[name]), 2))
-    notes = (words.verdict(last), *words.accuracy(last), words.clock_accuracy(measured))
+            parts.append(Padding.indent(_breakdown(name, phase), 2))
+    notes = (*words.accuracy(last), words.clock_accuracy(measured))
     parts.append(Padding.indent(Text(" ".join(filter(None, notes)), "dim"), 2))
     return Group(*parts, *_findings(measured.findings))
 
@@ -56,27 +57,28 @@ def _load(measured: Measured, load_ns: int) -> Text:
     return line
 
 
-def _breakdown(phase: PhaseTime, kernels_shown: int) -> RenderableType:
+def _breakdown(name: str, phase: PhaseTime) -> RenderableType:
     parts: list[RenderableType] = []
     if gaps := phase.gaps:
         table = _grid()
-        for label, ns in _path_parts(gaps):
+        for _, label, ns in words.path_parts(gaps):
             share = ns / gaps.mean_ns if gaps.mean_ns else 0
             bar = ProgressBar(1, share, _BAR_WIDTH, complete_style="cyan", finished_style="cyan")
             table.add_row(_text(label), _text(duration(ns)), _text(f"{round(100 * share)}%"), bar)
         if hidden_ns := sum(part.hidden_ns_per_gap for part in gaps.parts):
-            table.add_row(_text("hidden by overlap"), _text(duration(hidden_ns)))
-        parts += [Text(words.gap_lengths(gaps), "dim"), table]
-    if phase.kernels:
+            table.add_row(_text("other work, done meanwhile"), _text(duration(hidden_ns)))
+        parts += [Text(words.gap_lengths(name, phase, gaps), "dim"), table]
+    if total_ns := sum(kernel.typical_ns_per_step for kernel in phase.kernels):
         table = _grid()
-        for kernel in phase.kernels[:kernels_shown]:
-            detail = f"{figure(kernel.dispatches_per_step)} a step"
+        for kernel in phase.kernels[: _KERNELS_SHOWN[name]]:
+            detail = f"{figure(kernel.dispatches_per_step)} calls a step"
             if kernel.achieved_gbps is not None:
                 detail += f", {figure(kernel.achieved_gbps)} GB/s"
-            cells = (kernel.kernel, duration(kernel.ns_per_step), f"{kernel.share_pct:.0f}%")
-            table.add_row(*map(_text, (*cells, detail)))
-        title = f"Top kernels, {phase.sampled_steps:,} of {counted(phase.steps, 'step')}"
-        parts += [Text(title, "dim"), table]
+            ns = kernel.typical_ns_per_step
+            table.add_row(
+                *map(_text, (kernel.kernel, duration(ns), f"{ns / total_ns:.0%}", detail))
+            )
+        parts += [Text("The longest kernels, and their share of all kernels' time", "dim"), table]
     return Group(*parts)
 
 
@@ -90,14 +92,6 @@ def _grid() -> Table:
     )
 
 
-def _path_parts(gaps: Gaps) -> Iterator[tuple[str, float]]:
-    small = [part for part in gaps.parts if part.share_pct < _LEAST_PART_PCT]
-    yield from ((part.label, part.ns_per_gap) for part in gaps.parts if part not in small)
-    if count := sum(part.ns_per_gap != 0 for part in small):
-        yield counted(count, "smaller part"), sum(part.ns_per_gap for part in small)
-    yield "unexplained", gaps.unexplained_ns_per_gap
-
-
 def _findings(findings: Sequence[Finding]) -> Iterator[RenderableType]:
     if not findings:
         yield _heading("Findings", words.NO_FINDINGS)
@@ -105,8 +99,9 @@ def _findings(findings: Sequence[Finding]) -> Iterator[RenderableType]:
     yield Text("Findings", "bold")
     table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 1))
     for rank, finding in enumerate(findings[:_FINDINGS_SHOWN], 1):
-        text = _text(f"{finding.title} ({finding.share_pct:.0f}% of {finding.phase}).")
-        if rank == 1:
+        share = f" ({finding.share_pct:.0f}% of {finding.phase})" if finding.share_pct else ""
+        text = _text(f"{finding.title}{share}.")
+        if rank == 1 or finding.gain_ns_per_gap:
             text.append(f" {printable(finding.advice)}", "dim")
         table.add_row(f"{rank}.", text)
     yield Padding.indent(table, 2)

@@ -4,8 +4,8 @@ import json
 import queue
 import re
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
 from lahar.protocol.errors import LaharError, explain
-from lahar.protocol.timing import VERSION, TimingEvent
+from lahar.protocol.timing import VERSION, RequestTimed, StepTimed, TimingEvent
 from lahar.scheduler.reports.log_file import Line, LogFile
 
 MAX_LINE_BYTES = 2**26
@@ -24,6 +24,8 @@ MAX_BACKLOG_BYTES = 16 * 2**20
 _BATCH_BYTES = 2**16
 _CLOSING_S = 5
 _LINE_START = b'{"event":'
+_REQUEST_START = b'{"event":"request"'
+_STAMP_START = b',"version":%d,"timestamp":' % VERSION
 _STEP_START = re.compile(rb'\{"event":"step","program":(\d{1,19}),')
 
 
@@ -63,9 +65,9 @@ class TimingLog:
     def dropped(self) -> int:
         return self._refused + self._file.dropped
 
-    def write(self, event: TimingEvent) -> None:
+    def write(self, event: TimingEvent | RequestTimed) -> None:
         # Later steps cannot be read without the other events, so those get more room.
-        room = MAX_BACKLOG_BYTES * (1 if event.event == "step" else 2)
+        room = MAX_BACKLOG_BYTES * (1 if event.event in ("step", "request") else 2)
         if self._taken_bytes - self._done_bytes >= room:
             self._refused += 1
             return
@@ -112,17 +114,22 @@ def _as_line(_logger: object, _method: str, fields: Mapping[str, Any]) -> bytes:
 
 
 def read_timing_log(path: str | PathLike[str]) -> Iterator[TimingEvent]:
-    """Streams a log's events, skipping lines that a crash cut. Raises `LaharError` on others."""
+    """Streams the events that reports need, skipping lines that a crash cut. Others raise."""
     events: TypeAdapter[TimingEvent] = TypeAdapter(TimingEvent)
     for number, line in enumerate(_lines(path), 1):
-        if event := _parse(events, line, f"{path}, line {number},"):
+        if line.startswith(_REQUEST_START):
+            continue
+        if event := _parse_as_written(line) or _parse(events, line, f"{path}, line {number},"):
             yield event
 
 
-def last_program(path: str | PathLike[str]) -> int | None:
-    """The last to run a step. It parses only the start of each line, which is far quicker."""
-    last = deque(filter(None, map(_STEP_START.match, _lines(path))), maxlen=1)
-    return int(last[0][1]) if last else None
+def steps_by_program(path: str | PathLike[str]) -> dict[int, int]:
+    """The last to run a step comes last. It parses only the start of each line, which is quick."""
+    counts: dict[int, int] = {}
+    for found in filter(None, map(_STEP_START.match, _lines(path))):
+        program = int(found[1])
+        counts[program] = counts.pop(program, 0) + 1
+    return counts
 
 
 def _lines(path: str | PathLike[str]) -> Iterator[bytes]:
@@ -131,6 +138,15 @@ def _lines(path: str | PathLike[str]) -> Iterator[bytes]:
             yield from iter(partial(file.readline, MAX_LINE_BYTES), b"")
     except OSError as error:
         raise LaharError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _parse_as_written(line: bytes) -> StepTimed | None:
+    """A step as Lahar wrote it, which takes a third of the time. `_parse` judges all others."""
+    is_whole_step = line.startswith(b'{"event":"step"') and line.endswith(b'Z"}\n')
+    if is_whole_step and (end := line.rfind(_STAMP_START)) > 0:
+        with suppress(ValidationError):
+            return StepTimed.model_validate_json(line[:end] + b"}")
+    return None
 
 
 def _parse(events: TypeAdapter[TimingEvent], line: bytes, where: str) -> TimingEvent | None:

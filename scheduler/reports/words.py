@@ -1,26 +1,95 @@
 """Sentences that the terminal and the pages share."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 from lahar.protocol.graph import ExecDomain
 from lahar.protocol.timing import StagePlacement
-from lahar.scheduler.reports.measured import Fetches, Gaps, Measured, PhaseTime
+from lahar.scheduler.reports.measured import DispatchTime, Fetches, Gaps, Measured, PhaseTime
 from lahar.scheduler.reports.units import counted, duration, figure, listed, percent, size
 
 NO_FINDINGS = "No link, worker or kernel stands out."
+BANDWIDTH = "memory bandwidth"
+
+_CAUSES = {
+    "gpu": "the GPU's work takes",
+    "host": "NumPy's arithmetic takes",
+    "wire": "messages between processes take",
+    "gpu_idle": "waiting for the GPU to start and to signal takes",
+    "worker": "launching steps and reading results back takes",
+    "queue": "waiting for a worker's process takes",
+    "scheduler": "the scheduler takes",
+    "client": "waiting for the client takes",
+}
+_LEAST_PART_PCT = 2
 
 
-def speed(phase: PhaseTime) -> str:
+def headline(name: str, phase: PhaseTime) -> str | None:
+    """What a token costs, what takes most of it, and how near that is to the hardware's limit."""
+    if not ((gaps := phase.gaps) and gaps.mean_ns > 0 and gaps.parts):
+        return None
+    shares = Counter[str]()
+    for part in gaps.parts:
+        shares[part.kind] += round(10 * part.share_pct)
+    ((kind, permille),) = shares.most_common(1)
+    cost = f"A {_unit(name, phase)} takes {duration(gaps.mean_ns)}"
+    if permille < 1000 * gaps.unexplained_ns_per_gap / gaps.mean_ns:
+        return f"{cost}, and the log does not say where most of that goes."
+    rows = [
+        row for row in phase.dispatches if (row.domain is ExecDomain.CPU_HOST) == (kind == "host")
+    ]
+    reached = ceiling_reached(rows) if kind in ("gpu", "host") else None
+    limit = f", {near_the_limit(*reached)}" if reached else ""
+    return f"{cost}; {_CAUSES[kind]} {min(100, permille / 10):.0f}% of that{limit}."
+
+
+def ceiling_reached(rows: Sequence[DispatchTime]) -> tuple[float, str] | None:
+    """The share of the nearer ceiling that these dispatches usually reach, and its name."""
+    known = [row for row in rows if row.bandwidth_pct is not None and row.mean_ns]
+    if not (total_ns := sum(row.ns_per_step * row.p50_ns / row.mean_ns for row in known)):
+        return None
+    return max(
+        (sum((row.bandwidth_pct or 0) * row.ns_per_step for row in known) / total_ns, BANDWIDTH),
+        (
+            sum((row.compute_pct or 0) * row.ns_per_step for row in known) / total_ns,
+            "arithmetic rate",
+        ),
+    )
+
+
+def near_the_limit(pct: float, ceiling: str) -> str:
+    if pct > 100 and ceiling == BANDWIDTH:
+        return "faster than the device's memory, since the data fits its caches"
+    return f"at {percent(min(100, pct))} of the device's {ceiling}"
+
+
+def speed(name: str, phase: PhaseTime) -> str:
     steps = f"{counted(phase.steps, 'step')} of {duration(phase.ns_per_step)}"
-    parts = [f"{counted(phase.tokens, 'token')} in {steps}" if phase.tokens else steps]
-    if phase.tokens_per_s:
+    has_tokens = name != "graph" and phase.tokens
+    parts = [f"{counted(phase.tokens, 'token')} in {steps}" if has_tokens else steps]
+    if has_tokens and phase.tokens_per_s:
         parts.insert(0, f"{figure(phase.tokens_per_s)} tokens/s")
     if phase.drafted_tokens:
         guesses = counted(phase.drafted_tokens, "guessed token")
         parts.append(f"{phase.accepted_tokens:,} of {guesses} right")
     if phase.setup_ns:
-        parts.append(f"plus {duration(phase.setup_ns)} setup")
+        parts.append(f"plus {duration(phase.setup_ns)} of setup")
     return ", ".join(parts)
+
+
+def _unit(name: str, phase: PhaseTime) -> str:
+    return "token" if name == "decode" and phase.tokens == phase.steps else "step"
+
+
+def path_parts(gaps: Gaps, least_pct: float = _LEAST_PART_PCT) -> Iterator[tuple[str, str, float]]:
+    """Each one's kind, label and time. Small parts are summed, as noise can make one negative."""
+    large = [part for part in gaps.parts if part.share_pct >= least_pct]
+    rows = [(str(part.kind), part.label, part.ns_per_gap) for part in large]
+    if 100 * gaps.unexplained_ns_per_gap >= least_pct * gaps.mean_ns > 0:
+        rows.append(("unexplained", "unexplained", gaps.unexplained_ns_per_gap))
+    yield from rows
+    if (rest_ns := gaps.mean_ns - sum(ns for _, _, ns in rows)) >= 1:
+        yield "setup", "everything else", rest_ns
 
 
 def offloading(stages: Iterable[StagePlacement]) -> Iterator[str]:
@@ -50,50 +119,40 @@ def fetching(fetches: Fetches) -> str:
     return f"{text}."
 
 
-def gap_lengths(gaps: Gaps) -> str:
-    which = counted(gaps.counted, "warm gap" if gaps.is_warm else "cold gap")
-    spread = f"p50 {duration(gaps.p50_ns)}, p99 {duration(gaps.p99_ns)}"
-    return f"{which} of {duration(gaps.mean_ns)} at the {gaps.clock} ({spread})"
-
-
-def verdict(phase: PhaseTime) -> str | None:
-    """How near the kernels come to the device's limits."""
-    kernels = [row for row in phase.kernels if row.domain is ExecDomain.GPU_COMPUTE]
-    known = [row for row in kernels if row.bandwidth_pct is not None]
-    if not (phase.gaps and (total_ns := sum(row.ns_per_step for row in known))):
-        return None
-    share_pct = sum(part.share_pct for part in phase.gaps.parts if part.kind == "gpu")
-    used_pct, ceiling = max(
-        (sum((row.bandwidth_pct or 0) * row.ns_per_step for row in known), "bandwidth"),
-        (sum((row.compute_pct or 0) * row.ns_per_step for row in known), "arithmetic rate"),
-    )
-    return (
-        f"GPU kernels are {share_pct:.0f}% of the critical path, and run at "
-        f"{percent(used_pct / total_ns)} of the measured {ceiling}."
-    )
+def gap_lengths(name: str, phase: PhaseTime, gaps: Gaps) -> str:
+    unit, when = _unit(name, phase), "after warm-up" if gaps.is_warm else "all during warm-up"
+    spread = f"median {duration(gaps.p50_ns)}, slowest 1% {duration(gaps.p99_ns)}"
+    return f"{duration(gaps.mean_ns)} a {unit} ({counted(gaps.counted, unit)}, {when}; {spread})"
 
 
 def accuracy(phase: PhaseTime) -> Iterator[str]:
     if phase.fetches:
         yield fetching(phase.fetches)
     if gaps := phase.gaps:
-        yield f"Spans explain {gaps.explained:,} of {counted(gaps.count, 'gap')} to within 5%."
+        steps = counted(gaps.count, "step")
+        yield f"The parts add up, to within 5%, in {gaps.explained:,} of {steps}."
     if phase.sampled_steps:
-        sampled = f"{phase.sampled_steps:,} of {counted(phase.steps, 'step')} timed each dispatch"
+        sampled = f"Each kernel was timed in {counted(phase.sampled_steps, 'step')}"
         extra_ns, share_pct = phase.sampling_extra_ns, phase.sampling_overhead_pct
         if extra_ns is None or share_pct is None:
-            yield f"{sampled}; no plain step was like them, so their overhead is unknown."
+            yield f"{sampled}, at an unknown cost."
         elif extra_ns <= 0:
-            yield f"{sampled}, and took no longer for it."
+            yield f"{sampled}, which were no slower for it."
         else:
-            yield f"{sampled}, for {duration(extra_ns)} more each, or {percent(share_pct)} in all."
+            added = f"{duration(extra_ns)} to each, or {percent(share_pct)} in all"
+            yield f"{sampled}, which added {added}."
 
 
 def caveats(measured: Measured) -> Iterator[str]:
     if measured.reloads:
         yield (
             f"The graph was placed again {counted(measured.reloads, 'time')}, as after a lost "
-            f"worker or a restart. That took {duration(measured.reload_ns)}, which is in no gap."
+            f"worker or a restart. That took {duration(measured.reload_ns)}, which no step counts."
+        )
+    if measured.untraced_steps:
+        yield (
+            f"The log is long, so the critical path is of an even sample, which leaves out "
+            f"{counted(measured.untraced_steps, 'step')}."
         )
     if measured.missing_steps:
         yield f"The log lacks {counted(measured.missing_steps, 'step')}."

@@ -109,6 +109,7 @@ class Batcher:
     def preempt(self, sequence: TokenSequence) -> None:
         """It gives up its state, and is the next to be admitted."""
         self._preemptions += 1
+        sequence.preemptions += 1
         self._waiting.appendleft(sequence)
         self._evict(sequence)
 

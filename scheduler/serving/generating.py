@@ -3,7 +3,7 @@
 import time
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 import numpy as np
@@ -12,6 +12,7 @@ from lahar.protocol import messages as m
 from lahar.protocol.errors import GraphError, LaharError
 from lahar.protocol.status import ServingStatus
 from lahar.protocol.steps import NO_TOKEN, NOT_FINITE, Limits
+from lahar.protocol.timing import RequestTimes
 from lahar.protocol.values import Array
 from lahar.scheduler.serving.batching import Batcher, Commit, Row
 from lahar.scheduler.serving.inputs import GraphInterface
@@ -20,18 +21,26 @@ from lahar.scheduler.serving.pipeline import IssuedStep, Phase, Pipeline
 from lahar.scheduler.serving.sequences import TokenSequence
 from lahar.scheduler.serving.speculation.drafting import Guesser, load_of
 from lahar.scheduler.serving.speculation.pace import Load, Pace
+from lahar.scheduler.serving.stopwatch import Stopwatch
 
 MAX_SEQUENCES = 4096
 
 # JSON has no infinity, and OpenAI's API reports this for an impossible token.
 _IMPOSSIBLE = -9999.0
 
+OnEnd = Callable[..., None]
+"""Takes the fields of a `RequestTimed`, but for its program."""
+
 
 class Generator:
-    def __init__(self, interface: GraphInterface, limits: Limits, lanes: int) -> None:
+    def __init__(
+        self, interface: GraphInterface, limits: Limits, lanes: int, on_end: OnEnd
+    ) -> None:
         assert interface.loop
         self._interface, self._loop = interface, interface.loop
         self._sequences: dict[tuple[bytes, int], TokenSequence] = {}
+        self._stopwatches: dict[TokenSequence, Stopwatch] = {}
+        self._on_end = on_end
         self._drafted = self._accepted = 0
         self._start(limits, lanes, preemptions=0)
 
@@ -63,11 +72,12 @@ class Generator:
         refusals = []
         for sequence in list(self._sequences.values()):
             sequence.forget_steps()
+            self._stopwatches[sequence].moves += self._stopwatches[sequence].has_started
             sequence.max_length = min(sequence.max_length, limits.context)
             if len(sequence.tokens) < limits.context:
                 self.batcher.add(sequence)
             else:
-                del self._sequences[sequence.client, sequence.request]
+                self._end(sequence, "failed")
                 reason = f"the context shrank to {limits.context:,} tokens when a worker left"
                 refusals.append(
                     (sequence.client, m.Failed(request=sequence.request, reason=reason))
@@ -98,6 +108,7 @@ class Generator:
             drafter=drafter,
             uses_model=uses_model,
         )
+        self._stopwatches[sequence] = Stopwatch(time.perf_counter_ns())
         (self.held.append if self.is_holding else self.batcher.add)(sequence)
 
     def release(self) -> None:
@@ -119,7 +130,8 @@ class Generator:
             raise
 
     def cancel(self, client: bytes, request: int) -> None:
-        if sequence := self._sequences.pop((client, request), None):
+        if sequence := self._sequences.get((client, request)):
+            self._end(sequence, "closed")
             (self.held.remove if sequence in self.held else self.batcher.cancel)(sequence)
 
     def cancel_all(self, client: bytes) -> None:
@@ -140,6 +152,8 @@ class Generator:
             phase, plan.runs, {loop.input: np.array(plan.tokens, np.int32)}, outputs, loop.input
         )
         self._rows[plan.number] = plan.rows
+        for sequence in plan.prefilled:
+            self._stopwatches[sequence].started(time.perf_counter_ns())
         self.late_masks.issued(plan)
         return True
 
@@ -158,9 +172,10 @@ class Generator:
         self._take_drafts(issued)
         commits = self.batcher.finish(issued.step, issued.outputs[self._loop.sampled].tolist())
         self._count(issued, commits)
+        now_ns = time.perf_counter_ns()
         for sequence, row, token, finish in commits:
             if token == NO_TOKEN:
-                del self._sequences[sequence.client, sequence.request]
+                self._end(sequence, "failed")
                 failures.append(
                     (sequence.client, m.Failed(request=sequence.request, reason=NOT_FINITE))
                 )
@@ -171,12 +186,25 @@ class Generator:
             if sequence.is_constrained:
                 self.late_masks.asked(sequence, time.perf_counter(), sum(issued.stages_s))
             cached, predicted = sequence.cached_tokens or 0, _predicted_tokens(sequence)
+            stopwatch = self._stopwatches[sequence]
+            times = stopwatch.times if stopwatch.token(now_ns, sequence.preemptions) else None
+            times = self._end(sequence, finish) if finish else times
             items[sequence.client].append(
-                m.Committed(sequence.request, token, finish, cached, logprobs, predicted)
+                m.Committed(sequence.request, token, finish, cached, logprobs, predicted, times)
             )
-            if finish:
-                del self._sequences[sequence.client, sequence.request]
         return [(client, m.Tokens(items=tuple(own))) for client, own in items.items()] + failures
+
+    def _end(self, sequence: TokenSequence, outcome: str) -> RequestTimes:
+        del self._sequences[sequence.client, sequence.request]
+        times = self._stopwatches.pop(sequence).stopped(time.perf_counter_ns())
+        self._on_end(
+            outcome=outcome,
+            prompt_tokens=sequence.prompt_length,
+            cached_tokens=sequence.cached_tokens or 0,
+            tokens=len(sequence.tokens) - sequence.prompt_length,
+            **times._asdict(),
+        )
+        return times
 
     def _measure(self, issued: IssuedStep) -> None:
         stages_s = issued.stages_s

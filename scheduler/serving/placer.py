@@ -132,6 +132,7 @@ class Placer:
             self._draining.discard(name)
         if worker in self.roster.members:
             self.log.info("worker drained", name=name)
+            self.roster.journal.add("drained", f"{name} was drained")
             self.outlets.send(worker.peer, m.Dismiss())
             self.roster.remove(worker)
 

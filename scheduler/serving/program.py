@@ -4,14 +4,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from lahar.protocol import messages as m
 from lahar.protocol.errors import GraphError, LaharError
 from lahar.protocol.graph import Graph
 from lahar.protocol.scattered import WeightReader
 from lahar.protocol.status import ServingStatus
-from lahar.protocol.timing import Placed, Recorded, TimingEvent
+from lahar.protocol.timing import Placed, Recorded, RequestTimed, TimingEvent
+from lahar.scheduler.cluster.journal import Journal
 from lahar.scheduler.cluster.membership import Member
 from lahar.scheduler.planning.memory import Demand
 from lahar.scheduler.serving.epoch import Assignment, Epoch
@@ -35,6 +36,8 @@ class Outlets:
     is_congested: Callable[[bytes], bool]
     to_log: Callable[[TimingEvent], None]
     library: WeightReader
+    log_request: Callable[[RequestTimed], None]
+    journal: Journal
 
 
 def demand_of(load: m.Load) -> Demand:
@@ -78,10 +81,11 @@ class LoadedProgram:
         self._interface = GraphInterface(graph)
         self._generator: Generator | None = None
         if self._interface.loop:
-            self._generator = Generator(self._interface, self._limits, assignment.placement.devices)
+            lanes = assignment.placement.devices
+            self._generator = Generator(self._interface, self._limits, lanes, self._request_ended)
         self._stepper = Stepper(self._interface)
         self._placed: Placed | None = None
-        self._interruption = ""
+        self._interruption, self._interrupted_s = "", 0.0
         self.start(assignment)
 
     @property
@@ -161,6 +165,8 @@ class LoadedProgram:
         """Drops its stages. Requests wait for the next `start`."""
         if self.epoch:
             self.epoch.drop()
+        if self.is_running:
+            self._interrupted_s = time.perf_counter()
         self.epoch, self._interruption = None, reason
         self._stepper.restart()
         if self._placed:
@@ -214,6 +220,9 @@ class LoadedProgram:
         has_moved, self._placed = self._placed is not None, placed
         self._turn_ends_s = time.perf_counter() + max(_SHORTEST_TURN_S, placed.load_ns / 1e9)
         self._outlets.to_log(placed)
+        paused_s = time.perf_counter() - self._interrupted_s if self._interrupted_s else None
+        self._outlets.journal.placed(placed, paused_s if has_moved else None, self._interruption)
+        self._interrupted_s = 0
         if has_moved:
             self._tell_holders(m.Moved, placed=placed, limits=self._limits)
             self.issue_steps()
@@ -328,6 +337,9 @@ class LoadedProgram:
         self._emit(issued.timed(self.id))
         for client, reply in replies:
             self._outlets.send(client, reply)
+
+    def _request_ended(self, **fields: Any) -> None:
+        self._outlets.log_request(RequestTimed(program=self.id, **fields))
 
     def _emit(self, event: TimingEvent) -> None:
         self._outlets.to_log(event)

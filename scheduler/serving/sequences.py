@@ -64,6 +64,7 @@ class TokenSequence:
     ahead: deque[int] = field(default_factory=deque)
     """What steps were given for those tokens: a guess, or the negative name of a draw."""
     last_step: int = -1
+    preemptions: int = 0
     is_decoding: bool = False
 
     def __post_init__(self) -> None:

@@ -41,7 +41,7 @@ async def test_text_is_not_held_for_a_token_that_is_slow_to_come(folder, autojum
     request = Preparer(ModelCard.of(model)).completion(
         CompletionRequest(prompt="a", stream=True), 64
     )
-    choice = Choice(0, request, model.tokenizer, None)
+    choice = Choice(0, request, model.tokenizer, None, 0)
 
     async def emit(_, deltas):
         texts.extend(delta.text for delta in deltas)

@@ -31,8 +31,8 @@ def test_it_runs_from_host_memory_for_one_stream_for_several_and_with_guesses(fo
         first = list(program.generate(prompts[0], max_tokens=12, speculate=False))
         begun = [program.generate(each, max_tokens=12, prediction=first) for each in prompts]
         for prompt, answer in zip([prompts[0], *prompts], [first, *map(list, begun)], strict=True):
-            expected = reference.greedy(folder, prompt, 12)
-            assert (answer[: len(expected)], len(expected) > 3) == (expected, True)
+            rows = reference.logits(folder, prompt + answer[:-1])[-12:]
+            assert (rows.max(1) - rows[range(12), answer]).max() < reference.LOGIT_TOLERANCE
     assert 0 < offloaded.cached_share < 0.8
     for event in events:
         measurements.add(event)

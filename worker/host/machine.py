@@ -3,18 +3,16 @@
 import contextlib
 import os
 import platform
-import time
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 from lahar.protocol.graph import HardwareInfo
 from lahar.protocol.messages import DeviceReport
+from lahar.worker.host.ceiling import host_gbps
 
-_PROBE_BYTES = 32 * 2**20
 _ASSUMED_CACHE_BYTES = 64 * 2**20
 _KEPT_FREE_BYTES = 2 * 10**9
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -79,10 +77,6 @@ def machine_id() -> str:
 
 
 def host_report() -> DeviceReport:
-    source, target = np.ones((2, _PROBE_BYTES), np.uint8)
-    started_ns = time.perf_counter_ns()
-    target[:] = source
-    bandwidth_gbps = round(2 * _PROBE_BYTES / (time.perf_counter_ns() - started_ns), 2)
     return DeviceReport(
         name="cpu",
         uuid="cpu",
@@ -90,5 +84,5 @@ def host_report() -> DeviceReport:
         uses_host_memory=True,
         free_bytes=(free_bytes := free_host_bytes()),
         max_buffer_bytes=free_bytes,
-        hardware=HardwareInfo(bandwidth_gbps=bandwidth_gbps),
+        hardware=HardwareInfo(bandwidth_gbps=host_gbps()),
     )

@@ -40,6 +40,7 @@ def lower_custom(node: Node, target: Target) -> Iterator[Dispatch]:
         dict(zip(kernel.shader.bindings, operands, strict=True)),
         node.kernel.sized(target.shape.extents),
         dict(zip(kernel.shader.push, checked.push, strict=True)),
+        label=node.name,
     )
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 
 _SCRIPTS = {
     "report": ("dom", "breakdown", "timeline", "roofline", "graph", "report"),
-    "live": ("dom", "breakdown", "timeline", "live"),
+    "live": ("dom", "breakdown", "timeline", "chat", "live"),
 }
 
 

@@ -1,19 +1,19 @@
 // The findings, and the parts of a gap between tokens.
 
 const FINDINGS_OPEN = 4;
-const LEAST_PART_PCT = 0.5;
 
 function findingsSection(timing, isFolded = true) {
   const item = (finding, index) => h("li", { "data-kind": finding.kind },
     h("div", { class: "rank" }, index + 1),
     h("div", {}, h("h3", {}, finding.title), h("p", { class: "soft" }, finding.advice)),
-    h("div", { class: "stake" },
+    finding.share_pct > 0 && h("div", { class: "stake" },
       h("b", {}, percent(finding.share_pct)), ` of ${finding.phase}`,
       meter(finding.share_pct / 100),
       h("span", { class: "soft" }, `${duration(finding.at_stake_ns)} over the run`)));
   const items = timing.findings.map(item);
   const rest = isFolded ? items.slice(FINDINGS_OPEN) : [];
-  return section("findings", "Findings", "Ranked by the time at stake. Times in the text are for one gap between tokens",
+  return section("findings", "Findings", "Most time first. Times in the text are for one step",
+    timing.headline && h("p", { class: "headline" }, timing.headline),
     items.length ? h("ol", { class: "findings" }, items.slice(0, FINDINGS_OPEN)) : h("p", {}, timing.no_findings),
     rest.length > 0 && h("details", {}, h("summary", {}, `${rest.length} more`), h("ol", { class: "findings" }, rest)),
     timing.caveats.map((text) => h("p", { class: "warning" }, text)));
@@ -22,16 +22,8 @@ function findingsSection(timing, isFolded = true) {
 function breakdownSection(phase) {
   const { gaps } = phase;
   if (!gaps) return null;
-  const share = (ns) => (gaps.mean_ns ? (100 * ns) / gaps.mean_ns : 0);
   const parts = gaps.parts.map((part, at) => ({ ...part, label: gaps.labels[at] }));
-  const isLarge = (part) => Math.abs(part.share_pct) >= LEAST_PART_PCT;
-  const made = (kind, label, ns) => ({ kind, label, ns_per_gap: ns, share_pct: share(ns) });
-  const small = parts.filter((part) => !isLarge(part) && part.ns_per_gap);
-  const rows = [
-    ...parts.filter(isLarge),
-    ...(small.length ? [made("setup", counted(small.length, "smaller part"), sum(small, (x) => x.ns_per_gap))] : []),
-    made("unexplained", "unexplained", gaps.unexplained_ns_per_gap),
-  ];
+  const rows = gaps.rows.map(([kind, label, ns]) => ({ kind, label, ns_per_gap: ns, share_pct: (100 * ns) / gaps.mean_ns }));
   const stack = (list, value) => h("div", { class: "stack" },
     list.filter((part) => value(part) > 0).map((part) => h("div", {
       class: part.kind,
@@ -46,12 +38,12 @@ function breakdownSection(phase) {
     stack(rows, (part) => part.ns_per_gap),
     table([
       { title: "Part", value: (x) => x.label, show: (label, x) => [swatch(x.kind), label] },
-      { title: "Time a gap", value: (x) => x.ns_per_gap, show: duration },
+      { title: "Time a step", value: (x) => x.ns_per_gap, show: duration },
       { title: "Share", value: (x) => x.share_pct, show: percent },
       { title: "", isWide: true, value: (x) => x.share_pct, show: (pct, x) => meter(pct / 100, x.kind) },
     ], rows),
     hidden.length > 0 && h("p", { class: "note" },
-      h("b", {}, `Hidden by overlap: ${duration(sum(hidden, (part) => part.hidden_ns_per_gap))} a gap. `),
-      `That work ran beside the path, and delayed nothing. The most: ${hiddenNames.join(", ")}.`),
-    h("p", { class: "note" }, [phase.verdict, ...phase.accuracy].filter(Boolean).join(" ")));
+      h("b", {}, `Other work, done meanwhile: ${duration(sum(hidden, (part) => part.hidden_ns_per_gap))} a step. `),
+      `It delayed nothing. The largest parts: ${hiddenNames.join(", ")}.`),
+    h("p", { class: "note" }, phase.accuracy.join(" ")));
 }

@@ -25,6 +25,22 @@ const s = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const show = (node, ...children) => node.replaceChildren(...h("div", {}, children).childNodes);
 
+/** Like `show`, but it keeps what the reader has scrolled, opened, focused or selected. */
+function update(slot, ...children) {
+  const fresh = h("div", {}, children);
+  const selection = getSelection();
+  if (fresh.innerHTML === slot.innerHTML || (!selection.isCollapsed && selection.containsNode(slot, true))) return;
+  const stateful = () => [...slot.querySelectorAll("button, summary, details, .scroll, .chart")];
+  const states = stateful().map((node) =>
+    ({ left: node.scrollLeft, top: node.scrollTop, open: node.open, hasFocus: node === document.activeElement }));
+  slot.replaceChildren(...fresh.childNodes);
+  stateful().slice(0, states.length).forEach((node, at) => {
+    node.open = states[at].open;
+    node.scrollTo(states[at].left, states[at].top);
+    if (states[at].hasFocus) node.focus({ preventScroll: true });
+  });
+}
+
 function printable(text) {
   return String(text).replace(/[\p{Cc}\p{Bidi_Control}]/gu, (char) =>
     char === "\n" ? "\\n" : `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`);
@@ -101,7 +117,7 @@ function table(columns, rows, { sortBy, limit = 200 } = {}) {
     const value = column.value(row);
     const shown = value === null || value === undefined ? "\u2013" : column.show ? column.show(value, row) : value;
     const tip = typeof shown === "string" && shown.length > 30 ? [shown] : undefined;
-    return h("td", { class: classes[at], tip }, shown);
+    return h("td", { class: classes[at], tip, "data-title": column.title }, shown);
   };
   const draw = (ordered) =>
     show(body, ordered.slice(0, limit).map((row) => h("tr", {}, columns.map((x, at) => cell(row, x, at)))));

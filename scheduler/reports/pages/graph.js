@@ -9,14 +9,16 @@ function graphSection(folds, marks) {
   const weight = (at) => (marks.is_measured ? marks.folds[at].ns : folds[at].total_bytes);
   const indexes = [...folds.keys()];
   const heaviest = most(indexes, weight) || 1;
-  const workers = distinct(marks.folds, (fold) => fold.worker).filter((worker) => worker !== null);
+  const workers = distinct(marks.folds.flatMap((fold) => fold.shares), ([worker]) => worker).filter((worker) => worker !== null);
+  const owners = (at) => marks.folds[at].shares.map(([worker, share], _, all) =>
+    (all.length > 1 ? `${worker} ${percent(100 * share)}` : worker)).join(", ");
   const pitch = Math.min(WIDTH / folds.length, 120);
   const every = Math.ceil(48 / pitch);
   const detail = h("div", { id: "fold" });
   const choose = (at) => {
     bars.forEach((bar, index) => bar.setAttribute("aria-pressed", index === at));
     const { title, node_count: count, nodes } = folds[at];
-    const facts = [counted(count, "node"), amount(weight(at)), marks.folds[at].worker,
+    const facts = [counted(count, "node"), amount(weight(at)), owners(at),
       nodes.length < count && `${nodes.length} drawn`];
     const method = marks.is_measured && ". Fused nodes share their dispatch's time by their bytes";
     show(detail,
@@ -32,16 +34,20 @@ function graphSection(folds, marks) {
       role: "button",
       tabindex: 0,
       "aria-label": fold.title,
-      tip: [fold.title, amount(weight(at)), marks.folds[at].worker],
+      tip: [fold.title, amount(weight(at)), owners(at)],
       onclick: () => choose(at),
       onkeydown: (event) => event.key === "Enter" && choose(at),
     },
     s("rect", { class: "backing", x: at * pitch, y: TOP, width: pitch, height: BOTTOM + 6 - TOP, rx: 2 }),
-    s("rect", {
+    marks.folds[at].shares.map(([worker, share], index, all) => s("rect", {
       class: "mark",
-      colour: series(workers.indexOf(marks.folds[at].worker)),
-      x: at * pitch + gap / 2, y: BOTTOM - height, width: pitch - gap, height, rx: 1.5,
-    }),
+      colour: series(workers.indexOf(worker)),
+      x: at * pitch + gap / 2,
+      y: BOTTOM - height * sum(all.slice(0, index + 1), (each) => each[1]),
+      width: pitch - gap,
+      height: height * share,
+      rx: 1.5,
+    })),
     marks.folds[at].is_critical && s("path", { class: "path", d: `M${at * pitch} ${BOTTOM + 4}h${pitch}` }),
     at % every === 0 && (at + 0.5) * pitch < WIDTH - 12 &&
       s("text", { x: Math.max(18, (at + 0.5) * pitch), y: BOTTOM + 20, "text-anchor": "middle" }, label));

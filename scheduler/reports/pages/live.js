@@ -1,31 +1,45 @@
 // The page of a running service. It holds no data of its own, and asks for some every few seconds.
 
 const POLL_MS = 2000;
+const PATIENCE_MS = 4000;
 const RATE_SECONDS = 3;
 const KEY = "lahar-api-key";
 
 let chosenPhase = "decode";
 
+const authorised = () => (sessionStorage.getItem(KEY) ? { Authorization: `Bearer ${sessionStorage.getItem(KEY)}` } : {});
+const clockTime = (seconds) => new Date(1000 * seconds).toLocaleTimeString();
+
 function throughputSection({ generated, processed }) {
-  const [LEFT, TOP, BOTTOM] = [52, 8, 78];
   const peak = Math.max(1, ...generated);
-  const pitch = (WIDTH - LEFT) / generated.length;
-  return section("throughput", "Tokens a second", "Generated, over the last minute",
-    s("svg", { class: "spark", viewBox: `0 0 ${WIDTH} ${BOTTOM + 6}`, role: "img", "aria-label": "Tokens a second" },
-      [[TOP, peak], [BOTTOM, 0]].map(([y, value]) => [
-        s("path", { class: "grid", d: `M${LEFT} ${y}H${WIDTH}` }),
-        s("text", { x: LEFT - 8, y: y + 4, "text-anchor": "end" }, figure(value)),
-      ]),
-      generated.map((count, at) => s("rect", {
-        class: "mark",
-        colour: "gpu",
-        x: LEFT + at * pitch + 1.5,
-        y: BOTTOM - ((BOTTOM - TOP) * count) / peak,
-        width: pitch - 3,
-        height: ((BOTTOM - TOP) * count) / peak,
-        rx: 2,
-        tip: [`${generated.length - at} s ago`, `${figure(count)} generated, ${figure(processed[at])} processed`],
-      }))));
+  return section("throughput", "Tokens a second", `Generated, over the last minute. The most was ${figure(Math.max(...generated))}`,
+    h("div", { class: "bars", role: "img", "aria-label": "Tokens a second" }, generated.map((count, at) => h("div", {
+      class: count ? "filled" : undefined,
+      style: { height: `${(100 * count) / peak}%` },
+      tip: [`${generated.length - at} s ago`, `${figure(count)} generated, ${figure(processed[at])} processed`],
+    }))));
+}
+
+function eventsSection(events) {
+  return events.length > 0 && section("events", "Events", "The latest first",
+    h("ul", { class: "events scroll" }, [...events].reverse().map((event) => h("li", { "data-kind": event.kind },
+      h("span", { class: "soft" }, clockTime(event.time)), h("b", {}, capitalised(event.kind)), h("span", {}, event.text)))));
+}
+
+function requestsSection(requests) {
+  const time = (title, key) => ({ title, value: (x) => x[key] * 1e6, show: duration });
+  const pause = (ns, x) => (ns ? `${duration(ns)} (${counted(x.preemptions, "preemption")}, ${counted(x.moves, "move")})` : "none");
+  return requests.length > 0 && section("requests", "Requests", "The latest first", table([
+    { title: "Ended", value: (x) => `${clockTime(x.time)} ${x.outcome}` },
+    time("Preparing", "prepare_ms"),
+    time("Queue", "queue_ms"),
+    { title: "Cached tokens", value: (x) => x.cache_n, show: figure },
+    { title: "New tokens", value: (x) => x.prompt_n, show: figure },
+    time("Prefill", "prompt_ms"),
+    { title: "Answer's tokens", value: (x) => x.predicted_n, show: figure },
+    time("Decode", "predicted_ms"),
+    { ...time("Paused", "paused_ms"), show: pause },
+  ], [...requests].reverse()));
 }
 
 function workersSection({ workers, links }) {
@@ -63,31 +77,39 @@ function phaseSections({ phases, clock_accuracy: accuracy }) {
   return [h("nav", {}, picker, h("span", { class: "soft" }, "From the latest steps")), holder];
 }
 
-function livePage({ model, ready, cluster, dropped_events: dropped, timing }) {
+function header({ model, ready, cluster: { serving, workers }, timing }) {
   const rate = (counts) => figure(sum(counts.slice(-RATE_SECONDS), (count) => count) / RATE_SECONDS);
-  const { serving } = cluster;
+  return masthead("Lahar live", model, `${ready ? "Serving" : "Not ready"}, with ${counted(workers.length, "worker")}`, [
+    timing && [rate(timing.generated), "generated tokens/s"],
+    timing && [rate(timing.processed), "tokens/s with prompts"],
+    serving && [figure(serving.running), "running"],
+    serving && [figure(serving.waiting), "waiting"],
+    serving?.kv_tokens && [percent((100 * serving.kv_tokens_used) / serving.kv_tokens), "KV cache used"],
+  ]);
+}
+
+/** The content of each slot below the chat box. */
+function sections({ cluster, requests, dropped_events: dropped, timing }) {
   const hasSteps = timing && Object.keys(timing.phases).length > 0;
+  const waiting = cluster.serving?.running || cluster.serving?.waiting
+    ? section("findings", "Waiting for steps", "A request is under way, and none has finished on these workers")
+    : section("findings", "No steps yet", "Send a request to see where its time goes");
   return [
-    masthead("Lahar live", model, `${ready ? "Serving" : "Not ready"}, with ${counted(cluster.workers.length, "worker")}`, [
-      timing && [rate(timing.generated), "generated tokens/s"],
-      timing && [rate(timing.processed), "tokens/s with prompts"],
-      serving && [figure(serving.running), "running"],
-      serving && [figure(serving.waiting), "waiting"],
-      serving?.kv_tokens && [percent((100 * serving.kv_tokens_used) / serving.kv_tokens), "KV cache used"],
-    ]),
     dropped > 0 && h("p", { class: "warning" }, `The timing log has dropped ${counted(dropped, "event")}.`),
     timing && throughputSection(timing),
+    hasSteps ? findingsSection(timing, false) : waiting,
+    eventsSection(cluster.events),
     workersSection(cluster),
-    hasSteps ? [findingsSection(timing, false), phaseSections(timing)]
-      : section("findings", "No steps yet", "Send a request to see where its time goes"),
+    requestsSection(requests),
+    hasSteps && phaseSections(timing),
   ];
 }
 
 function keyForm(wasRefused) {
-  const input = h("input", { type: "password", "aria-label": "API key", autocomplete: "off", required: "", pattern: "[!-~]+" });
+  const input = h("input", { type: "password", "aria-label": "API key", autocomplete: "off", required: "" });
   const submit = (event) => {
     event.preventDefault();
-    sessionStorage.setItem(KEY, input.value);
+    sessionStorage.setItem(KEY, input.value.replace(/[^!-~]/g, ""));
     refresh();
   };
   return [
@@ -97,24 +119,43 @@ function keyForm(wasRefused) {
   ];
 }
 
+const main = document.querySelector("main");
+const banner = h("p", { id: "offline", role: "alert", hidden: "" });
+const [head, chat, slots] = [h("div"), chatSection(() => latest), []];
+let latest;
+let answeredAt;
+
+function showAnswer(body) {
+  [latest, answeredAt, banner.hidden] = [body, Date.now(), true];
+  if (!head.isConnected) show(main, banner, head, chat, slots);
+  update(head, header(body));
+  sections(body).forEach((content, at) => update((slots[at] ??= main.appendChild(h("div"))), content));
+}
+
+/** The header must not go on saying that it serves. */
+function showSilence(error) {
+  const since = answeredAt ? ` since ${clockTime(answeredAt / 1000)}, so this page is out of date` : "";
+  show(banner, `The service has not answered${since}. ${error.name === "TimeoutError" ? "" : error.message}`);
+  banner.hidden = false;
+  if (!banner.isConnected) main.prepend(banner);
+  if (latest) show(head, masthead("Lahar live", latest.model, "No answer", []));
+}
+
 async function refresh() {
-  const main = document.querySelector("main");
-  const key = sessionStorage.getItem(KEY);
   try {
     if (!document.hidden) {
-      const response = await fetch("live", { headers: key ? { Authorization: `Bearer ${key}` } : {} });
+      const response = await fetch("live", { headers: authorised(), signal: AbortSignal.timeout(PATIENCE_MS) });
       if (response.status === 401) {
+        show(main, keyForm(sessionStorage.getItem(KEY) !== null));
         sessionStorage.removeItem(KEY);
-        show(main, keyForm(key !== null));
         return;
       }
       const body = await response.json();
       if (!response.ok) throw new Error(body.error.message);
-      show(main, livePage(body));
+      showAnswer(body);
     }
   } catch (error) {
-    document.getElementById("offline")?.remove();
-    main.prepend(h("p", { id: "offline", class: "warning" }, `The service is not answering: ${error.message}`));
+    showSilence(error);
   }
   setTimeout(refresh, POLL_MS);
 }

@@ -24,8 +24,8 @@ function measuredReport(report) {
   const about = stages.length > 0 && `${workers} on ${distinct(stages, (stage) => stage.device).join(", ")}`;
   const head = masthead("Lahar report", report.name, about, [
     ...["decode", "prefill"].map((name) => phases[name]?.tokens_per_s && [figure(phases[name].tokens_per_s), `${name} tokens/s`]),
-    main?.gaps && [duration(main.gaps.p50_ns), "gap, p50"],
-    main?.gaps && [duration(main.gaps.p99_ns), "gap, p99"],
+    main?.gaps && [duration(main.gaps.p50_ns), "median step"],
+    main?.gaps && [duration(main.gaps.p99_ns), "slowest 1%"],
   ]);
   if (!main) return [head, section("findings", "No step ran", ""), placementSection(report)];
   const [holder, speed] = [h("div"), h("span", { class: "soft" })];

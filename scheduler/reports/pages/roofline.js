@@ -67,8 +67,9 @@ function roofline(rows, kernels) {
 function hotspotsSection(phase) {
   if (!phase.dispatches.length) return null;
   const against = (key, rate) => (value, row) =>
-    [rate(value), h("span", { class: "soft" }, row[key] === null ? "" : ` ${percent(row[key])}`)];
-  const share = { title: "Share", value: (row) => row.share_pct, show: percent };
+    [rate(value), h("span", { class: "soft" }, row[key] === null ? "" : row[key] > 100 ? " cached" : ` ${percent(row[key])}`)];
+  const total = sum(phase.kernels, (row) => row.typical_ns_per_step) || 1;
+  const share = { title: "Share", value: (row) => (100 * row.typical_ns_per_step) / total, show: percent };
   const rates = [
     { title: "Memory", value: (row) => row.achieved_gbps, show: against("bandwidth_pct", byteRate) },
     { title: "Arithmetic", value: (row) => row.achieved_gflops, show: against("compute_pct", flopRate) },
@@ -81,8 +82,8 @@ function hotspotsSection(phase) {
   const views = [
     () => table([
       kernel,
-      { title: "A step", value: (row) => row.dispatches_per_step, show: figure },
-      { title: "Time a step", value: (row) => row.ns_per_step, show: duration },
+      { title: "Calls a step", value: (row) => row.dispatches_per_step, show: figure },
+      { title: "Time a step", value: (row) => row.typical_ns_per_step, show: duration },
       share, ...rates,
     ], phase.kernels, { sortBy: "Share" }),
     () => table([
@@ -97,5 +98,5 @@ function hotspotsSection(phase) {
   ];
   const holder = h("div");
   const picker = choices(["By kernel", "By dispatch"], (index) => show(holder, views[index]()));
-  return section("hotspots", "Hotspots", ["From the sampled steps. Grey shares are of the ceilings", picker], holder);
+  return section("hotspots", "Hotspots", ["Medians, from the steps that timed each kernel. Grey shares are of the device's limits", picker], holder);
 }

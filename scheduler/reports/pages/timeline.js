@@ -15,7 +15,9 @@ function timelineSection(phase, about, hasControls = true) {
     show(holder, view.nodes);
   });
   const zoom = (label, name, factor) => h("button", { "aria-label": name, onclick: () => view.zoom(factor) }, label);
-  const zooms = h("div", { class: "choices" }, zoom("\u2212", "Zoom out", 2), zoom("+", "Zoom in", 0.5));
+  const pan = (label, name, views) => h("button", { "aria-label": name, onclick: () => view.pan(views) }, label);
+  const zooms = h("div", { class: "choices" },
+    pan("\u2190", "Earlier", -0.8), pan("\u2192", "Later", 0.8), zoom("\u2212", "Zoom out", 2), zoom("+", "Zoom in", 0.5));
   return section("timeline", "Timeline", hasControls ? [about, picker, zooms] : about, holder);
 }
 
@@ -74,6 +76,11 @@ function timeline({ lanes, spans, results }) {
     draw();
   }
 
+  function pan(views) {
+    start += views * length;
+    draw();
+  }
+
   const scale = () => WIDTH / svg.getBoundingClientRect().width;
   const workers = distinct(lanes, ([worker]) => worker);
   const svg = s("svg", {
@@ -82,9 +89,8 @@ function timeline({ lanes, spans, results }) {
     role: "img",
     "aria-label": "Timeline of steps",
     onpointermove: (event) => {
-      if (event.buttons !== 1) return;
-      start -= ((event.movementX * scale()) / (WIDTH - LEFT)) * length;
-      draw();
+      // A finger scrolls the chart itself, which is wider than a phone.
+      if (event.buttons === 1 && event.pointerType === "mouse") pan((-event.movementX * scale()) / (WIDTH - LEFT));
     },
     onwheel: (event) => {
       if (!event.ctrlKey) return;
@@ -101,5 +107,5 @@ function timeline({ lanes, spans, results }) {
   ]), moving);
   draw();
   const kinds = Object.entries(KIND_NAMES).filter(([kind]) => spans.some((span) => span.kind === kind));
-  return { zoom, nodes: [chart(svg), legend([...kinds, ["accent", "critical path"]])] };
+  return { zoom, pan, nodes: [chart(svg), legend([...kinds, ["accent", "critical path"]])] };
 }

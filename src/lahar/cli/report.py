@@ -11,8 +11,9 @@ from lahar.protocol.errors import LaharError
 from lahar.protocol.graph.text import json_text, printable
 from lahar.scheduler.reports import build_report, read_run, summary, write_reports
 from lahar.scheduler.reports.comparison import compare
+from lahar.scheduler.reports.measured import Measured
 from lahar.scheduler.reports.report import measure
-from lahar.scheduler.reports.runs import PAGE
+from lahar.scheduler.reports.runs import PAGE, read_measured
 from lahar.scheduler.reports.terminal import comparison_summary
 from lahar.scheduler.reports.words import differences
 
@@ -38,18 +39,14 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Rebuild a run's reports from its timing log, or compare two runs."""
+    if against and not out and program is None:
+        _compare(read_measured(path, graph), path, against, graph, as_json)
+        return
     run = read_run(path, graph, program)
     if against:
-        earlier = read_run(against, None if against.is_dir() else graph)
-        before, after = (measure(x.graph, x.measurements) for x in (earlier, run))
-        comparison = compare(before, after)
-        if not comparison.phases:
-            raise LaharError(f"{path} and {against} have no phase in common to compare")
-        if as_json:
-            print(json_text(comparison.model_dump(mode="json")), end="")
-        else:
-            notes = differences((earlier.graph.name, run.graph.name), before, after)
-            Console().print(comparison_summary(comparison, notes))
+        _compare(
+            (run.graph.name, measure(run.graph, run.measurements)), path, against, graph, as_json
+        )
     elif as_json:
         print(json_text(build_report(run.graph, run.measurements)), end="")
     else:
@@ -59,3 +56,16 @@ def report(
         write_reports(out, run.graph, run.measurements, keep=run.graph_file)
         note = f"The full report is {printable(str(out / PAGE))}"
         Console(stderr=True).print(note, markup=False, highlight=False, soft_wrap=True)
+
+
+def _compare(
+    later: tuple[str, Measured], path: Path, against: Path, graph: Path | None, as_json: bool
+) -> None:
+    earlier = read_measured(against, None if against.is_dir() else graph)
+    names, (before, after) = (earlier[0], later[0]), (earlier[1], later[1])
+    if not (comparison := compare(before, after)).phases:
+        raise LaharError(f"{path} and {against} have no phase in common to compare")
+    if as_json:
+        print(json_text(comparison.model_dump(mode="json")), end="")
+    else:
+        Console().print(comparison_summary(comparison, differences(names, before, after)))

@@ -41,7 +41,7 @@ async def _serve(launch: FrontEndLaunch, listener: socket.socket, source: Source
             trio.open_nursery() as nursery,
         ):
             engines = Engines(launch.models, launch.unopened, client)
-            live = LivePage(engines, config.api_key)
+            live = LivePage(engines, config.api_key, log)
             nursery.start_soon(live.follow)
             nursery.start_soon(source.run)
             sandboxes, queue = Sandboxes(source, config.sequences), Queue(config.max_queue)

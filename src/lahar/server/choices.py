@@ -8,6 +8,7 @@ import trio
 
 from lahar.models import Tokenizer
 from lahar.protocol.client.asynchronous import AsyncGeneration, AsyncProgram
+from lahar.protocol.timing import RequestTimes
 from lahar.server.intake import Intake
 from lahar.server.prepared import Prepared
 from lahar.server.reading import AnswerReader, Delta
@@ -26,9 +27,12 @@ Emit: TypeAlias = Callable[["Choice", list[Delta]], Awaitable[None]]
 
 class Choice:
     def __init__(
-        self, index: int, request: Prepared, tokenizer: Tokenizer, sandbox: Sandbox
+        self, index: int, request: Prepared, tokenizer: Tokenizer, sandbox: Sandbox, asked_s: float
     ) -> None:
         self.index = index
+        self.preparing_s = time.perf_counter() - asked_s
+        """Reading and rendering its request, and waiting for its model to load."""
+        self._generation: AsyncGeneration | None = None
         self._prompt = prompt = request.prompts[index // request.n]
         self.answer = AnswerReader(request, prompt, tokenizer)
         self.prompt_tokens = len(prompt.tokens)
@@ -43,10 +47,15 @@ class Choice:
     def tokens(self) -> int:
         return self.answer.tokens
 
+    @property
+    def times(self) -> RequestTimes:
+        return self._generation.times if self._generation else RequestTimes()
+
     async def run(
         self, program: AsyncProgram, emit: Emit, task_status: trio.TaskStatus[None]
     ) -> None:
         with self._generate(program) as generation:
+            self._generation = generation
             task_status.started()
             if self._prompt.is_scored:
                 await self._echo(generation, emit)

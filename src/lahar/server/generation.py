@@ -21,6 +21,7 @@ from lahar.server.metrics import Metrics, Outcome
 from lahar.server.output import Output
 from lahar.server.prepared import Prepared
 from lahar.server.reading import Delta
+from lahar.server.request_timings import RecentRequests
 
 _PART_CHARACTERS = 2**18
 
@@ -29,6 +30,7 @@ _PART_CHARACTERS = 2**18
 class _Progress:
     """How far a request has come, for when it fails."""
 
+    asked_s: float = field(default_factory=time.perf_counter)
     engine: Engine | None = None
     reply: Reply | None = None
     choices: list[Choice] = field(default_factory=list)
@@ -40,12 +42,13 @@ class Generation:
 
     handling: Handling
     metrics: Metrics
+    recent: RecentRequests
     prepare: Handler[Prepared]
     reply: Callable[[ModelCard, Prepared], Reply]
     references: Callable[[Json], list[str]] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        asked_s, output, progress = time.perf_counter(), Output(scope, receive, send), _Progress()
+        output, progress = Output(scope, receive, send), _Progress()
         outcome: Outcome = "cancelled"
         try:
             ending = await self._answer(scope["body"], progress, output)
@@ -54,7 +57,9 @@ class Generation:
             outcome = "failed" if progress.choices else "refused"
             refusal = await self.handling.explained(error, progress.engine)
         finally:
-            self.metrics.record(outcome, progress.choices, asked_s)
+            self.metrics.record(outcome, progress.choices, progress.asked_s)
+            if progress.engine and progress.choices:
+                self.recent.add(progress.engine.model.name, outcome, progress.choices)
         if outcome == "completed":
             await output.end(ending)
         elif progress.reply and output.is_streaming:
@@ -91,7 +96,7 @@ class Generation:
                         async with handling.sandboxes.preparing:
                             await sandbox.call(Intake.hold, *held)
                     progress.choices += [
-                        Choice(index, request, engine.model.tokenizer, sandbox)
+                        Choice(index, request, engine.model.tokenizer, sandbox, progress.asked_s)
                         for index in range(request.choices)
                     ]
                     answer = _stream if request.stream else _gather

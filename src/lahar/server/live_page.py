@@ -5,17 +5,20 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from lahar.protocol.graph import Graph
+from lahar.protocol.logs import Logger
 from lahar.protocol.timing import Placed
 from lahar.scheduler.reports.live import Live
 from lahar.scheduler.reports.pages import page
 from lahar.server.access import has_key
 from lahar.server.engine import Engines
+from lahar.server.request_timings import RecentRequests
 
 _PRIVATE = {"cache-control": "no-store", "x-frame-options": "DENY"}
 
 
 class LivePage:
-    def __init__(self, engines: Engines, api_key: str | None) -> None:
+    def __init__(self, engines: Engines, api_key: str | None, log: Logger) -> None:
+        self.requests = RecentRequests(log)
         self._engines = engines
         self._api_key = api_key
         self._graphs = {each: Graph.from_document(each.model.outline) for each in engines}
@@ -45,8 +48,10 @@ class LivePage:
                 "ready": program is not None,
                 "cluster": cluster.model_dump(mode="json"),
                 "dropped_events": cluster.dropped_events,
+                "requests": list(self.requests.entries),
+                "can_chat": bool(engine.model.tokenizer.template),
                 "timing": await self._live.snapshot(lambda: self._graphs[engine])
-                if program
+                if program or not self._engines.take_turns
                 else None,
             }
             return JSONResponse(content, headers=_PRIVATE)

@@ -23,7 +23,7 @@ from lahar.server.monitoring import monitoring_routes
 
 def application(handling: Handling, live: LivePage) -> Starlette:
     metrics, store = Metrics(), handling.store
-    generation = partial(Generation, handling, metrics)
+    generation = partial(Generation, handling, metrics, live.requests)
     posted: dict[str, Callable[..., Awaitable[object]]] = {
         "/chat/completions": generation(completions.prepare_chat, completions.ChatReply),
         "/completions": generation(completions.prepare_completion, completions.CompletionReply),

@@ -1,6 +1,8 @@
 """The pages, in headless Chromium."""
 
 import json
+import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,8 @@ import pytest
 from lahar.protocol.graph import Graph
 from lahar.scheduler.reports import Measurements, write_reports
 from support.browser import chromium, opened
-from support.commands import lahar, output
+from support.commands import front_end_processes, lahar, output
+from support.models import tiny_checkpoint
 from support.servers import ENDLESS, serving
 from support.timings import US, Simulation, Worker
 
@@ -33,6 +36,27 @@ def report(browser, tmp_path):
 
 def column(page, section, number):
     return page.locator(f"#{section} tbody td:nth-child({number})").all_text_contents()
+
+
+_FLAWS = """() => {
+    const scale = (text) => text.ownerSVGElement.getScreenCTM().a;
+    const size = (text) => parseFloat(getComputedStyle(text).fontSize) * scale(text);
+    const blocksSwipes = (svg) => getComputedStyle(svg).touchAction !== "auto";
+    const isCut = (cell) => cell.getBoundingClientRect().right > innerWidth;
+    return [
+        document.documentElement.scrollWidth - innerWidth,
+        [...document.querySelectorAll("svg text")].filter((text) => size(text) < 10).length,
+        [...document.querySelectorAll("td")].filter(isCut).length,
+        [...document.querySelectorAll("svg")].filter(blocksSwipes).length,
+    ];
+}"""
+
+
+def assert_readable(page):
+    """Nothing is too wide, too small, cut off, or out of a finger's reach."""
+    for width in (390, 1280):
+        page.set_viewport_size({"width": width, "height": 900})
+        assert page.evaluate(_FLAWS) == [0, 0, 0, 0], width
 
 
 def test_a_report_of_eighty_layers(report):
@@ -69,9 +93,7 @@ def test_a_report_of_eighty_layers(report):
         assert page.locator("#fold text.strong").all_text_contents() == ["on_host", "model.60"]
         assert page.locator("#fold .path").count() == 1
         assert page.locator("#graph").bounding_box()["height"] < 400
-        for width in (1200, 400):
-            page.set_viewport_size({"width": width, "height": 900})
-            assert page.evaluate("document.documentElement.scrollWidth") == width
+        assert_readable(page)
 
 
 def test_names_stay_text(report, tmp_path):
@@ -113,7 +135,7 @@ def test_the_live_page_asks_for_the_key_and_follows_the_service(browser, tmp_pat
             status, text = server.request(path, headers={})
             assert (status, "worker-0" in text) == (401, False)
         with opened(browser, f"http://127.0.0.1:{server.port}/") as page:
-            for key, answer in (("wrong", "That key was refused"), ("secret", "No steps yet")):
+            for key, answer in (("wrong", "That key was refused"), (" secret ", "No steps yet")):
                 page.get_by_label("API key").fill(key)
                 page.keyboard.press("Enter")
                 page.get_by_text(answer).wait_for()
@@ -129,9 +151,50 @@ def test_the_live_page_asks_for_the_key_and_follows_the_service(browser, tmp_pat
             assert all(rate.endswith("B/s") for rate in column(page, "links", 4))
 
             server.complete(max_tokens=30, extra_body=ENDLESS)
-            page.get_by_text("29 warm gaps").wait_for()
-            assert {"NumPy worker-0", "unexplained"} <= set(column(page, "breakdown", 1))
+            page.get_by_text("after warm-up").wait_for()
+            assert "NumPy worker-0" in set(column(page, "breakdown", 1))
             assert page.locator("#timeline rect.mark").count() > 10
-            page.locator("#throughput rect:not([height='0'])").first.wait_for()
+            page.locator("#throughput .filled").first.wait_for()
         assert sum(json.loads(server.request("/live")[1])["timing"]["generated"]) <= 30
         assert server.metrics()["lahar_timing_log_dropped_total"] == 0
+
+
+def test_the_live_page_chats_and_tells_of_a_lost_worker_and_a_frozen_server(browser, tmp_path):
+    folder = tiny_checkpoint(tmp_path / "model", eos_token_id=None)
+    with (
+        serving(tmp_path, folder) as server,
+        opened(browser, f"http://127.0.0.1:{server.port}/") as page,
+    ):
+        page.get_by_label("Message").fill("hello")
+        page.keyboard.press("Enter")
+        page.locator("#requests tbody tr").wait_for()
+        assert page.locator("#answer").inner_text()
+        assert_readable(page)
+
+        page.set_viewport_size({"width": 390, "height": 900})
+        page.locator("#workers td").first.evaluate("x => getSelection().selectAllChildren(x)")
+        os.kill(server.status()["workers"][1]["pid"], signal.SIGKILL)
+        page.locator("#events [data-kind=moved]").first.wait_for()
+        server.wait_until_healthy().complete(max_tokens=30, extra_body=ENDLESS)
+        page.locator("#requests tbody tr").nth(1).wait_for()
+        assert page.evaluate("getSelection().toString()") == "worker-0"
+        assert "worker-1" in page.locator("#events [data-kind=lost]").inner_text()
+        assert "ran again after" in page.locator("#events [data-kind=moved]").last.inner_text()
+
+        page.evaluate("getSelection().empty()")
+        page.get_by_role("button", name="Decode").focus()
+        page.locator("#timeline .chart").evaluate("chart => chart.scrollTo(200, 0)")
+        server.complete(max_tokens=9, extra_body=ENDLESS)
+        page.locator("#requests tbody tr").nth(2).wait_for()
+        assert page.evaluate("document.activeElement.textContent") == "Decode"
+        assert page.locator("#timeline .chart").evaluate("chart => chart.scrollLeft") == 200
+
+        front_end = front_end_processes(server.process.pid)[0]
+        front_end.suspend()
+        try:
+            page.get_by_role("alert").wait_for()
+            assert page.get_by_role("alert").bounding_box()["y"] >= 0
+            assert "Serving" not in page.locator("header").inner_text()
+        finally:
+            front_end.resume()
+        page.get_by_role("alert").wait_for(state="hidden")

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from lahar.scheduler.reports import TimingLog, read_run, write_reports
+from lahar.scheduler.reports import TimingLog, read_run, runs, write_reports
 from lahar.scheduler.reports.runs import begin_folder
 from support.commands import complaint, lahar, output
 from support.timings import US, Simulation, Worker
@@ -220,3 +220,23 @@ def test_a_long_log_is_read_in_bounded_memory():
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.1 * peaks[0]
+
+
+def test_a_report_that_was_written_from_a_log_can_be_compared_against(tmp_path):
+    slow = Simulation([Worker("a", layer_ns=900 * US)]).save(tmp_path / "slow")
+    flags = ["--graph", slow / "timing.graph.json", "--out", tmp_path / "A"]
+    output(lahar("report", slow / "timing.jsonl", *flags))
+    fast = Simulation([Worker("a")]).save(tmp_path / "fast")
+    assert "1.6 ms faster" in output(lahar("report", fast, "--against", tmp_path / "A"))
+    assert "1.6 ms slower" in output(lahar("report", tmp_path / "A", "--against", fast))
+
+
+def test_of_a_long_log_a_sample_is_traced_and_every_step_is_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "_MOST_TRACED", 100)
+    monkeypatch.setattr(runs, "_TRACED_TOGETHER", 50)
+    simulation = Simulation([Worker("a"), Worker("b")], steps=400)
+    run, whole = runs.read_run(simulation.save(tmp_path)), simulation.measured()
+    sampled = runs.measure(run.graph, run.measurements)
+    assert (sampled.untraced_steps, run.measurements.kept[-1].traced.step.step) == (300, 399)
+    assert sampled.phases["decode"].tokens_per_s == whole.phases["decode"].tokens_per_s
+    assert sampled.findings[0].at_stake_ns == pytest.approx(whole.findings[0].at_stake_ns, rel=0.03)

@@ -24,32 +24,44 @@ def test_the_summary_says_where_the_time_went():
         [Worker("a", link_ns=1000 * US), Worker("b", link_ns=2000 * US)], steps=44
     )
     shown = [x.rstrip("━╸ ") for x in lines(summary(simulation.graph, simulation.measurements()))]
-    assert len(shown) <= 22
-    assert re.fullmatch("hidden by overlap (499|500) µs", shown.pop(10))
-    assert shown[1:12] == [
+    assert len(shown) <= 30
+    assert re.fullmatch("other work, done meanwhile (499|500) µs", shown.pop(11))
+    assert shown[1:13] == [
+        "A token takes 7.21 ms; the GPU's work takes 56% of that, at 84% of the device's",
+        "memory bandwidth.",
         "Load: 1 s for 33.6 MB on 2 workers (card of a, card of b)",
-        "Decode: 139 tokens/s, 44 tokens in 44 steps of 7.2 ms, plus 2 ns setup",
-        "40 warm gaps of 7.21 ms at the client (p50 7.21 ms, p99 7.21 ms)",
+        "Decode: 139 tokens/s, 44 tokens in 44 steps of 7.2 ms, plus 2 ns of setup",
+        "7.21 ms a token (40 tokens, after warm-up; median 7.21 ms, slowest 1% 7.21 ms)",
         "GPU kernels a 2 ms 28%",
         "wire a → b 2 ms 28%",
         "GPU kernels b 2 ms 28%",
         "wire b → a 1 ms 14%",
-        "6 smaller parts 210 µs 3%",
-        "unexplained 0 ns 0%",
-        "Top kernels, 11 of 44 steps",
-        "matmul 4 ms 100% 8 a step, 8.4 GB/s",
+        "everything else 210 µs 3%",
+        "The longest kernels, and their share of all kernels' time",
+        "matmul 4 ms 100% 8 calls a step, 8.4 GB/s",
     ]
     text = " ".join(shown)
-    assert "Spans explain 44 of 44 gaps to within 5%." in text
-    assert "11 of 44 steps timed each dispatch, for 16 µs more each" in text
+    assert "The parts add up, to within 5%, in 44 of 44 steps." in text
+    assert "Each kernel was timed in 11 steps, which added 16 µs to each" in text
     assert "Findings 1. The link from a to b takes" in text
+
+
+def test_no_time_is_negative_and_a_graph_has_no_tokens():
+    simulation = Simulation([Worker("a"), Worker("b")], steps=44, late_reads={3: 9000 * US})
+    for step in simulation.events[3:]:
+        vars(step)["phase"] = "graph"
+    assert min(p.ns_per_gap for p in simulation.measured().phases["graph"].gaps.parts) < 0
+    text = " ".join(lines(summary(simulation.graph, simulation.measurements())))
+    assert not re.search(r"-\d|token", text)
 
 
 def test_long_names_of_workers_are_shown_whole():
     workers = [Worker(f"render-node.example.org-{pid}", link_ns=2000 * US) for pid in (4001, 4002)]
     simulation = Simulation(workers, steps=44)
     shown = lines(summary(simulation.graph, simulation.measurements()))
-    start, end = (next(n for n, x in enumerate(shown) if y in x) for y in ("warm", "unexplained"))
+    start, end = (
+        next(n for n, x in enumerate(shown) if y in x) for y in ("warm", "everything else")
+    )
     table = " ".join(shown[start:end])
     assert (table.count("org-4001"), table.count("org-4002")) == (3, 3)
 

@@ -18,6 +18,7 @@ from lahar.server.launch import ModelCard
 from lahar.server.prepared import Prepared
 from lahar.server.preparing import Preparer
 from lahar.server.reading import Delta, Score
+from lahar.server.request_timings import timings_of
 from lahar.server.schemas import ChatRequest, CompletionRequest
 
 
@@ -84,7 +85,7 @@ class _ChoicesReply(Reply):
 
     def whole(self, choices: Sequence[Choice]) -> Iterator[str]:
         head = {**self._head, "object": self.whole_object, "usage": self._usage(choices)}
-        yield f'{dump(head)[:-1]},"choices":['
+        yield f'{dump(head | {"timings": timings_of(choices)})[:-1]},"choices":['
         for index, answer in enumerate(self._answers):
             total = answer.total()
             choice = {"index": index, **self._whole(total), "finish_reason": total.finish_reason}
@@ -108,6 +109,8 @@ class _ChoicesReply(Reply):
                 self._begun.add(index)
                 choices = self._streamed(index, delta, is_first)
                 events += [f"{self._event_start}{dump(each)}]}}\n\n" for each in choices]
+                if delta.finish_reason:
+                    events[-1] = f'{events[-1][:-3]},"timings":{dump(timings_of([choice]))}}}\n\n'
             elif delta.text:
                 text = self.text_choice % (index, dump(delta.text))
                 events.append(f"{self._event_start}{text}]}}\n\n")

@@ -15,6 +15,7 @@ from lahar.server.launch import ModelCard
 from lahar.server.prepared import Prepared
 from lahar.server.preparing import Preparer
 from lahar.server.reading import Delta
+from lahar.server.request_timings import timings_of
 from lahar.server.schemas import ChatRequest
 
 _UNSUPPORTED = {"container": (), "mcp_servers": ([],), "n": (1,), "logprobs": (False,)}
@@ -136,6 +137,7 @@ class MessageReply(BlockReply):
 
     def last_events(self, choices: Sequence[Choice]) -> str:
         delta = {"delta": self._stop(choices[0]), "usage": _usage(choices[0])}
+        delta["timings"] = timings_of(choices)
         return named_event("message_delta", delta) + named_event("message_stop", {})
 
     def error_event(self, error: ApiError) -> str:
@@ -143,7 +145,8 @@ class MessageReply(BlockReply):
 
     def whole(self, choices: Sequence[Choice]) -> Iterator[str]:
         content = [self._content(block, block.text) for block in self._blocks]
-        yield dump(self._message(choices[0]) | self._stop(choices[0]) | {"content": content})
+        ending = {"content": content, "timings": timings_of(choices)}
+        yield dump(self._message(choices[0]) | self._stop(choices[0]) | ending)
 
     def _began(self, block: Block) -> str:
         fields = {"index": block.index, "content_block": self._content(block, "")}

@@ -14,6 +14,7 @@ from lahar.server.errors import ApiError
 from lahar.server.intake import Json
 from lahar.server.launch import ModelCard
 from lahar.server.prepared import Prepared
+from lahar.server.request_timings import timings_of
 
 _PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -73,7 +74,9 @@ class ResponseReply(BlockReply):
             "total_tokens": choice.prompt_tokens + choice.tokens,
         }
         details = {"reason": "max_output_tokens"} if self._status == "incomplete" else None
-        response = self._response(self._status, usage=usage, incomplete_details=details)
+        response = self._response(
+            self._status, usage=usage, incomplete_details=details, timings=timings_of([choice])
+        )
         if self._input is not None:
             self._store.add(f"resp_{self._key}", self._input, response)
         return response
