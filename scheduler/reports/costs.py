@@ -46,6 +46,17 @@ def node_costs(graph: Graph, measurements: Measurements) -> NodeCosts:
     return cost
 
 
+def moved_bytes(graph: Graph, node_id: int, cost: OpCost, *, is_widened: bool) -> int:
+    """NumPy holds every weight in f32."""
+    operands = (graph.buffers[name] for name in graph.nodes[node_id].inputs)
+    weights = [operand for operand in operands if operand.kind is BufferKind.WEIGHT]
+    if not (is_widened and weights):
+        return cost.total_bytes
+    type = max(weights, key=lambda weight: weight.nbytes({})).type
+    widened_bytes = cost.weight_bytes * 4 * type.block_elements // type.block_bytes
+    return cost.total_bytes - cost.weight_bytes + widened_bytes
+
+
 def is_cost_known(graph: Graph, node_id: int, extents: Extents, *, is_batched: bool) -> bool:
     node = graph.nodes[node_id]
     if not graph.buffers:

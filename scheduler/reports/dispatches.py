@@ -16,7 +16,12 @@ from lahar.protocol.graph import (
     bottlenecks,
 )
 from lahar.protocol.timing import DispatchInfo
-from lahar.scheduler.reports.costs import is_cost_known, mean_extents, measured_bottleneck
+from lahar.scheduler.reports.costs import (
+    is_cost_known,
+    mean_extents,
+    measured_bottleneck,
+    moved_bytes,
+)
 from lahar.scheduler.reports.distribution import Distribution
 from lahar.scheduler.reports.gaps import Workloads
 from lahar.scheduler.reports.measured import DispatchTime, DomainTime, KernelTime, LayerTime
@@ -284,7 +289,8 @@ def _timed(
             spread=spread,
             stage_samples=stage_samples,
             node_bytes={
-                node: cost.total_bytes * (total_ns / max(1, kernel_ns[node].total()))
+                node: moved_bytes(graph, node, cost, is_widened=info.domain is ExecDomain.CPU_HOST)
+                * (total_ns / max(1, kernel_ns[node].total()))
                 for node, cost in costs.items()
             },
             flops=sum(

@@ -11,7 +11,7 @@ from lahar.scheduler.reports.units import duration, listed
 _OVERHEADS = {
     "worker": (
         "Launching steps and reading results back on {} takes {}",
-        "This is Python's fixed cost for a step, so larger steps would share it.",
+        "This is Python's fixed cost for a step, which all the streams or rows in it share.",
     ),
     "queue": (
         "Steps that are ready wait {1} for {0}",
