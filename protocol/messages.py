@@ -54,13 +54,17 @@ class Load(Request):
     """A served model's context does not shrink."""
     takes_turns: bool = False
     """Other models are served too, and it may have to give way to them."""
+    shared: bool = False
+    """Other clients may attach to it by the graph's name, and run steps."""
 
 
 class Attach(Request):
-    """Asks to share a served program. The reply is `Loaded`."""
+    """Asks to use a served model or a shared graph. The reply is `Loaded`."""
 
     model: Name | None = None
     """By default, the first. A scheduler that serves only one takes any name."""
+    graph: Name | None = None
+    """In place of a model."""
     wants_timing: bool = False
 
 
@@ -69,6 +73,8 @@ class RunStep(Request):
     inputs: Arrays
     outputs: tuple[Name, ...] | None
     sampled: Count
+    lengths: Annotated[tuple[Positive, ...], Field(min_length=1, max_length=1024)] | None = None
+    """The tokens are those of several new sequences, which end with the step."""
 
 
 class Reset(Request):
@@ -141,6 +147,7 @@ class Loaded(Reply):
     limits: Limits
     recorded: tuple[Recorded, ...] = ()
     """For a client that wants timing: the events that came before it attached."""
+    inputs: tuple[Buffer, ...] = ()
 
 
 class StepResult(Reply):

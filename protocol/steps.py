@@ -1,5 +1,7 @@
 """What a step is: a flat list of tokens from any number of sequences, and their state."""
 
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Annotated, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -143,6 +145,8 @@ class Run(Frozen):
     """Workers ignore its biases, which come as `steering`."""
     steering: Steering | None = None
     drafting: Drafting | None = None
+    sizes: dict[str, Positive] | None = None
+    """Of the graph's named dimensions."""
     is_draft: bool = False
     """Whether a drafter is running it, so that each row draws the token after the next."""
 
@@ -199,3 +203,19 @@ def lone_run(position: int, count: int, limits: Limits, sampled: int = 0) -> Run
         saves=(Save(position + count, 0),) if has_slot else (),
         sampled=sampled,
     )
+
+
+def packed_runs(lengths: Sequence[int], limits: Limits, sampled: int) -> list[Run]:
+    """Whole sequences that have all the pages to themselves, and keep no recurrent state."""
+    ends = accumulate(map(pages_for, lengths), initial=0)
+    pages = (tuple(range(*pair)) if limits.kv_pages else () for pair in pairwise(ends))
+    return [
+        Run(
+            position=0,
+            count=count,
+            pages=own,
+            window_pages=dict.fromkeys(limits.window_pages, own),
+            sampled=sampled,
+        )
+        for count, own in zip(lengths, pages, strict=True)
+    ]

@@ -150,6 +150,8 @@ class StepTimed(Frozen):
     """How many of those were right, and followed no wrong one."""
     committed: Count | None = None
     """How many of the tokens that it sampled joined an answer. Older logs lack it."""
+    sizes: dict[str, Count] | None = None
+    """Of the graph's named dimensions."""
     returned_ns: tuple[Count, ...] = ()
     """Each stage's report arrived."""
     delivered_ns: Count | None = None

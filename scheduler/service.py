@@ -217,7 +217,10 @@ class Scheduler:
                 self._followers.follow(peer, request, self._programs.history())
 
     async def _attach(self, peer: bytes, request: m.Attach) -> None:
-        program = await self.catalog.program(request.model)
+        if request.graph:
+            program = self.catalog.shared_program(request.graph)
+        else:
+            program = await self.catalog.program(request.model)
         await trio.lowlevel.checkpoint_if_cancelled()
         program.attach(peer, request.request, request.wants_timing)
 

@@ -1,5 +1,6 @@
 """One stage of one epoch: pulls its nodes and weights, then runs its steps in order."""
 
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
@@ -206,7 +207,10 @@ class Stage:
     def _should_time(self, step: m.Step) -> bool:
         """The first few steps of each size, and then one in `sample_every`."""
         every = self._links.sample_every
-        size = (sum(run.count for run in step.runs) - 1).bit_length(), step.runs[-1].sampled > 0
+        tokens = sum(run.count for run in step.runs) * math.prod(
+            (step.runs[0].sizes or {}).values()
+        )
+        size = (tokens - 1).bit_length(), step.runs[-1].sampled > 0
         self._seen[size] += 1
         return every > 0 and (
             self._seen[size] <= _FIRST_STEPS_TIMED or self._seen[size] % every == 0

@@ -106,6 +106,7 @@ class StageStep:
         return {
             "tokens": sum(run.count for run in self.runs),
             "sampled": sum(run.sampled for run in self.runs),
+            **(self.runs[0].sizes or {}),
         }
 
     async def receive_masks(self) -> None:

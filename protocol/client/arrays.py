@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lahar.protocol.errors import GraphError, LaharError
-from lahar.protocol.graph import Graph, TensorType
+from lahar.protocol.graph import Buffer, BufferKind, Graph, TensorType
 from lahar.protocol.graph.arrays import real_array
+from lahar.protocol.graph.dimensions import sizes_in
 from lahar.protocol.scattered import Scattered, WeightBytes
 from lahar.protocol.values import Array
 
 
-def input_arrays(graph: Graph, inputs: Mapping[str, ArrayLike] | None) -> dict[str, Array]:
+def input_arrays(buffers: Mapping[str, Buffer], inputs: Mapping[str, ArrayLike] | None) -> dict[str, Array]:
     """Copies, in the graph's types. The scheduler checks the names and shapes."""
     if inputs is None:
         return {}
@@ -22,9 +23,11 @@ def input_arrays(graph: Graph, inputs: Mapping[str, ArrayLike] | None) -> dict[s
     arrays = {}
     for name, values in inputs.items():
         array = real_array(values, f"input {name!r}")
-        is_ids = name in graph.buffers and graph.buffers[name].type is TensorType.I32
+        is_ids = name in buffers and buffers[name].type is TensorType.I32
         with np.errstate(all="ignore"):
             arrays[name] = array.astype(np.int32 if is_ids else np.float32)
+        if not array.ndim and name in buffers and buffers[name].shape == (1,):
+            array, arrays[name] = array[None], arrays[name][None]
         if is_ids and not np.array_equal(arrays[name], array):
             raise GraphError(f"input {name!r} must hold whole numbers that fit 32 bits")
         if array.dtype.itemsize > 4 and (np.isinf(arrays[name]) & np.isfinite(array)).any():
@@ -53,6 +56,16 @@ def rows_per_step(graph: Graph, arrays: Mapping[str, Array]) -> int:
         a for name, a in arrays.items() if name in graph.buffers and graph.buffers[name].axis
     )
     return max((len(array) for array in per_token if array.ndim), default=1) or 1
+
+
+def sized_for(graph: Graph, arrays: Mapping[str, Array]) -> Graph:
+    """A copy that is placed and analysed at the sizes of these inputs."""
+    shapes = {name: array.shape for name, array in arrays.items() if array.size}
+    inputs = (buffer for buffer in graph.buffers.values() if buffer.kind is BufferKind.INPUT)
+    if sizes := sizes_in(inputs, shapes):
+        graph = graph.copy()
+        graph.set_assumed_sizes(sizes)
+    return graph
 
 
 def weight_bytes(graph: Graph, supplied: Mapping[str, WeightBytes]) -> dict[str, WeightBytes]:

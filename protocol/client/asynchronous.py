@@ -15,6 +15,7 @@ from lahar.protocol.client.arrays import (
     input_arrays,
     prompt_array,
     rows_per_step,
+    sized_for,
     token_ids,
     weight_bytes,
 )
@@ -72,10 +73,14 @@ class AsyncClient:
         on_timing: Callable[[TimingEvent], object] | None = None,
     ) -> dict[str, Array]:
         """Loads the graph, runs one step, and unloads it. Returns the outputs by name."""
-        arrays = input_arrays(graph, inputs)
+        arrays = input_arrays(graph.buffers, inputs)
         tokens = rows_per_step(graph, arrays)
         program = await self.load(
-            graph, weights=weights, context=tokens, step_tokens=tokens, on_timing=on_timing
+            sized_for(graph, arrays),
+            weights=weights,
+            context=tokens,
+            step_tokens=tokens,
+            on_timing=on_timing,
         )
         with program:
             return await program.step(arrays)
@@ -90,27 +95,26 @@ class AsyncClient:
         step_tokens: int | None = None,
         on_timing: Callable[[TimingEvent], object] | None = None,
         on_progress: Callable[[int, int], object] | None = None,
+        shared: bool = False,
     ) -> "AsyncProgram":
         """Places the graph on the workers, with KV room for `sequences` times `context` tokens.
 
         `weights` holds the bytes of its stored weights, by sha256. `on_progress` gets the bytes
-        sent and the total.
+        sent and the total. Other clients may `attach` to a `shared` graph, by its name.
         """
         room = {"context": context, "sequences": sequences, "step_tokens": step_tokens}
-        return await self._load(graph, weights or {}, on_timing, on_progress, **room)
+        return await self._load(graph, weights or {}, on_timing, on_progress, shared=shared, **room)
 
     async def attach(
-        self, model: str | None = None, *, on_timing: Callable[[TimingEvent], object] | None = None
+        self, model: str | None = None, *, on_timing: Callable[[TimingEvent], object] | None = None, graph: str | None = None
     ) -> "AsyncProgram":
         """A model that the scheduler serves. It only generates, and stays loaded when closed.
 
         Of several, it is the one with that name, or the first. `on_timing` gets the events of all
-        its steps, whoever asked for them.
+        its steps, whoever asked for them. With `graph`, it is the shared graph of that name.
         """
         held, wants_timing = LoadedGraph(WeightReader(), on_timing), on_timing is not None
-        return await self._hold(
-            m.Attach, Graph(), held, None, model=model, wants_timing=wants_timing
-        )
+        return await self._hold(m.Attach, held, None, model=model, graph=graph, wants_timing=wants_timing)
 
     async def status(self) -> ClusterStatus:
         return (await _reply(_ask(self._link, m.GetStatus, None), m.Status)).cluster
@@ -133,15 +137,13 @@ class AsyncClient:
     ) -> "AsyncProgram":
         if not (isinstance(graph, Graph) and isinstance(weights, Mapping)):
             raise GraphError("a model is loaded as model.graph, with weights=model.weights")
-        graph = graph.copy()
         held = LoadedGraph(WeightReader(weight_bytes(graph, weights)), on_timing)
         fields |= {"graph": graph.to_document(), "wants_timing": on_timing is not None}
-        return await self._hold(m.Load, graph, held, on_progress, **fields)
+        return await self._hold(m.Load, held, on_progress, **fields)
 
     async def _hold(
         self,
         kind: type[m.Load | m.Attach],
-        graph: Graph,
         held: LoadedGraph,
         on_progress: Callable[[int, int], object] | None,
         /,
@@ -157,7 +159,7 @@ class AsyncClient:
             except BaseException:
                 self._link.lose(exchange.request, "the load failed")
                 raise
-        return AsyncProgram(self._link, graph, answer, held)
+        return AsyncProgram(self._link, answer, held)
 
 
 class ServiceClient(AsyncClient):
@@ -182,7 +184,7 @@ class ServiceClient(AsyncClient):
 class AsyncProgram:
     """A loaded graph. Closing it, or leaving its `with` block, frees its memory on the workers."""
 
-    def __init__(self, link: Link, graph: Graph, loaded: m.Loaded, held: LoadedGraph) -> None:
+    def __init__(self, link: Link, loaded: m.Loaded, held: LoadedGraph) -> None:
         self.stages = loaded.placed.stages
         """Where its parts run."""
         self.context = loaded.limits.context
@@ -192,7 +194,7 @@ class AsyncProgram:
         self.id = loaded.placed.program
         """What its timing events give as their `program`."""
         self._link = link
-        self._graph = graph
+        self._inputs = {buffer.name: buffer for buffer in loaded.inputs}
         self._load_request = loaded.request
         self._held = held
         held.on_moved = self._moved
@@ -228,13 +230,15 @@ class AsyncProgram:
         *,
         outputs: Iterable[str] | None = None,
         sampled: int = 1,
+        lengths: Iterable[int] | None = None,
     ) -> dict[str, Array]:
         """Runs the graph once. If it has state, the step's tokens follow those of earlier steps.
 
         `outputs` names those to fetch (by default, all). `select_rows` keeps the last `sampled`.
+        With `lengths`, the tokens are those of several new sequences, which end with the step.
         """
-        arrays = input_arrays(self._graph, inputs)
-        exchange = self._ask(m.RunStep, inputs=arrays, outputs=outputs, sampled=sampled)
+        arrays = input_arrays(self._inputs, inputs)
+        exchange = self._ask(m.RunStep, inputs=arrays, outputs=outputs, sampled=sampled, lengths=lengths)
         return {
             name: a.copy() for name, a in (await _reply(exchange, m.StepResult)).outputs.items()
         }

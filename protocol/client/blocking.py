@@ -101,6 +101,7 @@ class Client:
         step_tokens: int | None = None,
         on_timing: Callable[[TimingEvent], object] | None = None,
         on_progress: Callable[[int, int], object] | None = None,
+        shared: bool = False,
     ) -> "Program":
         """See `AsyncClient.load`."""
         load = partial(
@@ -112,14 +113,15 @@ class Client:
             step_tokens=step_tokens,
             on_timing=on_timing,
             on_progress=on_progress,
+            shared=shared,
         )
         return Program(self._portal, self._portal.call(load))
 
     def attach(
-        self, model: str | None = None, *, on_timing: Callable[[TimingEvent], object] | None = None
+        self, model: str | None = None, *, on_timing: Callable[[TimingEvent], object] | None = None, graph: str | None = None
     ) -> "Program":
         """See `AsyncClient.attach`."""
-        attach = partial(self._inner.attach, model, on_timing=on_timing)
+        attach = partial(self._inner.attach, model, on_timing=on_timing, graph=graph)
         return Program(self._portal, self._portal.call(attach))
 
     def status(self) -> ClusterStatus:
@@ -194,10 +196,11 @@ class Program(_Closing):
         *,
         outputs: Iterable[str] | None = None,
         sampled: int = 1,
+        lengths: Iterable[int] | None = None,
     ) -> dict[str, Array]:
         """See `AsyncProgram.step`."""
         return self._portal.call(
-            partial(self._inner.step, inputs, outputs=outputs, sampled=sampled)
+            partial(self._inner.step, inputs, outputs=outputs, sampled=sampled, lengths=lengths)
         )
 
     def reset(self) -> None:

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, Literal, Self, TypeAlias, cast, get_args
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
+from lahar.protocol.errors import GraphError
+from lahar.protocol.graph.sizes import Size, canonical, names_in, value_of
 from lahar.protocol.graph.tensor_types import TensorType
 from lahar.protocol.values import Frozen, Name, Positive
 
@@ -16,11 +18,26 @@ Axis: TypeAlias = Literal["tokens", "sampled", "slots", "sequences"]
 """A leading dimension that is sized at run time: a step's tokens, those of them that get an
 output row, the token slots of a KV cache, or the sequences that have recurrent state."""
 
-Shape: TypeAlias = tuple[int | Axis, ...]
-Extents: TypeAlias = Mapping[Axis, int]
-"""The size of each axis. "sequences" may be left out, and is then 1."""
+AXES = frozenset(get_args(Axis))
+
+Shape: TypeAlias = tuple[Size, ...]
+"""Besides numbers and an axis, it may have formulas of *named dimensions*, which inputs set."""
+Extents: TypeAlias = Mapping[str, int]
+"""The size of each axis and named dimension. "sequences" may be left out, and is then 1."""
 
 _STATE_TYPES = {"slots": (TensorType.F16, TensorType.I32), "sequences": (TensorType.F32,)}
+
+
+def _as_formula(text: str) -> str:
+    try:
+        if isinstance(found := canonical(text), int):
+            raise ValueError(f"write {text!r} as a number")
+    except GraphError as error:
+        raise ValueError(str(error)) from None
+    return found
+
+
+_Formula: TypeAlias = Annotated[Name, AfterValidator(_as_formula)]
 
 
 class BufferKind(StrEnum):
@@ -37,7 +54,7 @@ class Buffer(Frozen):
     name: Name
     kind: BufferKind
     type: TensorType
-    shape: Annotated[tuple[Positive | Axis, ...], Field(min_length=1, max_length=MAX_RANK)]
+    shape: Annotated[tuple[Positive | _Formula, ...], Field(min_length=1, max_length=MAX_RANK)]
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
     """The digest of a weight's bytes."""
     window: Annotated[int, Field(gt=0, lt=2**31)] | None = None
@@ -45,8 +62,8 @@ class Buffer(Frozen):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if any(isinstance(size, str) for size in self.shape[1:]):
-            raise ValueError("only the first dimension can be symbolic")
+        if reserved := self.dimensions & AXES:
+            raise ValueError(f"only the first dimension can be symbolic as {min(reserved)!r} is")
         if self.width % self.type.block_elements:
             raise ValueError(f"{self.type} rows are multiples of {self.type.block_elements} long")
         if (self.kind is BufferKind.WEIGHT) != (self.sha256 is not None):
@@ -56,6 +73,8 @@ class Buffer(Frozen):
         if self.window and self.axis != "slots":
             raise ValueError("only a KV cache has a window")
         match self.kind:
+            case BufferKind.WEIGHT | BufferKind.STATE if self.dimensions:
+                raise ValueError(f"a {self.kind} has no named dimensions")
             case BufferKind.WEIGHT if self.axis:
                 raise ValueError("a weight has a fixed shape")
             case BufferKind.STATE if (
@@ -74,7 +93,21 @@ class Buffer(Frozen):
 
     @property
     def axis(self) -> Axis | None:
-        return self.shape[0] if isinstance(self.shape[0], str) else None
+        return cast(Axis, self.shape[0]) if self.shape[0] in AXES else None
+
+    @property
+    def dimensions(self) -> set[str]:
+        """The named ones that its shape depends on."""
+        sizes = self.shape[self.axis is not None :]
+        return {name for size in sizes if isinstance(size, str) for name in names_in(size)}
+
+    def at(self, sizes: Extents) -> Self:
+        """With numbers for its named dimensions."""
+        first = int(self.axis is not None)
+        if all(isinstance(size, int) for size in self.shape[first:]):
+            return self
+        rest = (value_of(size, sizes) for size in self.shape[first:])
+        return self.model_copy(update={"shape": (*self.shape[:first], *rest)})
 
     @property
     def width(self) -> int:
@@ -92,7 +125,7 @@ class Buffer(Frozen):
     def sized(self, extents: Extents) -> tuple[int, ...]:
         if self.is_recurrent:
             return extents.get("sequences", 1), self.width
-        return tuple(extents[size] if isinstance(size, str) else size for size in self.shape)
+        return tuple(value_of(size, extents) for size in self.shape)
 
     def rows(self, extents: Extents) -> int:
         return math.prod(self.sized(extents)) // self.width

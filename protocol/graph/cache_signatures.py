@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 from lahar.protocol.graph.buffers import Buffer, Extents, Shape
 from lahar.protocol.graph.nodes import Node, OpType
@@ -36,11 +37,16 @@ def score_scale(scale: float, head_dim: int) -> float:
     return scale or 1 / math.sqrt(head_dim)
 
 
+def window_of(node: Node) -> int:
+    """How many tokens a well-formed node looks back, or 0 for all."""
+    return int(cast(int, node.params.get("window", 0)))
+
+
 def extents_read(node: Node, operands: Sequence[Buffer], extents: Extents) -> Extents:
     """`extents`, with "slots" cut to the rows of its caches that a well-formed node reads."""
     if node.op is OpType.KV_CACHE_READ:
         return {**extents, "slots": math.prod(operands[0].sized(extents))}
-    if node.op in CACHE_SIGNATURES and (window := int(node.params.get("window", 0))):
+    if node.op in CACHE_SIGNATURES and (window := window_of(node)):
         return {**extents, "slots": min(extents["slots"], window + extents["tokens"] - 1)}
     return extents
 

@@ -14,7 +14,7 @@ from lahar.protocol.errors import GraphError, explain
 from lahar.protocol.graph.buffers import Buffer
 from lahar.protocol.graph.nodes import CustomKernel, HardwareInfo, Node, OpCost
 from lahar.protocol.paths import expanded
-from lahar.protocol.values import Count, Frozen, Name
+from lahar.protocol.values import Count, Frozen, Name, Positive
 
 FORMAT = "lahar-graph"
 VERSION = 1
@@ -28,6 +28,7 @@ class GraphDocument(Frozen):
 
     name: Name
     assumed_decode_seq_len: Count = 0
+    assumed_sizes: Annotated[dict[Name, Positive], Field(max_length=256)] | None = None
     hardware: HardwareInfo = HardwareInfo()
     buffers: Annotated[tuple[Buffer, ...], Field(max_length=4 * MAX_NODES)] = ()
     nodes: Annotated[tuple[Node, ...], Field(max_length=MAX_NODES)] = ()

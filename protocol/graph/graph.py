@@ -2,12 +2,13 @@
 
 import base64
 import hashlib
+import importlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -34,9 +35,11 @@ from lahar.protocol.graph.nodes import (
     Param,
 )
 from lahar.protocol.graph.signatures import SIGNATURES, infer_cost, infer_result
+from lahar.protocol.graph.sizes import Size
 from lahar.protocol.graph.state_checks import check_state
-from lahar.protocol.graph.tensor_types import TensorType
+from lahar.protocol.graph.tensor_types import NUMPY_TYPES, TensorType
 from lahar.protocol.graph.validation import check_runnable
+from lahar.protocol.paths import expanded
 from lahar.protocol.values import Frozen
 
 _Value = TypeVar("_Value", bound=Frozen)
@@ -86,6 +89,11 @@ class Graph:
     def inline_weights(self) -> Mapping[str, bytes]:
         return MappingProxyType(self._inline_weights)
 
+    @property
+    def assumed_sizes(self) -> Mapping[str, int]:
+        """The size of each named dimension at which the graph is analysed and placed."""
+        return self._header.assumed_sizes or {}
+
     def node_count(self) -> int:
         return len(self._nodes)
 
@@ -102,7 +110,7 @@ class Graph:
         self,
         name: str,
         kind: BufferKind | str,
-        shape: Sequence[int | Axis],
+        shape: Sequence[Size],
         type: TensorType | str = TensorType.F32,
         sha256: str | None = None,
         *,
@@ -111,21 +119,23 @@ class Graph:
         if name in self._buffers:
             raise GraphError(f"the graph already has a buffer named {name!r}")
         fields = {"kind": kind, "shape": shape, "type": type, "sha256": sha256, "window": window}
-        self._buffers[name] = _build(Buffer, f"buffer {name!r}", name=name, **fields)
-        return self._buffers[name]
+        buffer = self._buffers[name] = _build(Buffer, f"buffer {name!r}", name=name, **fields)
+        if new := buffer.dimensions - self.assumed_sizes.keys():
+            self.set_assumed_sizes(dict.fromkeys(sorted(new), 1))
+        return buffer
 
     def input(
-        self, name: str, shape: Sequence[int | Axis], type: TensorType | str = TensorType.F32
+        self, name: str, shape: Sequence[Size], type: TensorType | str = TensorType.F32
     ) -> Buffer:
-        """A buffer that each step supplies. Its first dimension may be "tokens"."""
+        """A buffer that each step supplies. Any dimension may be a name, and the first "tokens"."""
         return self.add_buffer(name, BufferKind.INPUT, shape, type)
 
-    def weight(self, name: str, values: ArrayLike) -> Buffer:
+    def weight(self, name: str, values: ArrayLike, *, as_i32: bool = False) -> Buffer:
         """A constant that the graph holds and saves: as f16 if `values` is, otherwise as f32."""
         array = real_array(values, f"weight {name!r}")
-        is_half = array.dtype == np.float16
-        data = array.astype("<f2" if is_half else "<f4").tobytes()
-        type = TensorType.F16 if is_half else TensorType.F32
+        type = TensorType.F16 if array.dtype == np.float16 else TensorType.F32
+        type = TensorType.I32 if as_i32 else type
+        data = array.astype(NUMPY_TYPES[type], copy=False).tobytes()
         buffer = self.stored_weight(name, array.shape, type, hashlib.sha256(data).hexdigest())
         self._inline_weights[name] = data
         return buffer
@@ -201,7 +211,7 @@ class Graph:
         self,
         spirv: bytes,
         *operands: Buffer | str,
-        shape: Sequence[int | Axis],
+        shape: Sequence[Size],
         workgroups: Sequence[int | Axis],
         type: TensorType | str = TensorType.F32,
         bindings: Sequence[int] | None = None,
@@ -298,6 +308,11 @@ class Graph:
         """Sets the KV depth at which analysis prices attention."""
         self._header = _changed(self._header, "graph", assumed_decode_seq_len=tokens)
 
+    def set_assumed_sizes(self, sizes: Mapping[str, int]) -> None:
+        self._header = _changed(
+            self._header, "graph", assumed_sizes={**self.assumed_sizes, **sizes}
+        )
+
     def set_hardware_context(self, hardware: HardwareInfo) -> None:
         self._header = _changed(self._header, "graph", hardware=hardware)
 
@@ -331,7 +346,10 @@ class Graph:
         except GraphError:
             return OpCost()
         result = self._buffers[found.outputs[0]]
-        return infer_cost(found, operands, result, extents or self._one_token())
+        extents = self._sized(extents) if extents else self._one_token()
+        cost = infer_cost(found, operands, result, extents)
+        # An assumed size may be too small for some window.
+        return cost if min(cost.write_bytes, cost.read_bytes, cost.flops) >= 0 else OpCost()
 
     def workgroups(self, node: int) -> tuple[int, int, int]:
         """The node's declared workgroups, or enough for one thread per element of a token."""
@@ -343,7 +361,7 @@ class Graph:
         in_place = found.outputs[0] in found.inputs
         covered = self._buffers[found.inputs[0] if in_place else found.outputs[0]]
         elements = math.prod(covered.sized(self._one_token()))
-        return (math.ceil(elements / found.threads_per_workgroup), 1, 1)
+        return (math.ceil(max(1, elements) / found.threads_per_workgroup), 1, 1)
 
     def validate(self) -> None:
         """Raises `GraphError` unless workers can run this graph."""
@@ -370,6 +388,22 @@ class Graph:
         """A graph that can be changed without changing this one."""
         return self.from_document(self.to_document(), self._inline_weights)
 
+    def at_assumed_sizes(self) -> Self:
+        """With numbers in place of the named dimensions of its buffers."""
+        if not (sizes := self.assumed_sizes):
+            return self
+        buffers = tuple(buffer.at(sizes) for buffer in self._buffers.values())
+        return self.from_document(self.to_document().model_copy(update={"buffers": buffers}))
+
+    @classmethod
+    def from_onnx(
+        cls, path: str | PathLike[str], *, sizes: Mapping[str, int] | None = None
+    ) -> "Graph":
+        """Imports an ONNX file, with its weights. `sizes` fixes some of its named dimensions."""
+        # The importer is built on this class, and onnx is slow to import.
+        importer = importlib.import_module("lahar.models.onnx")
+        return cast(Graph, importer.import_graph(expanded(Path(path)), sizes or {}))
+
     def save(self, path: str | PathLike[str]) -> None:
         document.write_file(Path(path), self.to_document(), self._inline_weights)
 
@@ -391,10 +425,20 @@ class Graph:
         graph._nodes = list(source.nodes)
         graph._buffers = {buffer.name: buffer for buffer in source.buffers}
         graph._inline_weights = dict(inline_weights or {})
+        named = {name for buffer in source.buffers for name in buffer.dimensions}
+        if new := named - graph.assumed_sizes.keys():
+            graph.set_assumed_sizes(dict.fromkeys(sorted(new), 1))
         return graph
 
     def _one_token(self) -> Extents:
-        return {"tokens": 1, "sampled": 1, "slots": max(1, self.assumed_decode_seq_len)}
+        return self._sized(
+            {"tokens": 1, "sampled": 1, "slots": max(1, self.assumed_decode_seq_len)}
+        )
+
+    def _sized(self, extents: Extents) -> Extents:
+        if not (assumed := self.assumed_sizes):
+            return extents
+        return {**assumed, **extents}
 
     def _new_node(self, **fields: Any) -> Node:
         if len(self._nodes) >= MAX_NODES:

@@ -1,12 +1,13 @@
 """Nodes, and the vocabulary that describes them."""
 
 from enum import StrEnum
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, Self, TypeAlias
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 
 from lahar.protocol.graph.buffers import Extents
+from lahar.protocol.graph.sizes import value_of
 from lahar.protocol.values import Count, Frozen, Name, Positive
 
 MAX_SPIRV_BYTES = 2**20
@@ -19,7 +20,11 @@ def _as_builtin(value: object) -> object:
     return value.item() if isinstance(value, np.generic) else value
 
 
-Param: TypeAlias = Annotated[int | float | Name, BeforeValidator(_as_builtin)]
+_Sizes: TypeAlias = Annotated[
+    tuple[Annotated[int | Name, BeforeValidator(_as_builtin)], ...], Field(max_length=16)
+]
+Param: TypeAlias = Annotated[int | float | Name | _Sizes, BeforeValidator(_as_builtin)]
+"""Text within a tuple is a formula of named dimensions."""
 _Number: TypeAlias = Annotated[int | float, BeforeValidator(_as_builtin)]
 _Groups: TypeAlias = Annotated[int, Field(gt=0, le=MAX_WORKGROUPS)] | Literal["tokens", "sampled"]
 _Binding: TypeAlias = Annotated[int, Field(ge=0, lt=MAX_CUSTOM_BINDINGS)]
@@ -68,6 +73,20 @@ class OpType(StrEnum):
     DRAFT_TOKENS = "draft_tokens"
     DRAFT_LOOP = "draft_loop"
     CUSTOM = "custom"
+    ELEMENTWISE = "elementwise"
+    RESHAPE = "reshape"
+    TRANSPOSE = "transpose"
+    STRIDED_SLICE = "strided_slice"
+    EXPAND = "expand"
+    CONCAT = "concat"
+    PAD = "pad"
+    GATHER = "gather"
+    ARANGE = "arange"
+    REDUCE = "reduce"
+    LAYER_NORM = "layer_norm"
+    BATCHED_MATMUL = "batched_matmul"
+    CONV = "conv"
+    POOL = "pool"
 
 
 class OpCost(Frozen):
@@ -129,6 +148,15 @@ class Node(Frozen):
     threads_per_workgroup: Positive = 64
     cost: OpCost | None = None
     note: Annotated[str, Field(max_length=4096)] | None = None
+
+    def at(self, sizes: Extents) -> Self:
+        """With numbers for the named dimensions in its parameters."""
+        tuples = {
+            name: tuple(value_of(size, sizes) for size in value)
+            for name, value in self.params.items()
+            if isinstance(value, tuple)
+        }
+        return self.model_copy(update={"params": self.params | tuples}) if tuples else self
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.op})"

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph.buffers import Buffer, Shape
 from lahar.protocol.graph.nodes import Param
 from lahar.protocol.graph.tensor_types import TensorType
 
-Params: TypeAlias = Mapping[str, Param]
+Params: TypeAlias = Mapping[str, Any]
 
 F32 = frozenset({TensorType.F32})
 I32 = frozenset({TensorType.I32})
@@ -26,12 +26,17 @@ class Signature:
     flops_per_element: Callable[..., int]
     """Work per element of the first operand, given the KV depth and the operands."""
     defaults: Params = field(default_factory=dict)
-    result_type: TensorType | None = TensorType.F32
-    """None means the first operand's."""
+    result_type: TensorType | Callable[..., TensorType] | None = TensorType.F32
+    """None means the first operand's. A function takes what `shape` does."""
     updates: int | None = None
     """The operand that the op changes in place, and that is also its result."""
     optional: int = 0
     """How many of the last operands may be left out, all together."""
+    is_variadic: bool = False
+    """Whether they may be left out one by one."""
+    work: Callable[..., int] | None = None
+    """In place of `flops_per_element`: all of it, given the parameters and then the sized shapes of
+    the result and the operands."""
 
 
 def require(holds: bool, complaint: str) -> None:

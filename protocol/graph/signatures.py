@@ -8,6 +8,7 @@ from lahar.protocol.graph.buffers import Buffer, BufferKind, Extents, Shape
 from lahar.protocol.graph.cache_signatures import CACHE_SIGNATURES, extents_read
 from lahar.protocol.graph.drafter import DRAFTER_SIGNATURES
 from lahar.protocol.graph.expert_signatures import EXPERT_SIGNATURES
+from lahar.protocol.graph.general_signatures import GENERAL_SIGNATURES
 from lahar.protocol.graph.nodes import Node, OpCost, OpType
 from lahar.protocol.graph.recurrent_signatures import RECURRENT_SIGNATURES
 from lahar.protocol.graph.rules import (
@@ -37,6 +38,10 @@ def _rowwise(_: Params, x: Buffer) -> Shape:
     return x.shape
 
 
+def _softmax(params: Params, x: Buffer) -> Shape:
+    return x.shape if x.dimensions else _rowwise(params, x)
+
+
 def _elementwise(_: Params, a: Buffer, b: Buffer) -> Shape:
     fits = b.shape in (a.shape, a.shape[-1:], (1,))
     require(fits, f"{b} must have the shape of {a} or of one of its rows, or be one number")
@@ -50,7 +55,10 @@ def _sigmoid_mul(params: Params, gate: Buffer, x: Buffer) -> Shape:
 
 
 def _is_matrix(buffer: Buffer) -> None:
-    require(len(buffer.shape) == 2 and not buffer.axis, f"{buffer} must be a fixed-size matrix")
+    require(
+        len(buffer.shape) == 2 and not (buffer.axis or buffer.dimensions),
+        f"{buffer} must be a fixed-size matrix",
+    )
 
 
 def _matmul(params: Params, x: Buffer, matrix: Buffer) -> Shape:
@@ -155,7 +163,7 @@ SIGNATURES: Mapping[OpType, Signature] = {
     OpType.SOFT_CAP: Signature({"x": F32}, _soft_cap, flops(5), {"cap": 1.0}),
     OpType.SLICE: Signature({"x": F32}, _slice, flops(0), {"start": 0, "count": 0}),
     OpType.COPY: Signature({"x": F32 | I32}, _same, flops(0), result_type=None),
-    OpType.SOFTMAX: Signature({"x": F32}, _rowwise, flops(5)),
+    OpType.SOFTMAX: Signature({"x": F32}, _softmax, flops(5)),
     OpType.ROPE: Signature(
         {"x": F32, "frequencies": F32},
         _rope,
@@ -166,6 +174,7 @@ SIGNATURES: Mapping[OpType, Signature] = {
     **EXPERT_SIGNATURES,
     **RECURRENT_SIGNATURES,
     **DRAFTER_SIGNATURES,
+    **GENERAL_SIGNATURES,
     OpType.SELECT_ROWS: Signature({"x": F32}, _select_rows, flops(0)),
     OpType.SAMPLE: Signature({"logits": F32}, _sample, flops(1), result_type=TensorType.I32),
     OpType.TOP_LOGPROBS: Signature(
@@ -188,13 +197,15 @@ def infer_result(node: Node, operands: Sequence[Buffer]) -> tuple[TensorType, Sh
         shape = signature.shape(params_of(node), *operands)
     except GraphError as error:
         raise GraphError(f"{node}: {error}") from None
-    return signature.result_type or operands[0].type, shape
+    type = signature.result_type or operands[0].type
+    return type if isinstance(type, TensorType) else type(params_of(node), *operands), shape
 
 
 def _check_operands(signature: Signature, operands: Sequence[Buffer]) -> None:
     roles = list(signature.operands)
     required = len(roles) - signature.optional
-    if len(operands) not in (required, len(roles)):
+    counts = range(required, len(roles) + 1) if signature.is_variadic else (required, len(roles))
+    if len(operands) not in counts:
         optional = f"[, {', '.join(roles[required:])}]" if signature.optional else ""
         takes = ", ".join(roles[:required]) + optional
         raise GraphError(f"takes ({takes}), not {len(operands)} inputs")
@@ -223,8 +234,10 @@ def infer_cost(node: Node, operands: Sequence[Buffer], result: Buffer, extents: 
     elif node.op in (OpType.MOE_GATE, OpType.MOE_GATHER):
         experts, routes = int(operands[2].shape[0]), operands[1].rows(extents)
         touched[2:] = [size // experts * min(experts, routes) for size in touched[2:]]
-    elif node.op is OpType.SLICE:
+    elif node.op in (OpType.SLICE, OpType.STRIDED_SLICE, OpType.GATHER):
         touched[0] = written
+    elif node.op is OpType.RESHAPE:
+        touched[0] = written = 0
     elif node.op is OpType.FLASH_ATTN and node.params.get("value_dim"):
         touched[2] *= node.inputs[1] != node.inputs[2]
     elif node.op in RECURRENT_SIGNATURES:
@@ -235,10 +248,14 @@ def infer_cost(node: Node, operands: Sequence[Buffer], result: Buffer, extents: 
     weights = sum(
         size for size, x in zip(touched, operands, strict=True) if x.kind is BufferKind.WEIGHT
     )
-    elements = math.prod(operands[0].sized(extents))
+    if signature.work:
+        work = signature.work(node.params, *(x.sized(extents) for x in (result, *operands)))
+    else:
+        elements = math.prod(operands[0].sized(extents))
+        work = elements * signature.flops_per_element(extents["slots"], *operands)
     return OpCost.model_construct(
         read_bytes=sum(touched) - weights,
         write_bytes=written,
         weight_bytes=weights,
-        flops=elements * signature.flops_per_element(extents["slots"], *operands),
+        flops=work,
     )

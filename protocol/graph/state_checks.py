@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph.buffers import Buffer
+from lahar.protocol.graph.cache_signatures import window_of
 from lahar.protocol.graph.nodes import Node
 from lahar.protocol.graph.recurrent_signatures import RECURRENT_SIGNATURES
 
@@ -21,7 +22,7 @@ def _check_windows(nodes: Sequence[Node], buffers: Mapping[str, Buffer]) -> None
             raise GraphError(f"{node}: its caches must have the same window")
         if not (caches and (kept := caches[0].window)) or caches[0].name in node.outputs:
             continue
-        if not 0 < int(node.params.get("window", 0)) <= kept:
+        if not 0 < window_of(node) <= kept:
             raise GraphError(
                 f"{node} can look further back than the {kept:,} tokens that {caches[0]} keeps; "
                 "give the node a window that is no longer, or the cache none"

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph.buffers import Buffer, BufferKind
 from lahar.protocol.graph.custom import check_custom, check_total_size
+from lahar.protocol.graph.dimensions import check_dimensions
 from lahar.protocol.graph.drafter import check_drafter
 from lahar.protocol.graph.nodes import ExecDomain, Node, OpType, Param
 from lahar.protocol.graph.signatures import SIGNATURES, infer_result, params_of
@@ -22,6 +23,7 @@ def check_runnable(nodes: Sequence[Node], buffers: Mapping[str, Buffer]) -> None
     if sum(node.op is OpType.SAMPLE for node in nodes) > 1:
         raise GraphError("a graph can have only one sample node")
     check_drafter(nodes, buffers)
+    check_dimensions(nodes, buffers)
 
 
 def _check_custom_node(node: Node, buffers: Mapping[str, Buffer]) -> None:

@@ -51,6 +51,15 @@ def work_of(graph: Graph, nodes: Iterable[Node], tokens: int, sampled: int) -> W
     return Work(count, quantised, plain, widened, flops)
 
 
+def roofline_ns(graph: Graph, nodes: Iterable[Node], worker: Register) -> float:
+    """For any graph: a node takes as long as the slower of its bytes and its arithmetic."""
+    speeds, costs = speeds_of(worker), (graph.cost(node.id) for node in nodes)
+    return sum(
+        speeds.node_ns + max(cost.total_bytes / speeds.plain_gbps, cost.flops / speeds.tflops / 1e3)
+        for cost in costs
+    )
+
+
 def speeds_of(worker: Register) -> Speeds:
     return worker.speeds or assumed_speeds(worker.device.hardware.bandwidth_gbps or _ASSUMED_GBPS)
 

@@ -1,13 +1,17 @@
-"""A placement, and the simplest one: over all workers, in proportion to their free memory."""
+"""A placement, and the simplest one: over all workers, by their free memory or their speed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Graph, OpType
+from lahar.protocol.graph.general_signatures import GENERAL_SIGNATURES
 from lahar.protocol.messages import Route
 from lahar.protocol.steps import Limits
 from lahar.scheduler.planning.batches import Unit, node_batches, units_of
+from lahar.scheduler.planning.costs import roofline_ns
 from lahar.scheduler.planning.fleet import Fleet
 from lahar.scheduler.planning.memory import Demand, Footprint, limits_for
 from lahar.scheduler.planning.stages import Part, StagePlan, wire_stages
@@ -86,9 +90,15 @@ class _Filler:
         self._graph = graph
         self._units = units_of(graph, node_batches(graph), len(workers))
         self._offers = list(zip(workers, fleet.rooms(), strict=True))
+        self._shares = None
+        # A language model's time follows its bytes. That of other graphs need not.
+        if any(node.cost or node.op in GENERAL_SIGNATURES for node in graph.nodes):
+            nodes = [[node for batch in unit for node in batch] for unit in self._units]
+            times = np.array([[roofline_ns(graph, own, w) for own in nodes] for w in workers])
+            self._shares = times / max(1, times.sum(axis=1).max())
 
     def fill(self, share: float, leaves_some: bool) -> list[Part] | None:
-        """Gives each worker in turn the units that fit in `share` of its room.
+        """Gives each worker in turn the units that fit in `share` of its room, or else of the time.
 
         With `leaves_some`, one unit is held back for each later worker.
         """
@@ -98,11 +108,15 @@ class _Filler:
             footprint = Footprint(self._graph, self.limits, worker.device.is_host)
             held_back = len(self._offers) - 1 - index if leaves_some else 0
             stage: Unit = []
-            stage_bytes = 0
+            stage_bytes, first = 0, taken
             for unit in units[taken : max(taken + 1, len(units) - held_back)]:
                 total = footprint.add(node for batch in unit for node in batch)
                 # A stage's first unit may exceed the share, so that a small worker is not skipped.
-                if total > (share * room if stage else room):
+                if self._shares is None:
+                    is_over = total > share * room
+                else:
+                    is_over = share < 1 and self._shares[index, first : taken + 1].sum() > share
+                if total > room or (stage and is_over):
                     break
                 stage += unit
                 stage_bytes = total

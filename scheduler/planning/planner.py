@@ -43,7 +43,7 @@ def is_model(graph: Graph) -> bool:
 
 def plan(graph: Graph, demand: Demand, fleet: Fleet, wishes: Wishes) -> Placement:
     """`graph` must be valid. Raises `LaharError` with the reason if it cannot be placed."""
-    unused = _ineligible(graph, fleet)
+    graph, unused = graph.at_assumed_sizes(), _ineligible(graph, fleet)
     fleet = fleet.without(unused)
     try:
         placement = _on_devices(graph, demand, fleet, wishes)
@@ -59,9 +59,16 @@ def plan(graph: Graph, demand: Demand, fleet: Fleet, wishes: Wishes) -> Placemen
 
 def _on_devices(graph: Graph, demand: Demand, fleet: Fleet, wishes: Wishes) -> Placement:
     placement = None
-    if is_model(graph) and (wishes.objective != "spread" or wishes.pins):
+    if _pins_for(graph, wishes) or (is_model(graph) and wishes.objective != "spread"):
         placement = _for_speed(graph, demand, fleet, wishes)
     return placement or _over_all(graph, demand, fleet)
+
+
+def _pins_for(graph: Graph, wishes: Wishes) -> Pins:
+    """They may be meant for a model, so any other graph takes them only if it has those layers."""
+    layers = {node.layer_index for node in graph.nodes}
+    has_layers = all(layers >= set(span) for span in wishes.pins.values())
+    return wishes.pins if has_layers or is_model(graph) else {}
 
 
 def _weighed_against_host(
@@ -92,7 +99,7 @@ def _offloaded(graph: Graph, demand: Demand, fleet: Fleet, wishes: Wishes) -> Pl
         return None
     streams = demand.sequences if wishes.objective == "throughput" else None
     max_buffer_bytes = min(worker.device.max_buffer_bytes for worker in fleet.workers)
-    pins = wishes.pins if is_model(graph) else {}
+    pins = _pins_for(graph, wishes)
 
     def chain(sized: Demand) -> Placement | None:
         limits = limits_for(graph, sized, max_buffer_bytes)

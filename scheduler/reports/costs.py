@@ -1,5 +1,6 @@
 """What a graph's nodes move and compute in steps of a given size, and what limits them."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from typing import Protocol, TypeAlias
@@ -27,6 +28,7 @@ class StepSizes(Protocol):
     tokens: int
     sequences: int
     depth: int
+    sizes: Counter[str]
 
 
 def mean_extents(totals: StepSizes, steps: int) -> Extents:
@@ -34,6 +36,7 @@ def mean_extents(totals: StepSizes, steps: int) -> Extents:
         "tokens": round(totals.tokens / steps),
         "sampled": round(totals.sequences / steps),
         "slots": round(totals.depth / steps),
+        **{name: max(1, round(size / steps)) for name, size in totals.sizes.items()},
     }
 
 

@@ -167,7 +167,7 @@ class DispatchTables:
             )
             for (kernel, domain), group in groups.items()
         )
-        return tuple(sorted(rows, key=lambda row: -row.typical_ns_per_step))
+        return tuple(sorted(rows, key=lambda row: -row.ns_per_step))
 
     def node_ns(self) -> dict[int, float]:
         """A fused dispatch is divided by the bytes that it moves for each node."""

@@ -60,6 +60,7 @@ class Workloads:
 
     def __init__(self) -> None:
         self.steps = self.tokens = self.sequences = self.depth = 0
+        self.sizes: Counter[str] = Counter()
         self.busy_ns: Counter[str] = Counter()
         self.launching_ns: Counter[str] = Counter()
         """The part of `busy_ns` that does not grow with a worker's share of the graph."""
@@ -72,6 +73,7 @@ class Workloads:
         self.tokens += step.tokens
         self.sequences += step.sequences
         self.depth += step.depth
+        self.sizes.update(step.sizes)
         for span in traced.spans:
             if span.part.kind in ("gpu", "host", "worker"):
                 self.busy_ns[span.part.place.worker] += span.end_ns - span.start_ns

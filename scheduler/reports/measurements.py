@@ -54,6 +54,7 @@ class RecordingTotals:
     tokens: int = 0
     sequences: int = 0
     depth: int = 0
+    sizes: Counter[str] = field(default_factory=Counter)
 
     def add(self, step: StepTimed, span: StageSpan) -> None:
         self.dispatch_ns = list(map(operator.add, self.dispatch_ns, span.dispatch_ns))
@@ -63,6 +64,7 @@ class RecordingTotals:
         self.tokens += step.tokens
         self.sequences += step.sequences
         self.depth += step.depth
+        self.sizes.update(step.sizes)
 
 
 @dataclass

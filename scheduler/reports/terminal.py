@@ -70,7 +70,8 @@ def _breakdown(name: str, phase: PhaseTime) -> RenderableType:
         parts += [Text(words.gap_lengths(name, phase, gaps), "dim"), table]
     if total_ns := sum(kernel.typical_ns_per_step for kernel in phase.kernels):
         table = _grid()
-        for kernel in phase.kernels[: _KERNELS_SHOWN[name]]:
+        longest = sorted(phase.kernels, key=lambda kernel: -kernel.typical_ns_per_step)
+        for kernel in longest[: _KERNELS_SHOWN[name]]:
             detail = f"{figure(kernel.dispatches_per_step)} calls a step"
             if kernel.achieved_gbps is not None:
                 detail += f", {figure(kernel.achieved_gbps)} GB/s"

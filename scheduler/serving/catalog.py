@@ -36,6 +36,8 @@ class Listing:
 class Catalog:
     def __init__(self, programs: Programs) -> None:
         self.listings: list[Listing] = []
+        self.shared: dict[str, Listing] = {}
+        """Those that embed or rerank. They are loaded as shared graphs, and take no turns."""
         self._programs = programs
 
     @property
@@ -57,6 +59,14 @@ class Catalog:
             if listing.problem:
                 raise LaharError(listing.problem)
         return program
+
+    def shared_program(self, name: str) -> LoadedProgram:
+        if (program := self._programs.shared(name)) and program.has_loaded:
+            return program
+        if not (program or name in self.shared):
+            raise LaharError(f"no graph named {name!r} is shared; load it with shared=True")
+        problem = self.shared[name].problem if name in self.shared else None
+        raise LaharError(problem or f"{name} is still loading")
 
     def is_awaited(self, name: str) -> bool:
         return any(listing.waiting for listing in self.listings if listing.name == name)

@@ -1,10 +1,12 @@
 """Checks what a client feeds a loaded graph."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from lahar.protocol.errors import GraphError
-from lahar.protocol.graph import Buffer, BufferKind, Graph, OpType
+from lahar.protocol.graph import Buffer, BufferKind, Extents, Graph, OpType
+from lahar.protocol.graph.dimensions import check_sizes, dimensions_of, sizes_in
 from lahar.protocol.graph.signatures import params_of
 from lahar.protocol.graph.tensor_types import NUMPY_TYPES
 from lahar.protocol.values import Array
@@ -34,19 +36,30 @@ class GraphInterface:
             self._id_limits[ids] = min(rows, self._id_limits.get(ids, rows))
         self.sampled = next((n.outputs[0] for n in graph.nodes if n.op is OpType.SAMPLE), None)
         self.loop = self._find_loop(graph)
+        self._ones = dict.fromkeys(dimensions_of(self.inputs.values()), 1)
 
-    def count_tokens(self, values: Mapping[str, Array]) -> int:
-        """Raises `GraphError` unless `values` are the inputs of one step."""
+        @lru_cache(maxsize=1024)
+        def check(tokens: int, *sizes: tuple[str, int]) -> None:
+            check_sizes(graph.nodes, buffers, {"tokens": tokens, "sampled": 1, **dict(sizes)})
+
+        self._check_sizes = check
+
+    def measure(self, values: Mapping[str, Array]) -> tuple[int, dict[str, int]]:
+        """A step's tokens and named dimensions. Raises `GraphError` unless these are its inputs."""
         _require_known("input", values, self.inputs)
         if missing := self.inputs.keys() - values.keys():
             raise GraphError(f"input {self.inputs[min(missing)]} is missing")
         per_token = [values[name] for name, buffer in self.inputs.items() if buffer.axis]
         tokens = max(1, len(per_token[0])) if per_token and per_token[0].ndim else 1
+        shapes = {name: array.shape for name, array in values.items() if array.size}
+        sizes = self._ones | sizes_in(self.inputs.values(), shapes)
         for name, array in values.items():
-            _check_array(self.inputs[name], array, tokens)
+            _check_array(self.inputs[name], array, {"tokens": tokens, **sizes})
             if name in self._id_limits:
                 self.check_ids(name, int(array.min()), int(array.max()))
-        return tokens
+        if sizes:
+            self._check_sizes(tokens, *sizes.items())
+        return tokens, sizes
 
     def check_ids(self, name: str, lowest: int, highest: int) -> None:
         limit = self._id_limits[name]
@@ -82,8 +95,8 @@ def _require_known(kind: str, names: Iterable[str], known: Iterable[str]) -> Non
         raise GraphError(f"the graph has no {kind} named {min(unknown)[:100]!r}; it has {listed}")
 
 
-def _check_array(buffer: Buffer, array: Array, tokens: int) -> None:
-    shape = buffer.sized({"tokens": tokens})
+def _check_array(buffer: Buffer, array: Array, extents: Extents) -> None:
+    shape = buffer.sized(extents)
     if array.dtype != NUMPY_TYPES[buffer.type] or array.shape != shape:
         raise GraphError(
             f"input {buffer} needs {NUMPY_TYPES[buffer.type]} {list(shape)}, "

@@ -56,6 +56,7 @@ class IssuedStep:
             drafted=self.drafted,
             accepted=self.accepted,
             committed=self.committed,
+            sizes=self.runs[0].sizes,
             depth=max(run.position + run.count for run in self.runs),
             issued_ns=self.issued_ns,
             finished_ns=time.perf_counter_ns(),

@@ -66,6 +66,8 @@ class Placer:
                 )
                 if load.served and rival:
                     raise LaharError("this scheduler already serves a model")
+                if load.shared and self.programs.shared(graph.name):
+                    raise LaharError(f"a graph named {graph.name!r} is already shared")
                 if assignment := await self._assignment(graph, demand, self._fleet()):
                     program = LoadedProgram(
                         next(self._ids), owner, load, graph, assignment, self.outlets

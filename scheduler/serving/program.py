@@ -48,7 +48,7 @@ def demand_of(load: m.Load) -> Demand:
 
 
 class LoadedProgram:
-    """It either generates tokens for many requests, or steps one sequence that its owner feeds."""
+    """It either generates tokens for many requests, or runs the steps that its clients feed."""
 
     def __init__(
         self,
@@ -62,6 +62,7 @@ class LoadedProgram:
         self.id = id
         self.graph = graph
         self.owner, self.load_request, self.is_served = owner, load.request, load.served
+        self.is_shared = load.shared
         self.epoch: Epoch | None = None
         """None while it waits for workers."""
         self.setbacks = 0
@@ -83,7 +84,7 @@ class LoadedProgram:
         if self._interface.loop:
             lanes = assignment.placement.devices
             self._generator = Generator(self._interface, self._limits, lanes, self._request_ended)
-        self._stepper = Stepper(self._interface)
+        self._stepper = Stepper(self._interface, load.shared)
         self._placed: Placed | None = None
         self._interruption, self._interrupted_s = "", 0.0
         self.start(assignment)
@@ -234,12 +235,20 @@ class LoadedProgram:
     def attach(self, client: bytes, request: int, wants_timing: bool) -> None:
         assert self._placed
         if len(self._holders) > MAX_ATTACHMENTS:
-            raise LaharError(f"a served model takes at most {MAX_ATTACHMENTS:,} attachments")
+            raise LaharError(f"a program takes at most {MAX_ATTACHMENTS:,} attachments")
         self._set_holders(self._holders | {(client, request): wants_timing})
         history = self.epoch.history if self.epoch and wants_timing else ()
         recorded = tuple(event for event in history if isinstance(event, Recorded))
         send = partial(self._outlets.send, client)
-        send(m.Loaded(request=request, placed=self._placed, limits=self._limits, recorded=recorded))
+        send(
+            m.Loaded(
+                request=request,
+                placed=self._placed,
+                limits=self._limits,
+                recorded=recorded,
+                inputs=tuple(self._interface.inputs.values()),
+            )
+        )
         if not self.is_running and self._interruption:
             send(m.Interrupted(request=request, reason=self._interruption))
 
@@ -254,6 +263,7 @@ class LoadedProgram:
         self._set_holders({key: timed for key, timed in self._holders.items() if key[0] != client})
         if self._generator:
             self._generator.cancel_all(client)
+        self._stepper.forget(client)
         self.issue_steps()
 
     def _take(self, client: bytes, message: FromClient) -> None:
@@ -282,13 +292,13 @@ class LoadedProgram:
                     raise LaharError(
                         "this program is generating; finish or close those requests first"
                     )
-                self._stepper.add(message, self._limits)
+                self._stepper.add(client, message, self._limits)
                 if self._generator:
                     # A stepped sequence writes to the first pages, whatever they have cached.
                     self._generator.batcher.forget_prefixes()
             case m.Reset():
                 self._stepper.position = 0
-                self._to_owner(m.Done(request=message.request))
+                self._outlets.send(client, m.Done(request=message.request))
 
     def _generating(self) -> Generator:
         if not self._generator:
@@ -316,9 +326,8 @@ class LoadedProgram:
         pipeline = self.epoch.pipeline
         while pipeline.has_room:
             if self._stepper.queued:
-                if self._outlets.is_congested(self.owner):
+                if not self._stepper.issue(pipeline, self._outlets.is_congested):
                     return
-                self._stepper.issue(pipeline)
             elif not (self._generator and self._generator.issue(pipeline)):
                 break
         if self._generator and self._generator.late_masks:
@@ -329,7 +338,7 @@ class LoadedProgram:
         if self._generator and issued.phase != "graph":
             replies = self._generator.retire(issued)
         else:
-            replies = [(self.owner, self._stepper.retire(issued))]
+            replies = [self._stepper.retire(issued)]
         if replies:
             self.setbacks, self.last_used_s = 0, time.perf_counter()
         self.issue_steps()

@@ -33,6 +33,9 @@ class Programs:
     def named(self, name: str) -> LoadedProgram | None:
         return next((p for p in self if p.is_served and p.graph.name == name), None)
 
+    def shared(self, name: str) -> LoadedProgram | None:
+        return next((p for p in self if p.is_shared and p.graph.name == name), None)
+
     def add(self, program: LoadedProgram) -> None:
         self._by_id[program.id] = program
 

@@ -41,6 +41,7 @@ from lahar.protocol.timing import (
     StepTimed,
     TimingEvent,
 )
+from lahar.scheduler.reports.timings import timing_report
 
 __all__ = [
     "AsyncClient",
@@ -89,4 +90,5 @@ __all__ = [
     "connect",
     "connect_async",
     "local_cluster",
+    "timing_report",
 ]

@@ -67,24 +67,27 @@ def test_at_a_terminal_lines_are_edited_and_ctrl_c_stops_only_the_answer(folder)
         eventually(has_come)
         del shown[: shown.index(text) + len(text)]
 
+    def at_the_prompt(keys):
+        wait_for(b"> ")
+        eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
+        os.write(ours, keys)
+
     with subprocess.Popen(command, stdin=theirs, env=env) as process:
         try:
+            at_the_prompt(b"\x03")
+            wait_for(b"Ctrl-D ends")
             for keys, prompt_tokens in [
                 (b"ab\x1b[D\x7f\r", b"of %d prompt" % edited),
                 (b"c\r", b"prompt"),
             ]:
-                wait_for(b"> ")
-                os.write(ours, keys)
+                at_the_prompt(keys)
                 for _ in range(3):
                     wait_for(b"\x1b[2m")
                 os.write(ours, b"\x03")
                 wait_for(prompt_tokens)
-            wait_for(b"> ")
-            eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
-            os.write(ours, b"\x03")
-            wait_for(b"Ctrl-D ends")
-            wait_for(b"> ")
-            os.write(ours, b"\x04")
+            at_the_prompt(b"d\r")
+            wait_for(b"prompt")
+            at_the_prompt(b"\x04")
             assert process.wait(60) == 0
         finally:
             process.kill()

@@ -152,7 +152,7 @@ def test_a_software_device_is_pointed_out_once(command):
     result = lahar_process(*command.split(), env=only_driver(system_lavapipe()))
     assert result.returncode == 0
     assert result.stderr.count("only a software device") == 1
-    assert "install its Vulkan driver" in result.stderr
+    assert "Install your GPU's" in result.stderr
 
 
 def test_a_prompt_from_a_closed_stdin():

@@ -2,7 +2,6 @@
 
 import json
 from functools import cache, partial
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -11,8 +10,8 @@ from hypothesis import strategies as st
 from lahar.models import Model
 from lahar.server.apis import completions, messages, response_requests, responses
 from lahar.server.apis.response_store import ResponseStore
+from lahar.server.choices import Choice
 from lahar.server.launch import ModelCard
-from lahar.server.reading import AnswerReader
 from support import formats, servers
 from support.answers import Chat
 from support.models import tiny_checkpoint
@@ -97,14 +96,10 @@ def test_a_reply_that_is_cut_anywhere_goes_back(written_by, name, share, ends_tu
     tokens = [*tokens[: max(1, round(share * len(tokens)))], *[1] * ends_turn]
     for prepare, new_reply, tool, history in APIS:
         request = Chat(model, prepare, input=HELLO, tools=[tool]).request
-        reader, reply = (
-            AnswerReader(request, request.prompts[0], model.tokenizer),
-            new_reply(card, request),
-        )
-        choice = SimpleNamespace(index=0, answer=reader, tokens=1, prompt_tokens=1, cached_tokens=0)
+        choice, reply = Choice(0, request, model.tokenizer, None, 0), new_reply(card, request)
         for count, token in enumerate(tokens, 1):
             finish = None if count < len(tokens) else "stop" if ends_turn else "length"
-            reply.gather(choice, [delta := reader.read(token, None, finish)])
+            reply.gather(choice, [delta := choice.answer.read(token, None, finish)])
             if delta.finish_reason:
                 break
         answer = json.loads("".join(reply.whole([choice])))

@@ -12,15 +12,16 @@ import pytest
 FULL_FILES = {
     "cli": "commands mistakes tokenize",
     "client": "clients",
-    "models": "assumed_tensors family_files layouts llama tokenizer vocabularies",
+    "models": "assumed_tensors family_files layouts llama onnx onnx_nodes tokenizer vocabularies",
     "reports": "pages",
-    "server": "completions connections formats fuzz harm long_words serve tool_templates tools",
+    "server": "completions connections embeddings "
+    "formats fuzz harm long_words serve tool_templates tools",
     "system": "cleanup custom_kernels failover families hybrid machines manual membership "
     "offload "
     "quantised reports services serving smollm2 speculation splits windows",
     "worker": "attention experts models projections sampling selftest subgroups tuning turboquant",
 }
-_LEFT_OUT = ("playwright", "ray", "torch", "transformers")
+_LEFT_OUT = ("onnxruntime", "playwright", "ray", "torch", "transformers")
 
 
 def _is_full_file(path):

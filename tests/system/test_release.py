@@ -103,7 +103,12 @@ def test_a_timing_log_gives_the_same_report(folder):
     then = written("run/report.json")
     (folder / "run" / "report.json").unlink()
     output(lahar("report", folder / "run"))
-    assert part_of(json.loads((folder / "run" / "report.json").read_text()), then) == then
+    today = json.loads((folder / "run" / "report.json").read_text())
+    # Findings are judgements, and improve. Their keys stay.
+    new, old = (report["measured"].pop("findings") for report in (today, then))
+    assert all(finding.keys() >= old[0].keys() for finding in new)
+    assert "lopsided_split" in {each["kind"] for each in new} & {each["kind"] for each in old}
+    assert part_of(today, then) == then
     assert (folder / "run" / "report.html").exists()
 
 

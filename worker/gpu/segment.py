@@ -11,6 +11,7 @@ import numpy as np
 import trio
 
 from lahar.protocol.graph import Buffer
+from lahar.protocol.graph.general_signatures import GENERAL_SIGNATURES
 from lahar.protocol.graph.tensor_types import NUMPY_TYPES
 from lahar.protocol.steps import Limits
 from lahar.protocol.timing import GpuRun
@@ -19,7 +20,7 @@ from lahar.worker.kernels.attention import can_tile
 from lahar.worker.kernels.dispatch import Chooser, Target
 from lahar.worker.kernels.plan import Plan
 from lahar.worker.kernels.steering import write_masks
-from lahar.worker.kernels.tables import StepShape, fill_tables, shape_of
+from lahar.worker.kernels.tables import StepShape, exact_shape_of, fill_tables, shape_of
 from lahar.worker.kernels.tuning import Timer, Tuner
 from lahar.worker.steps import Finish, Section, StageStep
 from lahar.worker.vulkan.device import Device
@@ -85,6 +86,7 @@ class GpuSegment:
         self._store = store
         self._limits = limits
         self._made = frozenset(node.outputs[0] for node in section.nodes)
+        self._has_general_ops = any(node.op in GENERAL_SIGNATURES for node in section.nodes)
         self._plans: dict[_Key, Plan] = {}
         device = gpu.device
         self._wait_slice_ns = (
@@ -115,7 +117,8 @@ class GpuSegment:
         except trio.WouldBlock:
             await self._has_idle.acquire()
         slot = self._idle.pop()
-        shape = shape_of(step.runs, self._limits, self._can_tile)
+        is_exact = self._has_general_ops or step.runs[0].sizes
+        shape = (exact_shape_of if is_exact else shape_of)(step.runs, self._limits, self._can_tile)
         key = shape, self._made & (step.wanted | self._section.passes_on)
         replay = slot.replays.get((key, step.timed))
         if replay is None or replay.arena is not self._arena:
@@ -208,18 +211,20 @@ class GpuSegment:
 
     def _lower(self, key: _Key, choose: Chooser) -> Plan:
         shape, exported = key
-        store = self._store
+        store, extents = self._store, shape.extents
         target = Target(
             self._gpu.device.info,
             shape,
-            self._buffers,
+            {name: buffer.at(extents) for name, buffer in self._buffers.items()}
+            if shape.sizes
+            else self._buffers,
             store.resident,
             store.feed,
             store.grids,
             choose,
             store.host,
         )
-        return Plan(self._section.nodes_for(exported), exported, target)
+        return Plan([n.at(extents) for n in self._section.nodes_for(exported)], exported, target)
 
     def _recording(
         self, plan: Plan, arena: Region, upload: Region, download: Region, timed: bool

@@ -10,6 +10,7 @@ from lahar.protocol.values import Array
 from lahar.worker.host.activations import geglu, sigmoid, softmax, swiglu
 from lahar.worker.host.attention import CACHE_OPS, Runs, positions_of
 from lahar.worker.host.experts import EXPERT_OPS
+from lahar.worker.host.general import GENERAL_OPS
 from lahar.worker.host.recurrent import RECURRENT_OPS
 from lahar.worker.host.sampling import draw, top_logprobs
 from lahar.worker.steps import sampled_rows
@@ -72,6 +73,7 @@ HOST_OPS: Mapping[OpType, Callable[..., Array]] = {
     **EXPERT_OPS,
     **CACHE_OPS,
     **RECURRENT_OPS,
+    **GENERAL_OPS,
     OpType.SELECT_ROWS: lambda runs, x: x[[row.token for row in sampled_rows(runs)]],
     OpType.SAMPLE: _sample,
     OpType.TOP_LOGPROBS: lambda _, logits, chosen, count: top_logprobs(logits, chosen, count),

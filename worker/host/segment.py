@@ -100,14 +100,14 @@ class HostSegment:
         return [run.in_window(window) for run in runs] if window else runs
 
     def _run(self, step: StageStep, known: dict[str, Array]) -> None:
-        nodes = self._section.nodes_for(step.wanted)
+        nodes, extents = self._section.nodes_for(step.wanted), step.extents
         last_reader = {name: node.id for node in nodes for name in node.inputs}
         for node in nodes:
             started_ns = time.perf_counter_ns()
             with np.errstate(all="ignore"):
                 operands = [known[name] for name in node.inputs]
                 result = HOST_OPS[node.op](
-                    self._runs_for(node, step.runs), *operands, **params_of(node)
+                    self._runs_for(node, step.runs), *operands, **params_of(node.at(extents))
                 )
             known[name := node.outputs[0]] = result
             if node.op is OpType.SAMPLE and not step.runs[0].is_draft:
@@ -122,7 +122,9 @@ class HostSegment:
                 step.dispatch_ns.append(elapsed_ns)
                 step.dispatches.append(
                     DispatchInfo(
-                        kernel=f"numpy.{node.op}", domain=ExecDomain.CPU_HOST, nodes=(node.id,)
+                        kernel=f"numpy.{node.params.get('function', node.op)}",
+                        domain=ExecDomain.CPU_HOST,
+                        nodes=(node.id,),
                     )
                 )
         if step.timed:

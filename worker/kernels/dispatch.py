@@ -104,6 +104,9 @@ class Target:
     def rows(self, name: str) -> int:
         return self.buffers[name].rows(self.shape.extents)
 
+    def sized(self, name: str) -> tuple[int, ...]:
+        return self.buffers[name].sized(self.shape.extents)
+
     def elements(self, name: str) -> int:
         return self.rows(name) * self.buffers[name].width
 

@@ -11,6 +11,7 @@ from itertools import chain, islice
 from lahar.protocol.graph import Buffer, Node
 from lahar.protocol.graph.signatures import params_of
 from lahar.worker.kernels.dataflow import Dataflow
+from lahar.worker.kernels.gemm import finished_at
 from lahar.worker.kernels.groups import Alone, Group, Projection
 from lahar.worker.kernels.matrix_patterns import projections_at
 from lahar.worker.kernels.row_patterns import heads_at, merged, norms_at
@@ -32,7 +33,9 @@ def fuse(
 
     def matches(node: Node) -> Iterator[Group]:
         fitting = (found for found in projections_at(node, flow) if fits(found))
-        groups: Iterator[Group] = chain(fitting, heads_at(node, flow), norms_at(node, flow))
+        groups: Iterator[Group] = chain(
+            fitting, heads_at(node, flow), norms_at(node, flow), finished_at(node, flow)
+        )
         yield from (group for group in groups if _is_sound(group))
         yield Alone([node])
 

@@ -132,9 +132,22 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Finished:
+    """A batched matmul, a convolution or a pool. An add of `extra` and an activation may follow."""
+
+    nodes: Sequence[Node]
+    extra: str | None = None
+    activation: str | None = None
+
+    @property
+    def given(self) -> list[str | None]:
+        return [self.extra]
+
+
+@dataclass(frozen=True)
 class Alone:
     nodes: Sequence[Node]
     given: Sequence[str] = ()
 
 
-Group: TypeAlias = Projection | Heads | Norm | Alone
+Group: TypeAlias = Projection | Heads | Norm | Finished | Alone

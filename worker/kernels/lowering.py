@@ -13,7 +13,8 @@ from lahar.worker.kernels.experts import Direct, Sorted, expert_variants, lower_
 from lahar.worker.kernels.fetching import fetch_experts, fetch_matrices
 from lahar.worker.kernels.fragments import Fragments, fragment_variants
 from lahar.worker.kernels.fusion import fuse
-from lahar.worker.kernels.groups import Epilogue, Heads, Norm, Projection
+from lahar.worker.kernels.gemm import lower_finished
+from lahar.worker.kernels.groups import Epilogue, Finished, Heads, Norm, Projection
 from lahar.worker.kernels.head_matmul import lower_head_matmul
 from lahar.worker.kernels.heads import lower_heads
 from lahar.worker.kernels.matmul import Matmul, matmul_variants
@@ -22,6 +23,7 @@ from lahar.worker.kernels.matvec import Matvec, matvec_variants
 from lahar.worker.kernels.products import Product, products_of
 from lahar.worker.kernels.recurrent import RECURRENT_OPS
 from lahar.worker.kernels.simple import SIMPLE_OPS, elementwise, lower_norm
+from lahar.worker.kernels.strided import STRIDED_OPS
 
 _Way: TypeAlias = Matvec | Matmul | Fragments | Direct | Sorted
 
@@ -33,6 +35,7 @@ _LOWERINGS = {
     **SIMPLE_OPS,
     **ATTENTION_OPS,
     **RECURRENT_OPS,
+    **STRIDED_OPS,
     **dict.fromkeys(TOPKS, lower_topk),
     OpType.HEAD_MATMUL: lower_head_matmul,
     OpType.CUSTOM: lower_custom,
@@ -52,11 +55,14 @@ def lower(nodes: Sequence[Node], exported: Collection[str], target: Target) -> l
                 lowered = list(lower_heads(group, target))
             case Norm():
                 lowered = list(lower_norm(group, target))
+            case Finished():
+                lowered = list(lower_finished(group, target))
             case _:
                 lowered = list(_LOWERINGS[group.nodes[0].op](group.nodes[0], target))
         for dispatch in lowered:
             dispatch.nodes = group.nodes if dispatch.bus_bytes is None else ()
-        lowered[0].waits = any(node.depends_on for node in group.nodes)
+        if any(node.depends_on for node in group.nodes):
+            lowered[0].waits = True
         dispatches += lowered
     return dispatches
 

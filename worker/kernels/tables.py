@@ -45,10 +45,17 @@ class StepShape(NamedTuple):
     steering: int = 0
     """Words in the table of changes to logits."""
     has_masks: bool = False
+    sizes: tuple[tuple[str, int], ...] = ()
+    """Of the named dimensions, which are never rounded."""
 
     @property
     def extents(self) -> Extents:
-        return {"tokens": self.tokens, "sampled": self.sampled, "slots": self.depth}
+        return {
+            "tokens": self.tokens,
+            "sampled": self.sampled,
+            "slots": self.depth,
+            **dict(self.sizes),
+        }
 
     def table_bytes(self) -> dict[str, int]:
         return {
@@ -97,6 +104,15 @@ def shape_of(runs: Sequence[Run], limits: Limits, can_tile: bool) -> StepShape:
         sequences=min(tokens, limits.step_rows),
         steering=steering,
         has_masks=has_masks(runs),
+    )
+
+
+def exact_shape_of(runs: Sequence[Run], limits: Limits, can_tile: bool) -> StepShape:
+    """Without padding, which general ops would take for data."""
+    return shape_of(runs, limits, can_tile)._replace(
+        tokens=sum(run.count for run in runs),
+        sampled=sum(run.sampled for run in runs),
+        sizes=tuple((runs[0].sizes or {}).items()),
     )
 
 

@@ -8,7 +8,7 @@ from typer import Option
 from lahar.cli import options
 from lahar.cli.run import DEFAULT_SAMPLING
 from lahar.cli.session import Room, Where, open_session
-from lahar.cli.timings import Timings
+from lahar.scheduler.reports.timings import Timings
 from lahar.models import Model
 
 _REMOTE_CONTEXT = 8192

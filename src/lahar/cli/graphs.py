@@ -14,7 +14,7 @@ from typer import Argument, Option
 from lahar.cli import options
 from lahar.models import Model
 from lahar.protocol.errors import LaharError, explain
-from lahar.protocol.graph import GraphAnalysis, HardwareInfo, dot_text
+from lahar.protocol.graph import Graph, GraphAnalysis, HardwareInfo, dot_text
 from lahar.scheduler.reports import analysis_summary, read_graph
 from lahar.scheduler.reports.page_data import analysis_page
 
@@ -33,6 +33,10 @@ _WRITERS: dict[Format, Callable[[GraphAnalysis], str]] = {
 }
 
 
+def is_onnx(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".onnx"
+
+
 def _what_if(metavar: str, help: str) -> object:
     return Option(metavar=metavar, min=0, help=help, show_default="the file's")
 
@@ -46,8 +50,12 @@ def graph(
     ] = None,
     kv_cache: options.KvCache = None,
 ) -> None:
-    """Save a model's decode graph. It names the weights by hash, and does not hold them."""
-    saved = Model(source, kv_cache=kv_cache or "f16").graph
+    """Save a model's decode graph, without its weights, or an .onnx file's graph, with them."""
+    saved = (
+        Graph.from_onnx(source)
+        if is_onnx(source)
+        else Model(source, kv_cache=kv_cache or "f16").graph
+    )
     if context:
         saved.set_assumed_decode_seq_len(context)
     saved.save(output)
@@ -55,7 +63,10 @@ def graph(
 
 def analyze(
     path: Annotated[
-        Path, Argument(metavar="F", help="A saved graph, a report.json, or a ZINC graph report.")
+        Path,
+        Argument(
+            metavar="F", help="A saved graph, an .onnx file, a report.json, or a ZINC graph report."
+        ),
     ],
     format: Annotated[Format, Option(help="What to print.")] = Format.TEXT,
     bandwidth: Annotated[float | None, _what_if("GB/S", "Assume this memory bandwidth.")] = None,
@@ -66,7 +77,7 @@ def analyze(
     figures = {"bandwidth_gbps": bandwidth, "compute_units": compute_units, "wave_size": wave_size}
     given = {name: value for name, value in figures.items() if value is not None}
     with _without_collection():
-        found = read_graph(path)
+        found = Graph.from_onnx(path) if is_onnx(path) else read_graph(path)
         try:
             found.set_hardware_context(HardwareInfo.model_validate(vars(found.hardware) | given))
         except ValidationError as error:

@@ -13,7 +13,7 @@ from typer import Argument
 from lahar.cli import options
 from lahar.cli.session import Room, Where, open_session
 from lahar.cli.stdin import read_stdin
-from lahar.cli.timings import Timings
+from lahar.scheduler.reports.timings import Timings
 from lahar.models import Model
 from lahar.protocol.errors import LaharError
 from lahar.protocol.steps import Sampling

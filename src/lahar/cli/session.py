@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
 from lahar.cli import options
-from lahar.cli.timings import Timings
+from lahar.scheduler.reports.timings import Timings
 from lahar.local import start_cluster, worker_configs
 from lahar.models import Model
 from lahar.models.model import fingerprint_of, served_graph

@@ -13,10 +13,11 @@ import trio
 from typer import Argument, Option
 
 from lahar.cli import options
+from lahar.cli.graphs import is_onnx
 from lahar.cli.session import Room, Where, open_session
-from lahar.cli.timings import Timings
+from lahar.scheduler.reports.timings import Timings
 from lahar.models import Model
-from lahar.protocol.client.arrays import input_arrays, weight_bytes
+from lahar.protocol.client.arrays import input_arrays, sized_for, weight_bytes
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Graph
 from lahar.protocol.graph.text import printable
@@ -28,7 +29,7 @@ _PATH_MARKS = re.compile(r"\.\.(?=[/\\])|^/|(?<=^[A-Za-z]):|[\\\0]")
 
 
 def submit(
-    path: Annotated[Path, Argument(metavar="GRAPH", help="A saved graph.")],
+    path: Annotated[Path, Argument(metavar="GRAPH", help="A saved graph, or an .onnx file.")],
     inputs: Annotated[
         list[str] | None,
         Option("--input", metavar="NAME=F.npy", help="An input. Give one for each."),
@@ -56,14 +57,11 @@ def submit(
         raise LaharError(
             "with --connect, each worker's config decides; leave out --allow-custom-kernels"
         )
-    where, graph, timings = (
-        Where(connect, workers, device, key_file),
-        Graph.load(path),
-        Timings(out),
-    )
+    where, timings = Where(connect, workers, device, key_file), Timings(out)
+    graph = Graph.from_onnx(path) if is_onnx(path) else Graph.load(path)
     graph.validate()
-    arrays = input_arrays(graph, _read_inputs(inputs or []))
-    tokens = GraphInterface(graph).count_tokens(arrays)
+    arrays = input_arrays(graph.buffers, _read_inputs(inputs or []))
+    (tokens, _), graph = GraphInterface(graph).measure(arrays), sized_for(graph, arrays)
     model = Model(weights) if weights else None
     weight_bytes(graph, model.weights if model else {})
 

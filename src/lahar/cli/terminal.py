@@ -46,16 +46,16 @@ class Terminal:
     async def next_line(self) -> str | None:
         """The next that is not blank, or None at the end."""
         self._wanted.put(True)
-        return await self._lines.receive()
+        line = await self._lines.receive()
+        # Until now, a Ctrl-C was meant for the answer that had just ended.
+        self._answer = None
+        return line
 
     @contextmanager
     def answering(self) -> Iterator[None]:
         """At a terminal, Ctrl-C ends this block and not the command."""
         with trio.CancelScope() as self._answer:
-            try:
-                yield
-            finally:
-                self._answer = None
+            yield
 
 
 @contextmanager

@@ -1,10 +1,11 @@
-"""A command's timing events: their summary, and the folder that `--out` names."""
+"""A client's timing events: their summary, and the folder that `--out` names."""
 
 import math
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from os import PathLike
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,9 +14,12 @@ from rich.text import Text
 
 from lahar.protocol.graph import Graph
 from lahar.protocol.graph.text import printable
+from lahar.protocol.paths import expanded
 from lahar.protocol.timing import StepTimed, TimingEvent
-from lahar.scheduler.reports import Measurements, TimingLog, summary, write_reports
-from lahar.scheduler.reports.runs import LOG, PAGE, begin_folder
+from lahar.scheduler.reports.measurements import Measurements
+from lahar.scheduler.reports.terminal import summary
+from lahar.scheduler.reports.timing_log import TimingLog
+from lahar.scheduler.reports.runs import LOG, PAGE, begin_folder, write_reports
 from lahar.scheduler.reports.units import counted
 
 # Summing shares a thread with a local scheduler, so a run of ordinary length leaves it to the end.
@@ -96,3 +100,13 @@ class Timings:
         if (now := time.perf_counter()) - self._flushed > _FLUSH_SECONDS:
             self._flushed = now
             self._log.flush()
+
+
+@contextmanager
+def timing_report(
+    graph: Graph, folder: str | PathLike[str]
+) -> Iterator[Callable[[TimingEvent], None]]:
+    """Yields an `on_timing` for one program of the graph. Fills the folder as `--out` does."""
+    timings = Timings(expanded(Path(folder)))
+    with timings.collecting(graph):
+        yield timings.add

@@ -1,0 +1,228 @@
+"""Converters for ONNX's ops on shapes, and those that only move data."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from itertools import accumulate
+
+import numpy as np
+
+from lahar.models.onnx.calls import Call, Converter, as_sizes, normalised
+from lahar.models.tensors import Tensor, Value, is_float
+from lahar.protocol.errors import GraphError
+from lahar.protocol.graph import BufferKind
+from lahar.protocol.graph.general_signatures import broadcast
+from lahar.protocol.graph.sizes import Formula, Size, product
+
+# Exporters write ends of at least this size for "to the end".
+_NO_END = 2**31 - 1
+# A constant of up to so many numbers is made at import, since it may be a shape.
+_SMALL = 4096
+_VOCABULARY_ROWS, _LARGE_BYTES = 1024, 2**27
+
+
+def _constant(call: Call) -> Value:
+    ((name, value),) = call.attributes.items()
+    if name not in ("value", "value_float", "value_floats", "value_int", "value_ints"):
+        raise GraphError(f"{name} is not supported")
+    return np.asarray(value, np.float32 if "float" in name else None)
+
+
+def _expanded(call: Call, x: Value, shape: list[Size]) -> Value:
+    whole = broadcast(x.shape, shape)
+    if isinstance(x, np.ndarray) and isinstance(count := product(whole), int) and count <= _SMALL:
+        return np.broadcast_to(x, [*map(int, whole)])
+    return call.writer.expand(x, shape)
+
+
+def _range(call: Call) -> Value:
+    w, (start, end, step) = call.writer, (call.constant(at).item() for at in range(3))
+    if not is_float(call[0]):
+        reach = (Formula.of(end) - start) * (1 if step > 0 else -1)
+        count = ((reach + abs(step) - 1) // abs(step)).size
+        if isinstance(count, int) and isinstance(start, int) and count <= _SMALL:
+            return np.arange(start, start + step * count, int(step), dtype=np.int64)
+        return w.arange(start, count, step)
+    steps = w.floats(w.arange(0, math.ceil((end - start) / step)))
+    return w.map("add", w.map("mul", steps, step), start)
+
+
+def _reshape(call: Call) -> Value:
+    x, keeps = call[0], not call.get("allowzero")
+    shape = [x.shape[at] if n == 0 and keeps else n for at, n in enumerate(call.sizes(1) or ())]
+    if -1 in shape:
+        had, has = Counter(x.shape), Counter(size for size in shape if size != -1)
+        rest = Formula.of(product((had - has).elements())) // product((has - had).elements())
+        shape[shape.index(-1)] = rest.size
+    return call.writer.reshape(x, shape)
+
+
+def _flatten(call: Call) -> Value:
+    shape, axis = call[0].shape, call.get("axis", 1)
+    return call.writer.reshape(call[0], [product(shape[:axis]), product(shape[axis:])])
+
+
+def _squeeze(call: Call) -> Value:
+    shape = call[0].shape
+    axes = {normalised(axis, len(shape)) for axis in call.numbers(1, "axes") or ()}
+    kept = [n for axis, n in enumerate(shape) if (axis not in axes if axes else n != 1)]
+    return call.writer.reshape(call[0], kept)
+
+
+def _unsqueeze(call: Call) -> Value:
+    shape, axes = list(call[0].shape), call.numbers(1, "axes") or []
+    for axis in sorted(normalised(axis, len(shape) + len(axes)) for axis in axes):
+        shape.insert(axis, 1)
+    return call.writer.reshape(call[0], shape)
+
+
+def _span(size: Size, start: Size, end: Size, step: int) -> tuple[Size, Size]:
+    """The first entry, and how many. Where a formula is involved, the ends must lie within."""
+    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
+        taken = range(size)[start:end:step]
+        return taken.start, len(taken)
+
+    def place(index: Size) -> Formula:
+        if isinstance(index, int) and abs(index) >= _NO_END:
+            return Formula.of(size if index > 0 else 0) - (step < 0)
+        return Formula.of(index) + (size if isinstance(index, int) and index < 0 else 0)
+
+    reach = (place(end) - place(start)) * (1 if step > 0 else -1)
+    return place(start).size, ((reach + abs(step) - 1) // abs(step)).size
+
+
+def _slice(call: Call) -> Value:
+    x, starts, ends = call[0], call.sizes(1, "starts") or [], call.sizes(2, "ends") or []
+    axes = call.numbers(3, "axes") or range(len(starts))
+    steps = call.numbers(4) or [1] * len(starts)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        axis = normalised(axis, len(x.shape))
+        x = call.writer.slice(x, axis, *_span(x.shape[axis], start, end, step), step)
+    return x
+
+
+def _split(call: Call) -> list[Value]:
+    x, axis, count = call[0], call.axis(0), call.output_count
+    each = (Formula.of(x.shape[axis]) + count - 1) // count
+    even = [each.size] * (count - 1) + [(Formula.of(x.shape[axis]) - each * (count - 1)).size]
+    sizes = call.sizes(1, "split") or even
+    starts = accumulate(sizes, lambda a, b: a + b, initial=Formula.of(0))
+    return [call.writer.slice(x, axis, at.size, n) for at, n in zip(starts, sizes, strict=False)]
+
+
+def _concat(call: Call) -> Value:
+    axis = call.axis(0)
+    return call.writer.concat([part for part in call.given if part.shape[axis] != 0], axis)
+
+
+def _gather(call: Call) -> Value:
+    w, x, indices, axis = call.writer, call[0], call[1], call.axis(0)
+    shape = [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]]
+    if isinstance(x, np.ndarray) and x.ndim == 2 and axis == 0 and is_float(x):
+        # `embed` has the scheduler check the ids of an input, and takes a table of any size.
+        are_ids = isinstance(indices, Tensor) and indices.buffer.kind is BufferKind.INPUT
+        if (are_ids and len(x) >= _VOCABULARY_ROWS) or 4 * x.size > _LARGE_BYTES:
+            return w.reshape(w.apply("embed", indices, x), shape)
+    return w.reshape(w.apply("gather", x, indices, axis=axis), shape)
+
+
+def _place_along(call: Call, index: Value, size: Size) -> Value:
+    w = call.writer
+    return w.map("where", w.map("less", index, 0), w.map("add", index, as_sizes(size)), index)
+
+
+def _counting(call: Call, count: Size, trailing_axes: int) -> Value:
+    return call.writer.reshape(call.writer.arange(0, count), [count, *[1] * trailing_axes])
+
+
+def _gather_elements(call: Call) -> Value:
+    w, x, indices, axis = call.writer, call[0], call[1], call.axis(0)
+    place: Value = np.array(0)
+    for at, (size, count) in enumerate(zip(x.shape, indices.shape, strict=True)):
+        own = _place_along(call, indices, size) if at == axis else None
+        own = _counting(call, count, len(x.shape) - 1 - at) if own is None else own
+        place = w.map("add", w.map("mul", place, as_sizes(size)), own)
+    return w.apply("gather", w.reshape(x, [product(x.shape)]), place, axis=0)
+
+
+def _gather_nd(call: Call) -> Value:
+    call.refuse_unless("batch_dims", 0)
+    w, x, indices = call.writer, call[0], call[1]
+    *leading, depth = indices.shape
+    place: Value = np.array(0)
+    for at, size in enumerate(x.shape[: int(depth)]):
+        own = _place_along(call, w.slice(indices, len(leading), at, 1), size)
+        place = w.map("add", w.map("mul", place, as_sizes(size)), own)
+    rest = x.shape[int(depth) :]
+    rows = w.reshape(x, [product(x.shape[: int(depth)]), *rest])
+    return w.reshape(w.apply("gather", rows, w.reshape(place, leading), axis=0), [*leading, *rest])
+
+
+def _tile(call: Call) -> Value:
+    w, x = call.writer, call[0]
+    for axis, times in enumerate(call.sizes(1) or ()):
+        before, (size, *after) = x.shape[:axis], x.shape[axis:]
+        if times != 1:
+            apart = w.reshape(x, [product(before), 1, product([size, *after])])
+            x = w.reshape(w.expand(apart, [times, 1]), [*before, product([times, size]), *after])
+    return x
+
+
+def _pad(call: Call) -> Value:
+    w, x = call.writer, call[0]
+    pads, mode = call.sizes(1, "pads") or [], call.get("mode", "constant")
+    rank = len(x.shape)
+    axes = [normalised(axis, rank) for axis in call.numbers(3) or range(rank)]
+    edges = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
+    for axis, (first, last) in edges.items():
+        # A negative pad cuts.
+        cuts = [max(0, -pad) if isinstance(pad, int) else 0 for pad in (first, last)]
+        x = w.slice(x, axis, cuts[0], (Formula.of(x.shape[axis]) - sum(cuts)).size)
+        edges[axis] = 0 if cuts[0] else first, 0 if cuts[1] else last
+    if mode == "constant":
+        before, after = zip(*(edges.get(axis, (0, 0)) for axis in range(rank)), strict=True)
+        plain = np.array(call.get("value", 0), np.float32 if is_float(x) else np.int32)
+        value = plain if call.optional(2) is None else call[2]
+        return w.apply("pad", x, value, before=before, after=after)
+    for axis, pair in edges.items():
+        sizes = [size for size in (x.shape[axis], *pair) if isinstance(size, int) and size < 2**24]
+        if any(pair) and len(sizes) < 3:
+            raise GraphError(f"the mode {mode} needs fixed sizes")
+        if any(pair):
+            x = w.apply("gather", x, np.pad(np.arange(sizes[0]), sizes[1:], mode), axis=axis)
+    return x
+
+
+def _trilu(call: Call) -> Value:
+    w, x = call.writer, call[0]
+    above = w.map("sub", _counting(call, x.shape[-1], 0), _counting(call, x.shape[-2], 1))
+    diagonal = np.array(0) if call.optional(1) is None else call[1]
+    dropped = w.map("less", *(above, diagonal)[:: 1 if call.get("upper", 1) else -1])
+    return w.map("where", dropped, 0, x)
+
+
+MOVEMENT: Mapping[str, Converter] = {
+    "Concat": _concat,
+    "Constant": _constant,
+    "ConstantOfShape": lambda c: _expanded(
+        c, c.get("value", np.zeros(1, np.float32)).reshape(()), c.sizes(0) or []
+    ),
+    "Expand": lambda c: _expanded(c, c[0], c.sizes(1) or []),
+    "Flatten": _flatten,
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "Identity": lambda c: c[0],
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Shape": lambda c: as_sizes(c[0].shape[c.get("start") : c.get("end")]),
+    "Size": lambda c: as_sizes(product(c[0].shape)),
+    "Slice": _slice,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
+    "Transpose": lambda c: c.writer.transpose(c[0], c.get("perm", range(len(c[0].shape))[::-1])),
+    "Trilu": _trilu,
+    "Unsqueeze": _unsqueeze,
+}
