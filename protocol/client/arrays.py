@@ -14,7 +14,9 @@ from lahar.protocol.scattered import Scattered, WeightBytes
 from lahar.protocol.values import Array
 
 
-def input_arrays(buffers: Mapping[str, Buffer], inputs: Mapping[str, ArrayLike] | None) -> dict[str, Array]:
+def input_arrays(
+    buffers: Mapping[str, Buffer], inputs: Mapping[str, ArrayLike] | None
+) -> dict[str, Array]:
     """Copies, in the graph's types. The scheduler checks the names and shapes."""
     if inputs is None:
         return {}

@@ -106,7 +106,11 @@ class AsyncClient:
         return await self._load(graph, weights or {}, on_timing, on_progress, shared=shared, **room)
 
     async def attach(
-        self, model: str | None = None, *, on_timing: Callable[[TimingEvent], object] | None = None, graph: str | None = None
+        self,
+        model: str | None = None,
+        *,
+        on_timing: Callable[[TimingEvent], object] | None = None,
+        graph: str | None = None,
     ) -> "AsyncProgram":
         """A model that the scheduler serves. It only generates, and stays loaded when closed.
 
@@ -114,7 +118,9 @@ class AsyncClient:
         its steps, whoever asked for them. With `graph`, it is the shared graph of that name.
         """
         held, wants_timing = LoadedGraph(WeightReader(), on_timing), on_timing is not None
-        return await self._hold(m.Attach, held, None, model=model, graph=graph, wants_timing=wants_timing)
+        return await self._hold(
+            m.Attach, held, None, model=model, graph=graph, wants_timing=wants_timing
+        )
 
     async def status(self) -> ClusterStatus:
         return (await _reply(_ask(self._link, m.GetStatus, None), m.Status)).cluster
@@ -238,7 +244,9 @@ class AsyncProgram:
         With `lengths`, the tokens are those of several new sequences, which end with the step.
         """
         arrays = input_arrays(self._inputs, inputs)
-        exchange = self._ask(m.RunStep, inputs=arrays, outputs=outputs, sampled=sampled, lengths=lengths)
+        exchange = self._ask(
+            m.RunStep, inputs=arrays, outputs=outputs, sampled=sampled, lengths=lengths
+        )
         return {
             name: a.copy() for name, a in (await _reply(exchange, m.StepResult)).outputs.items()
         }

@@ -118,7 +118,11 @@ class Client:
         return Program(self._portal, self._portal.call(load))
 
     def attach(
-        self, model: str | None = None, *, on_timing: Callable[[TimingEvent], object] | None = None, graph: str | None = None
+        self,
+        model: str | None = None,
+        *,
+        on_timing: Callable[[TimingEvent], object] | None = None,
+        graph: str | None = None,
     ) -> "Program":
         """See `AsyncClient.attach`."""
         attach = partial(self._inner.attach, model, on_timing=on_timing, graph=graph)

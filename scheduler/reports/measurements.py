@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import assert_never
 

@@ -5,8 +5,8 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from os import PathLike
 from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
 
 from rich.console import Console
@@ -17,9 +17,9 @@ from lahar.protocol.graph.text import printable
 from lahar.protocol.paths import expanded
 from lahar.protocol.timing import StepTimed, TimingEvent
 from lahar.scheduler.reports.measurements import Measurements
+from lahar.scheduler.reports.runs import LOG, PAGE, begin_folder, write_reports
 from lahar.scheduler.reports.terminal import summary
 from lahar.scheduler.reports.timing_log import TimingLog
-from lahar.scheduler.reports.runs import LOG, PAGE, begin_folder, write_reports
 from lahar.scheduler.reports.units import counted
 
 # Summing shares a thread with a local scheduler, so a run of ordinary length leaves it to the end.

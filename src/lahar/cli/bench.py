@@ -13,12 +13,12 @@ from typer import Option
 
 from lahar.cli import options
 from lahar.cli.session import Room, Where, open_session
-from lahar.scheduler.reports.timings import Timings
 from lahar.models import Model
 from lahar.protocol.client.asynchronous import AsyncProgram
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph.text import printable
 from lahar.protocol.steps import Sampling
+from lahar.scheduler.reports.timings import Timings
 from lahar.scheduler.reports.units import counted, figure
 
 # Streams that start early decode a token in each step of the others' prefill.

@@ -8,8 +8,8 @@ from typer import Option
 from lahar.cli import options
 from lahar.cli.run import DEFAULT_SAMPLING
 from lahar.cli.session import Room, Where, open_session
-from lahar.scheduler.reports.timings import Timings
 from lahar.models import Model
+from lahar.scheduler.reports.timings import Timings
 
 _REMOTE_CONTEXT = 8192
 

@@ -13,11 +13,11 @@ from typer import Argument
 from lahar.cli import options
 from lahar.cli.session import Room, Where, open_session
 from lahar.cli.stdin import read_stdin
-from lahar.scheduler.reports.timings import Timings
 from lahar.models import Model
 from lahar.protocol.errors import LaharError
 from lahar.protocol.steps import Sampling
 from lahar.scheduler.reports.report import measure
+from lahar.scheduler.reports.timings import Timings
 
 DEFAULT_SAMPLING = {"temperature": 0.8, "top_p": 0.95}
 

@@ -13,7 +13,6 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
 
 from lahar.cli import options
-from lahar.scheduler.reports.timings import Timings
 from lahar.local import start_cluster, worker_configs
 from lahar.models import Model
 from lahar.models.model import fingerprint_of, served_graph
@@ -24,6 +23,7 @@ from lahar.protocol.graph import Graph
 from lahar.protocol.graph.text import printable
 from lahar.protocol.status import ModelStatus
 from lahar.protocol.system import TERMINATION
+from lahar.scheduler.reports.timings import Timings
 from lahar.scheduler.reports.words import offloading
 from lahar.scheduler.service import Scheduler
 

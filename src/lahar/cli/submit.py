@@ -15,7 +15,6 @@ from typer import Argument, Option
 from lahar.cli import options
 from lahar.cli.graphs import is_onnx
 from lahar.cli.session import Room, Where, open_session
-from lahar.scheduler.reports.timings import Timings
 from lahar.models import Model
 from lahar.protocol.client.arrays import input_arrays, sized_for, weight_bytes
 from lahar.protocol.errors import LaharError
@@ -23,6 +22,7 @@ from lahar.protocol.graph import Graph
 from lahar.protocol.graph.text import printable
 from lahar.protocol.paths import expanded
 from lahar.protocol.values import Array
+from lahar.scheduler.reports.timings import Timings
 from lahar.scheduler.serving.inputs import GraphInterface
 
 _PATH_MARKS = re.compile(r"\.\.(?=[/\\])|^/|(?<=^[A-Za-z]):|[\\\0]")

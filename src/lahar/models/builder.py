@@ -1,7 +1,8 @@
 """What a family builds its graph from: a checkpoint's tensors, checked and turned into weights."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -16,23 +17,15 @@ _ASSUMED_DEPTH = 2048
 _MAX_TENSORS_SHOWN = 3
 
 
-class Builder:
+class BaseBuilder:
     def __init__(
-        self,
-        name: str,
-        checkpoint: Checkpoint,
-        digest: Callable[[Weight], str],
-        kv_bits: int | None,
+        self, name: str, path: Path, tensors: Mapping[str, Weight], digest: Callable[[Weight], str]
     ) -> None:
         self.graph = Graph(name)
-        self.config = checkpoint.config
-        self.tied_output = checkpoint.tied_output
-        self.kv_bits = kv_bits
-        """Of each element in a compressed KV cache."""
         self.weights: dict[str, memoryview | Scattered] = {}
-        self._path = checkpoint.path
-        self._tensors = checkpoint.tensors
-        self._unused = dict(checkpoint.tensors)
+        self._path = path
+        self._tensors = tensors
+        self._unused = dict(tensors)
         self._digest = digest
 
     def has(self, name: str) -> bool:
@@ -63,25 +56,19 @@ class Builder:
         self.weights[digest] = memoryview(data)
         return self.graph.stored_weight(name, shape, TensorType.F32, digest)
 
-    def gain(self, name: str, length: int) -> Buffer:
-        offset = self.config.gain_offset
-        return self.vector(name, length, change=(lambda gains: gains + offset) if offset else None)
-
     def constant(self, name: str, values: Callable[[], Array]) -> Buffer:
         """An inline weight, which layers share by name."""
         return self.graph.buffers.get(name) or self.graph.weight(name, values())
 
-    def finish(self) -> Graph:
-        """The graph. A tensor left over means arithmetic left out, and so wrong text."""
+    def check_all_used(self, family: str) -> None:
+        """A tensor left over means arithmetic left out, and so wrong results."""
         if names := [tensor.name[:80] for tensor in self._unused.values()]:
             hidden = len(names) - _MAX_TENSORS_SHOWN
             raise ModelError(
-                f"{self._path} has tensors that Lahar's {self.config.family} family does not use: "
+                f"{self._path} has tensors that Lahar's {family} family does not use: "
                 + ", ".join(names[:_MAX_TENSORS_SHOWN])
                 + (f" and {hidden} more" if hidden > 0 else "")
             )
-        self.graph.set_assumed_decode_seq_len(min(self.config.context_length, _ASSUMED_DEPTH))
-        return self.graph
 
     def _find(self, name: str) -> Weight:
         if name not in self._unused:
@@ -99,3 +86,29 @@ class Builder:
         digest = self._digest(tensor)
         self.weights[digest] = tensor.data
         return self.graph.stored_weight(name, shape, tensor.type, digest)
+
+
+class Builder(BaseBuilder):
+    """For a decoder."""
+
+    def __init__(
+        self,
+        name: str,
+        checkpoint: Checkpoint,
+        digest: Callable[[Weight], str],
+        kv_bits: int | None,
+    ) -> None:
+        super().__init__(name, checkpoint.path, checkpoint.tensors, digest)
+        self.config = checkpoint.config
+        self.tied_output = checkpoint.tied_output
+        self.kv_bits = kv_bits
+        """Of each element in a compressed KV cache."""
+
+    def gain(self, name: str, length: int) -> Buffer:
+        offset = self.config.gain_offset
+        return self.vector(name, length, change=(lambda gains: gains + offset) if offset else None)
+
+    def finish(self) -> Graph:
+        self.check_all_used(self.config.family)
+        self.graph.set_assumed_decode_seq_len(min(self.config.context_length, _ASSUMED_DEPTH))
+        return self.graph

@@ -17,6 +17,26 @@ Prologue: TypeAlias = Callable[[Builder, Buffer, Buffer], None]
 
 def build_decoder(model: Builder, block: Block, prologue: Prologue | None) -> Graph:
     graph, config = model.graph, model.config
+    table, last, x = _trunk(model, block, prologue)
+    head = table if model.tied_output else model.matrix("output.weight", table.rows({}), x.width)
+    logits = graph.apply("dmmv", x, head, name="uncapped" if config.logit_cap else "logits")
+    if config.logit_cap:
+        logits = graph.apply("soft_cap", logits, name="logits", cap=config.logit_cap)
+    logits = graph.output(logits)
+    graph.output(graph.apply("sample", logits, name="next_token"))
+    add_mtp(model, block, last, table, head)
+    return model.finish()
+
+
+def build_headless(model: Builder, block: Block, prologue: Prologue | None) -> Graph:
+    """It gives the final state of each sequence's last token."""
+    model.graph.output(_trunk(model, block, prologue)[-1])
+    return model.finish()
+
+
+def _trunk(model: Builder, block: Block, prologue: Prologue | None) -> tuple[Buffer, ...]:
+    """The embedding table, the last block's result, and the sampled rows of that, normalised."""
+    graph, config = model.graph, model.config
     tokens = graph.input("tokens", ("tokens",), "i32")
     table = model.matrix("token_embd.weight", config.vocabulary_size, config.hidden)
 
@@ -27,14 +47,10 @@ def build_decoder(model: Builder, block: Block, prologue: Prologue | None) -> Gr
     for index in range(config.layers):
         x = block(Layer(model, index), x)
 
-    last, x = x, graph.apply("select_rows", x, name="sampled_rows")
+    rows = graph.apply("select_rows", x, name="sampled_rows")
     gain = model.gain("output_norm.weight", config.hidden)
-    x = graph.apply("rms_norm_mul", x, gain, name="output_norm", eps=config.norm_eps)
-    head = table if model.tied_output else model.matrix("output.weight", table.rows({}), x.width)
-    logits = graph.apply("dmmv", x, head, name="uncapped" if config.logit_cap else "logits")
-    if config.logit_cap:
-        logits = graph.apply("soft_cap", logits, name="logits", cap=config.logit_cap)
-    logits = graph.output(logits)
-    graph.output(graph.apply("sample", logits, name="next_token"))
-    add_mtp(model, block, last, table, head)
-    return model.finish()
+    return (
+        table,
+        x,
+        graph.apply("rms_norm_mul", rows, gain, name="output_norm", eps=config.norm_eps),
+    )

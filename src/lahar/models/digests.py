@@ -19,6 +19,16 @@ _MAX_THREADS = 16
 _SEAL_BYTES = 64
 
 
+def digests_of(tensors: Collection[Weight], check: Callable[[], object]) -> dict[Weight, str]:
+    """`check` may refuse a checkpoint before gigabytes of it are read."""
+    known = recall(tensors)
+    if missing := [tensor for tensor in tensors if tensor not in known]:
+        check()
+        known |= compute(missing)
+        remember(known)
+    return known
+
+
 def recall(tensors: Collection[Weight]) -> dict[Weight, str]:
     """The digests that the cache holds for the versions of the files that are open."""
     known = {file: _read(file) for file in set(map(_file_of, tensors))}

@@ -6,6 +6,8 @@ from lahar.models.rope import json_rope, rope_settings
 from lahar.models.settings import Settings
 from lahar.protocol.errors import ModelError
 
+ENCODERS = ("bert", "roberta", "xlm-roberta")
+
 _DEFAULTS = {"max_position_embeddings": 2048}
 _INHERITED = ("quantization_config", "tie_word_embeddings")
 
@@ -17,6 +19,11 @@ def text_settings(settings: Settings) -> Settings:
         inherited = {key: outer.values[key] for key in _INHERITED if key in outer}
         settings = outer.section("text_config")
         settings = settings.with_defaults({"model_type": MULTIMODAL[kind], **inherited})
+    if kind in ENCODERS:
+        raise ModelError(
+            f"{settings.origin}: a {kind} model generates no text; "
+            "`lahar serve` offers it at /v1/embeddings or /v1/rerank"
+        )
     settings.expect("model_type", *FAMILIES)
     family = FAMILIES[settings.get("model_type", str)]
     if "quantization_config" in settings.without(family.own_keys):

@@ -102,6 +102,8 @@ def _decoding(backend: "tokenizers.Tokenizer", path: Path) -> tuple[Callable[[st
     match [step["type"] for step in steps]:
         case ["ByteLevel"]:
             return spelling.byte_level, False
+        case ["WordPiece"]:
+            return spelling.wordpiece, True
         case ["Metaspace"]:
             return spelling.sentencepiece, steps[0]["prepend_scheme"] != "never"
         case ["Replace", "ByteFallback", "Fuse"]:

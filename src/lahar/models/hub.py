@@ -12,6 +12,8 @@ from huggingface_hub import CachedRepoInfo, CachedRevisionInfo, errors
 
 from lahar.models.assumed_tensors import assumed_checkpoint
 from lahar.models.checkpoint import Checkpoint
+from lahar.models.embedding.embedder import Embedder
+from lahar.models.embedding.recipe import is_embedder, recipe_files
 from lahar.models.files import CheckpointFile, LocalFile
 from lahar.models.folder_checkpoint import CONFIG, open_folder
 from lahar.models.folder_config import read_config, text_settings
@@ -22,7 +24,7 @@ from lahar.models.gguf_names import is_variant, meant_by, models_among
 from lahar.models.gguf_splits import joined, part_names
 from lahar.models.gguf_tokenizer import check_supported
 from lahar.models.hub_file import HubFile
-from lahar.models.safetensors_file import SHARD_INDEX, WEIGHTS, read_tensors, shard_names
+from lahar.models.safetensors_file import SHARD_INDEX, WEIGHTS, Stored, read_tensors, shard_names
 from lahar.models.settings import Settings
 from lahar.protocol.errors import LaharError, ModelError
 from lahar.protocol.paths import read_cached, write_cached
@@ -49,6 +51,25 @@ def fetch_folder(repo: str, check: _Check | None) -> Path:
             _fetch(repo, name, folder.name)
         if headers:
             headers.load_tokenizer()
+        for name in missing:
+            _fetch(repo, name, folder.name)
+        return folder
+
+
+def fetch_embedder(repo: str) -> Path | None:
+    """None if it holds another kind of model. The weights come last, if their headers pass."""
+    with _explained(repo):
+        folder = _folder_with_config(repo)
+        offered = _folder_files(repo, folder)
+        for name in recipe_files(offered):
+            _fetch(repo, name, folder.name)
+        if not is_embedder(folder):
+            return None
+        for name in tokenizer_files(offered):
+            _fetch(repo, name, folder.name)
+        weights = _safetensors_names(repo, folder)
+        if missing := [name for name in weights if not _cached(repo, name, folder.name)]:
+            Embedder(repo, folder, read=lambda _: _stored_headers(repo, folder, weights)).outline()
         for name in missing:
             _fetch(repo, name, folder.name)
         return folder
@@ -93,14 +114,23 @@ def _folder_with_config(repo: str) -> Path:
 def _weight_names(repo: str, folder: Path) -> list[str]:
     """An unsupported config.json is refused first."""
     read_config(text_settings(Settings.from_json(folder / CONFIG)))
+    return _safetensors_names(repo, folder)
+
+
+def _safetensors_names(repo: str, folder: Path) -> list[str]:
     if WEIGHTS in (offered := _folder_files(repo, folder)):
         return [WEIGHTS]
     return shard_names(_fetch(repo, SHARD_INDEX, folder.name)) if SHARD_INDEX in offered else []
 
 
 def _folder_headers(repo: str, folder: Path, names: Sequence[str]) -> Checkpoint:
+    stored = _stored_headers(repo, folder, names)
+    return open_folder(folder, lambda _: stored)
+
+
+def _stored_headers(repo: str, folder: Path, names: Sequence[str]) -> Stored:
     shards = _read_headers(repo, names, folder.name, read_tensors)
-    return open_folder(folder, lambda _: {n: t for shard in shards for n, t in shard.items()})
+    return {name: tensor for shard in shards for name, tensor in shard.items()}
 
 
 def _gguf_headers(repo: str, name: str, commit: str | None) -> Checkpoint:

@@ -112,3 +112,15 @@ def wrong_shape(tensor: Weight, shape: tuple[int, ...]) -> ModelError:
         f"{tensor.file.path}: {tensor.name} has the shape {list(tensor.shape)}, "
         f"but the model's settings call for {list(shape)}"
     )
+
+
+def narrowed(tensor: Tensor) -> Stack:
+    """An f32 matrix in f16."""
+
+    def make() -> bytes:
+        data = tensor.file.read_unchecked(tensor.offset, tensor.nbytes)
+        with np.errstate(over="ignore"):
+            return np.frombuffer(data, "<f4").astype("<f2").tobytes()
+
+    part = Converted(TensorType.F16, tensor.nbytes // 2, (tensor,), make)
+    return Stack(tensor.name, (part,), tensor.shape)

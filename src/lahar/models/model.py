@@ -77,15 +77,11 @@ class Model:
 
     @cached_property
     def _digests(self) -> Mapping[Weight, str]:
-        tensors = self._checkpoint.tensors.values()
-        known = digests.recall(tensors)
-        if missing := [tensor for tensor in tensors if tensor not in known]:
-            # A dry run refuses an unsupported checkpoint before gigabytes of it are read.
+        def check() -> None:
             outline_of(self)
             self._checkpoint.check_gains()
-            known |= digests.compute(missing)
-            digests.remember(known)
-        return known
+
+        return digests.digests_of(self._checkpoint.tensors.values(), check)
 
 
 def outline_of(model: Model) -> Graph:

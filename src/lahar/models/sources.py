@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lahar.models.assumed_tensors import assumed_checkpoint
 from lahar.models.checkpoint import Checkpoint
+from lahar.models.embedding.recipe import is_embedder
 from lahar.models.folder_checkpoint import CONFIG, open_folder
 from lahar.models.gguf_checkpoint import open_gguf
 from lahar.models.gguf_splits import SPLIT_SUFFIX
@@ -33,6 +34,17 @@ def locate(
 
     repo, quant = found["repo"], found["quant"]
     return found[0], hub.fetch_gguf(repo, quant, check) if quant else hub.fetch_folder(repo, check)
+
+
+def locate_embedder(source: str) -> tuple[str, Path] | None:
+    """As `locate` does, if the model embeds or reranks."""
+    if isinstance(found := _parsed(source), Path):
+        path = _current_snapshot(found)
+        return (_name_of(found), path) if path.is_dir() and is_embedder(path) else None
+    from lahar.models import hub
+
+    folder = None if found["quant"] else hub.fetch_embedder(found["repo"])
+    return (found[0], folder) if folder else None
 
 
 def open_path(path: Path) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""The two ways in which vocabularies spell a token's bytes."""
+"""The ways in which vocabularies spell a token's bytes."""
 
 import re
 
@@ -25,3 +25,7 @@ def sentencepiece(token: str) -> bytes:
     if byte := _BYTE_TOKEN.fullmatch(token):
         return bytes.fromhex(byte[1])
     return token.replace(SPACE_MARK, " ").encode()
+
+
+def wordpiece(token: str) -> bytes:
+    return (token.removeprefix("##") if token.startswith("##") else f" {token}").encode()

@@ -41,6 +41,8 @@ class Writer:
         self.graph = graph
         self.prefix = ""
         """What new nodes and weights are named after."""
+        self.layer: int | None = None
+        """Of new nodes."""
         self.reserved: set[str] = set()
         """Names that they must not take."""
         self._weights: dict[tuple[object, ...], Buffer] = {}
@@ -48,7 +50,7 @@ class Writer:
 
     def apply(self, op: str, *operands: Value, **params: Any) -> Tensor:
         buffers = [self.buffer(operand) for operand in operands]
-        result = self.graph.apply(op, *buffers, name=self._new_name(), **params)
+        result = self.graph.apply(op, *buffers, name=self._new_name(), layer=self.layer, **params)
         return Tensor(result, result.shape)
 
     def buffer(self, value: Value) -> Buffer:

@@ -22,6 +22,7 @@ END_TOKENS = {
 _NO_END_BESIDE = {"<|call|>": "<|end|>", "<|tool_response>": "</s>"}
 
 _COUNTED_AT_ONCE, _MOST_ADDED_BY_A_CUT = 2**18, 64
+_LONGEST_TOKEN = 128
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -83,6 +84,21 @@ class Tokenizer:
         # Only the batch calls release the GIL.
         batch = [_SURROGATE.sub("\ufffd", text)]
         return list(self._backend.encode_batch_fast(batch, add_special_tokens=add_special)[0].ids)
+
+    def encode_segments(
+        self, texts: Sequence[str], cut_to: int | None = None
+    ) -> tuple[list[int], list[int]]:
+        """The ids of one text or a pair, with their special tokens, and the segment of each id."""
+        if cut_to:
+            # The library also encodes all that it cuts off, and pairs up the pieces.
+            texts = [text[: cut_to * _LONGEST_TOKEN] for text in texts]
+            self._backend.enable_truncation(cut_to)
+        try:
+            first, *second = (_SURROGATE.sub("\ufffd", text) for text in texts)
+            encoding = self._backend.encode(first, second[0] if second else None)
+        finally:
+            self._backend.no_truncation()
+        return encoding.ids, encoding.type_ids
 
     def is_far_over(self, text: str, tokens: int) -> bool:
         """Whether the text surely has more tokens than that. It reads only as far as it must.

@@ -20,6 +20,7 @@ from lahar.protocol.errors import LaharError, sole_error
 from lahar.protocol.logs import stderr_logger
 from lahar.server.admission import Queue
 from lahar.server.apis.response_store import ResponseStore
+from lahar.server.batcher import Batcher
 from lahar.server.connections import OPEN_FILES, serve_connections
 from lahar.server.engine import Engines
 from lahar.server.gate import Gate
@@ -45,7 +46,11 @@ async def _serve(launch: FrontEndLaunch, listener: socket.socket, source: Source
             nursery.start_soon(live.follow)
             nursery.start_soon(source.run)
             sandboxes, queue = Sandboxes(source, config.sequences), Queue(config.max_queue)
-            app = application(Handling(engines, sandboxes, queue, ResponseStore(), log), live)
+            batchers = {e: Batcher(e, e.model.recipe) for e in engines if e.model.recipe}
+            for batcher in batchers.values():
+                nursery.start_soon(batcher.run)
+            handling = Handling(engines, sandboxes, queue, ResponseStore(), log)
+            app = application(handling, batchers, live)
             nursery.start_soon(serve_connections, Gate(app, config), listener, log)
             while source.is_alive:
                 os.write(sys.stdout.fileno(), b".")

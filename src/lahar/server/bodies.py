@@ -9,9 +9,9 @@ from lahar.models.formats.json_text import TooDeepError, read_json
 from lahar.protocol.errors import explain
 from lahar.server.dialects import in_our_words
 from lahar.server.errors import ApiError, unsupported
-from lahar.server.schemas import GenerationRequest
+from lahar.server.schemas import Fields
 
-_Request = TypeVar("_Request", bound=GenerationRequest)
+_Request = TypeVar("_Request", bound=Fields)
 
 # Parameters of OpenAI's, vLLM's and llama.cpp's that would change the answer, each with the
 # values at which it does nothing. Any other unknown parameter is ignored.
@@ -57,8 +57,12 @@ def validated(kind: type[_Request], fields: dict[str, Any]) -> _Request:
     refuse_unsupported(
         fields, {n: v for n, v in _UNSUPPORTED.items() if n not in kind.model_fields}
     )
+    return checked(kind, in_our_words(fields))
+
+
+def checked(kind: type[_Request], fields: dict[str, Any]) -> _Request:
     try:
-        return kind.model_validate(in_our_words(fields))
+        return kind.model_validate(fields)
     except ValidationError as error:
         place = error.errors(include_input=False)[0]["loc"]
         raise ApiError(explain(error), param=str(place[0]) if place else None) from None

@@ -73,7 +73,7 @@ class Generation:
             await handling.engines.latest.program()
         async with AsyncExitStack() as lease:
             request, engine, sandbox = await handling.handle(
-                body, self.prepare, lease, self.references
+                body, self.prepare, lease, "generate", self.references
             )
             masking = handling.sandboxes.masking
             if keeps_sandbox := bool(request.mask and masking.value):

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from lahar.models.embedding.recipe import Task
 from lahar.protocol.errors import LaharError
 from lahar.protocol.logs import Logger
 from lahar.server.admission import Queue
@@ -38,6 +39,7 @@ class Handling:
         body: Body,
         handler: Handler[_Result],
         lease: AsyncExitStack,
+        task: Task | None = None,
         references: Callable[[Json], list[str]] | None = None,
     ) -> Handled[_Result]:
         """The sandbox is the caller's until `lease` closes."""
@@ -45,7 +47,7 @@ class Handling:
             async with self.sandboxes.preparing:
                 sandbox = await lease.enter_async_context(self.sandboxes.borrowed())
                 asked = await sandbox.call(Intake.read, body.take(), references)
-                engine = self.engines.named(asked.model)
+                engine = self.engines.named(asked.model, task)
                 supplied = Supplied(engine.context, self.store.among(asked.stored))
                 result = await sandbox.call(Intake.handle, handler, engine.model.name, supplied)
         return Handled(result, engine, sandbox)

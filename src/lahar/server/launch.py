@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from lahar.models import Model, Tokenizer
+from lahar.models.embedding.embedder import Embedder
+from lahar.models.embedding.recipe import Recipe, Task
 from lahar.models.model import outline_of
 from lahar.protocol.graph.document import GraphDocument
 from lahar.scheduler.config import SchedulerConfig
@@ -23,14 +25,24 @@ class ModelCard:
     sampling: Mapping[str, Any]
     thinks: bool | None
     """Like `sampling`, for a request that does not say."""
+    recipe: Recipe | None = None
+    """Of a model that embeds or reranks."""
+
+    @property
+    def task(self) -> Task:
+        return self.recipe.task if self.recipe else "generate"
 
     @classmethod
-    def of(cls, model: Model, config: SchedulerConfig | None = None, source: str = "") -> Self:
+    def of(
+        cls, model: Model | Embedder, config: SchedulerConfig | None = None, source: str = ""
+    ) -> Self:
         config = config or SchedulerConfig()
+        known = model.name, source or model.name, model.vocabulary_size
+        if isinstance(model, Embedder):
+            recipe, outline = model.recipe, model.outline().to_document()
+            return cls(*known, recipe.max_tokens, model.tokenizer, outline, {}, None, recipe)
         return cls(
-            model.name,
-            source or model.name,
-            model.vocabulary_size,
+            *known,
             config.context or model.context_length,
             model.tokenizer,
             outline_of(model).to_document(),

@@ -49,7 +49,7 @@ class LivePage:
                 "cluster": cluster.model_dump(mode="json"),
                 "dropped_events": cluster.dropped_events,
                 "requests": list(self.requests.entries),
-                "can_chat": bool(engine.model.tokenizer.template),
+                "can_chat": bool(engine.model.tokenizer.template and not engine.model.recipe),
                 "timing": await self._live.snapshot(lambda: self._graphs[engine])
                 if program or not self._engines.take_turns
                 else None,

@@ -33,7 +33,8 @@ class Preparer:
     def __init__(self, model: ModelCard) -> None:
         self.model = model
         self._tokenizer = tokenizer = model.tokenizer
-        self._grammars = Grammars(tokenizer, model.vocabulary_size)
+        if model.task == "generate":
+            self._grammars = Grammars(tokenizer, model.vocabulary_size)
         self._held: list[Grammar] = []
         """For each choice of the last request."""
         self._format = format_of(tokenizer.template.source if tokenizer.template else "")

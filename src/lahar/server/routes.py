@@ -1,6 +1,6 @@
 """The routes of the API. Each is there with and without `/v1`."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
 
@@ -10,8 +10,18 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from lahar.server.apis import completions, messages, response_requests, responses, tokens
+from lahar.server.apis import (
+    completions,
+    embeddings,
+    messages,
+    response_requests,
+    responses,
+    tokens,
+)
 from lahar.server.apis.response_store import ResponseStore
+from lahar.server.batcher import Batcher
+from lahar.server.embedding import answer_texts
+from lahar.server.engine import Engine
 from lahar.server.errors import ApiError
 from lahar.server.generation import Generation
 from lahar.server.handling import Handling
@@ -21,9 +31,12 @@ from lahar.server.metrics import Metrics
 from lahar.server.monitoring import monitoring_routes
 
 
-def application(handling: Handling, live: LivePage) -> Starlette:
+def application(
+    handling: Handling, batchers: Mapping[Engine, Batcher], live: LivePage
+) -> Starlette:
     metrics, store = Metrics(), handling.store
     generation = partial(Generation, handling, metrics, live.requests)
+    pooling = partial(answer_texts, handling, batchers)
     posted: dict[str, Callable[..., Awaitable[object]]] = {
         "/chat/completions": generation(completions.prepare_chat, completions.ChatReply),
         "/completions": generation(completions.prepare_completion, completions.CompletionReply),
@@ -34,6 +47,8 @@ def application(handling: Handling, live: LivePage) -> Starlette:
         ),
         "/messages": generation(messages.prepare_message, messages.MessageReply),
         "/messages/count_tokens": _answered_by(messages.count_message, handling),
+        "/embeddings": partial(pooling, "embed", embeddings.prepare_embeddings),
+        "/rerank": partial(pooling, "rerank", embeddings.prepare_ranking),
         "/tokenize": _answered_by(tokens.tokenize, handling),
         "/detokenize": _answered_by(tokens.detokenize, handling),
     }

@@ -43,7 +43,7 @@ _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 _Effort = Annotated[str, Field(max_length=32)]
 
 
-class _Fields(BaseModel):
+class Fields(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -75,16 +75,16 @@ def _joined(content: object) -> object:
     return "\n".join(texts)
 
 
-class StreamOptions(_Fields):
+class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class JsonSchema(_Fields):
+class JsonSchema(Fields):
     value: Schema = Field(default={}, alias="schema")
     strict: bool = False
 
 
-class ResponseFormat(_Fields):
+class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
 
@@ -118,11 +118,11 @@ class ResponseFormat(_Fields):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class Prediction(_Fields):
+class Prediction(Fields):
     content: Annotated[str, BeforeValidator(_joined)]
 
 
-class GenerationRequest(_Fields):
+class GenerationRequest(Fields):
     """A sampling setting that is None takes the model's own default."""
 
     max_tokens: _Length | None = Field(None, validation_alias=_LENGTH_NAMES)
@@ -197,17 +197,17 @@ def _system_for_developer(role: str) -> str:
     return "system" if role == "developer" else role
 
 
-class Call(_Fields):
+class Call(Fields):
     name: str
     arguments: str | dict[str, Any] = "{}"
 
 
-class ToolCall(_Fields):
+class ToolCall(Fields):
     id: str = ""
     function: Call
 
 
-class ChatMessage(_Fields):
+class ChatMessage(Fields):
     role: Annotated[
         Literal["system", "developer", "user", "assistant", "tool"],
         AfterValidator(_system_for_developer),
@@ -225,19 +225,19 @@ class ChatMessage(_Fields):
         return self
 
 
-class Function(_Fields):
+class Function(Fields):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
     description: str = ""
     parameters: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
     strict: bool = False
 
 
-class Tool(_Fields):
+class Tool(Fields):
     type: Literal["function"] = "function"
     function: Function
 
 
-class TemplateOptions(_Fields):
+class TemplateOptions(Fields):
     model_config = ConfigDict(extra="allow")
 
     enable_thinking: bool | None = None

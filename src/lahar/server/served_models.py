@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import trio
 
 from lahar.models import Model
+from lahar.models.embedding.batches import step_tokens
+from lahar.models.embedding.embedder import Embedder
 from lahar.models.model import fingerprint_of, served_graph
+from lahar.models.sources import locate_embedder
 from lahar.protocol.client.arrays import weight_bytes
 from lahar.protocol.client.asynchronous import AsyncProgram, ServiceClient, connect_service
 from lahar.protocol.errors import LaharError
@@ -25,16 +27,19 @@ _POLL_S, _RETRY_S = 0.1, 1
 class Opened(NamedTuple):
     """Both are keyed by what the user typed."""
 
-    models: dict[str, Model]
+    models: dict[str, Model | Embedder]
     problems: dict[str, str]
 
 
 def open_models(config: SchedulerConfig, log: Logger) -> Opened:
     """Of several, one that cannot be opened is left out. If all are, that is an error."""
-    opened, open_model = (
-        Opened({}, {}),
-        partial(Model, kv_cache=config.kv_cache, drafts=config.speculation),
-    )
+
+    def open_model(source: str) -> Model | Embedder:
+        if found := locate_embedder(source):
+            return Embedder(*found, config.context)
+        return Model(source, kv_cache=config.kv_cache, drafts=config.speculation)
+
+    opened = Opened({}, {})
     if len(config.models) == 1:
         return Opened({config.models[0]: open_model(config.models[0])}, {})
     for source in config.models:
@@ -56,17 +61,23 @@ def open_models(config: SchedulerConfig, log: Logger) -> Opened:
 def serve_models(
     nursery: trio.Nursery,
     scheduler: Scheduler,
-    models: Sequence[Model],
+    models: Sequence[Model | Embedder],
     config: SchedulerConfig,
     log: Logger,
     must_load: bool,
 ) -> None:
-    for model in models:
-        scheduler.catalog.listings.append(
-            listing := Listing(model.name, model.kv_cache, model.drafts)
+    """Embedders load first and stay, since a language model's KV pool takes what memory is left."""
+    catalog, generators = scheduler.catalog, [m for m in models if isinstance(m, Model)]
+    for embedder in (model for model in models if isinstance(model, Embedder)):
+        listing = catalog.shared[embedder.name] = Listing(embedder.name, "f16", drafts=False)
+        nursery.start_soon(
+            _Served(scheduler, embedder, listing, config, log).keep_loaded, must_load
         )
-        served = _Served(scheduler, model, listing, config, log)
-        if len(models) > 1:
+    first_tries = [listing.settled for listing in catalog.shared.values()]
+    for model in generators:
+        catalog.listings.append(listing := Listing(model.name, model.kv_cache, model.drafts))
+        served = _Served(scheduler, model, listing, config, log, first_tries)
+        if len(generators) > 1:
             nursery.start_soon(served.load_on_demand)
         else:
             nursery.start_soon(served.keep_loaded, must_load)
@@ -75,10 +86,11 @@ def serve_models(
 @dataclass
 class _Served:
     scheduler: Scheduler
-    model: Model
+    model: Model | Embedder
     listing: Listing
     config: SchedulerConfig
     log: Logger
+    waits_for: Sequence[trio.Event] = ()
 
     async def keep_loaded(self, must_load: bool) -> None:
         while True:
@@ -106,13 +118,21 @@ class _Served:
     async def _until_lost(self) -> str:
         """Loads it, and returns why it was lost."""
         scheduler, model = self.scheduler, self.model
+        for event in self.waits_for:
+            await event.wait()
         async with connect_service(scheduler.address) as client:
-            self.listing.fingerprint = self.listing.fingerprint or await trio.to_thread.run_sync(
-                fingerprint_of, model, abandon_on_cancel=True
-            )
-            program = await load_served(scheduler, client, model, self.config)
+            if isinstance(model, Embedder):
+                program = await _load_shared(scheduler, client, model)
+                context = model.recipe.max_tokens
+            else:
+                self.listing.fingerprint = (
+                    self.listing.fingerprint
+                    or await trio.to_thread.run_sync(fingerprint_of, model, abandon_on_cancel=True)
+                )
+                program = await load_served(scheduler, client, model, self.config)
+                context = program.context
             self.listing.settle(None)
-            self.log.info("serving", model=model.name, context=program.context)
+            self.log.info("serving", model=model.name, context=context)
             while not program.lost:  # noqa: ASYNC110 (it has no such event)
                 await trio.sleep(_POLL_S)
             return program.lost
@@ -134,4 +154,15 @@ async def load_served(
         sequences=config.sequences,
         kv_tokens=config.kv_tokens,
         takes_turns=scheduler.catalog.has_several,
+    )
+
+
+async def _load_shared(
+    scheduler: Scheduler, client: ServiceClient, model: Embedder
+) -> AsyncProgram:
+    built = await trio.to_thread.run_sync(lambda: model.built, abandon_on_cancel=True)
+    scheduler.library.weights |= weight_bytes(built.graph, built.weights)
+    tokens = step_tokens(model.recipe) if model.recipe.is_decoder else 1
+    return await client.load(
+        built.graph, weights=built.weights, context=tokens, step_tokens=tokens, shared=True
     )
