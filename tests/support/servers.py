@@ -127,10 +127,10 @@ class Server:
 
 
 @contextmanager
-def serving(folder, *arguments, key="unused", **options):
-    """With two NumPy workers. It must end cleanly, having logged no traceback."""
+def serving(folder, *arguments, key="unused", device="cpu", **options):
+    """With two workers. It must end cleanly, having logged no traceback."""
     with Services(folder) as services:
-        flags = ["--port=0", "--workers=2", "--device=cpu"]
+        flags = ["--port=0", "--workers=2", f"--device={device}"]
         server = Server(services.start("serve", *arguments, *flags, **options), key)
         with server.client:
             yield server.wait_until_healthy()

@@ -62,6 +62,39 @@ CASES = [
     ("top_logprobs", "logits chosen", {"count": 2}, ("f32", ("sampled", 3, 2)), (44, 24, 0, 50)),
     ("draft_tokens", "chosen x", {}, ("i32", ("tokens",)), (132, 4, 0, 0)),
     ("draft_loop", "logits logits", {}, ("i32", ("sampled", 7)), (80, 28, 0, 10)),
+    ("elementwise", "cube gain", {"function": "mul"}, ("f32", (2, 3, 32)), (768, 768, 128, 192)),
+    ("elementwise", "x one", {"function": "less"}, ("i32", ROWS), (128, 128, 4, 32)),
+    ("reshape", "cube", {"shape": (6, 32)}, ("f32", (6, 32)), (768, 768, 0, 0)),
+    ("transpose", "cube", {"order": (2, 0, 1)}, ("f32", (32, 2, 3)), (768, 768, 0, 0)),
+    (
+        "strided_slice",
+        "fixed",
+        {"starts": (0, 31), "counts": (2, 32), "steps": (1, -1)},
+        ("f32", (2, 32)),
+        (256, 256, 0, 0),
+    ),
+    ("expand", "fixed", {"shape": (3, 1, 1)}, ("f32", (3, 2, 32)), (256, 768, 0, 0)),
+    ("concat", "x narrow", {"axis": 1}, ("f32", ("tokens", 48)), (192, 192, 0, 0)),
+    ("pad", "fixed one", {"before": (1, 0), "after": (0, 2)}, ("f32", (3, 34)), (256, 408, 4, 0)),
+    ("gather", "fixed ids", {"axis": 0}, ("f32", ROWS), (260, 128, 0, 0)),
+    ("arange", "step", {"shape": (5,)}, ("i32", (5,)), (0, 20, 4, 0)),
+    ("reduce", "cube", {"function": "argmax", "axis": 1}, ("i32", (2, 1, 32)), (768, 256, 0, 192)),
+    ("layer_norm", "x gain gain", {}, ("f32", ROWS), (128, 128, 256, 256)),
+    ("batched_matmul", "cube taps", {}, ("f32", (2, 3, 4)), (768, 96, 512, 1536)),
+    (
+        "conv",
+        "cube filters",
+        {"strides": (2,), "dilations": (1,), "pads": (1, 1)},
+        ("f32", (2, 5, 16)),
+        (768, 640, 180, 2880),
+    ),
+    (
+        "pool",
+        "cube",
+        {"window": (2,), "strides": (2,), "dilations": (1,), "pads": (0, 0)},
+        ("f32", (2, 3, 16)),
+        (768, 384, 0, 192),
+    ),
 ]
 
 
@@ -88,6 +121,8 @@ def graph():
     graph.weight("biases", np.ones((8, 10)))
     graph.weight("taps", np.ones((32, 4)))
     graph.weight("pair", np.ones(2))
+    graph.weight("filters", np.ones((5, 3, 3)))
+    graph.weight("step", [1], as_i32=True)
     graph.input("gates", ("tokens", 4))
     graph.recurrent_state("recent", 96)
     graph.recurrent_state("memory", 128)

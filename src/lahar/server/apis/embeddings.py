@@ -149,11 +149,7 @@ def _encoded(
     cut_to = min(asked, limit) if asked > 0 else limit if asked or cutting.truncate else None
     texts, total = [], 0
     for at, given in enumerate(inputs):
-        name = (
-            f"{param}[{at}]"
-            if len(given) != 2 or isinstance(given, list)
-            else f"the query with {param}[{at}]"
-        )
+        name = f"the query with {param}[{at}]" if param == "documents" else f"{param}[{at}]"
         if isinstance(given, list):
             ids, segments = given[:cut_to], [0] * len(given[:cut_to])
         else:
