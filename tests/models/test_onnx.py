@@ -16,7 +16,6 @@ import lahar
 from lahar import Graph, GraphError
 from support import commands
 from support.gpu import slow
-from support.tools import ROOT
 
 RNG = np.random.default_rng(0)
 HEADER = '<ir_version: 9, opset_import: ["" : 17]>'

@@ -165,7 +165,7 @@ def test_other_families_and_poolings(tmp_path, tiny_folder):
         declare(tiny_encoder(tmp_path / kind, kind, tiny_folder), pooling)
         for kind, pooling in encoders
     ]
-    for family in ("qwen3", "qwen3_5_text"):
+    for family in ("qwen3", "qwen3.5"):
         folder = with_tokenizer(family_folder(tmp_path / family, family), tiny_folder)
         folders.append(declare(folder, "lasttoken", "Normalize"))
     texts = [text[:100] for text in TEXTS]

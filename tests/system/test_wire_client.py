@@ -1,6 +1,5 @@
 """The example client, which knows the protocol only from its page of the manual."""
 
-import os
 import re
 import subprocess
 import sys

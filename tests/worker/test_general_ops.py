@@ -15,7 +15,9 @@ class Chain(RandomGraph):
         return choices[self.rng.integers(len(choices))]
 
     def constant(self, *shape):
-        return self.weight(f"w{len(self.buffers)}", self.normal(*shape) / math.prod(shape[1:]) ** 0.5)
+        return self.weight(
+            f"w{len(self.buffers)}", self.normal(*shape) / math.prod(shape[1:]) ** 0.5
+        )
 
     def axis(self, x):
         return int(self.rng.integers(1, len(x.shape)))
@@ -36,7 +38,9 @@ class Chain(RandomGraph):
     def reshape(self, x):
         count = math.prod(x.shape[1:])
         first = self.pick(*(n for n in range(1, count + 1) if count % n == 0))
-        return self.apply("reshape", x, shape=("batch", first, *self.pick((), (1,)), count // first))
+        return self.apply(
+            "reshape", x, shape=("batch", first, *self.pick((), (1,)), count // first)
+        )
 
     def strided_slice(self, x):
         steps = [self.pick(1, 2, -1) for _ in x.shape[1:]]
@@ -53,7 +57,9 @@ class Chain(RandomGraph):
 
     def gather(self, x):
         size = x.shape[axis := self.axis(x)]
-        indices = self.weight(f"i{len(self.buffers)}", self.rng.integers(-size, size, 9), as_i32=True)
+        indices = self.weight(
+            f"i{len(self.buffers)}", self.rng.integers(-size, size, 9), as_i32=True
+        )
         return self.apply("gather", x, indices, axis=axis)
 
     def reduce(self, x):
