@@ -2,10 +2,14 @@
 
 import json
 import os
+import re
+import subprocess
+import sys
 
 import numpy as np
 import onnx
 import onnxruntime
+import PIL.Image
 import pytest
 import torch
 import transformers
@@ -16,6 +20,7 @@ import lahar
 from lahar import Graph, GraphError
 from support import commands
 from support.gpu import slow
+from support.tools import ROOT
 
 RNG = np.random.default_rng(0)
 HEADER = '<ir_version: 9, opset_import: ["" : 17]>'
@@ -103,6 +108,20 @@ def test_trained_models_on_two_workers(client, tmp_path, make):
     report = json.loads((tmp_path / "out" / "report.json").read_text())
     assert len(report["nodes"]) == graph.node_count()
     assert "worker-1" in (tmp_path / "out" / "report.html").read_text()
+
+
+@pytest.mark.hub
+@pytest.mark.filterwarnings("ignore")
+def test_the_readmes_example_classifies_a_picture(tmp_path):
+    name, picture = "microsoft/resnet-18", PIL.Image.open(ROOT / "docs" / "report.png")
+    picture.convert("RGB").save(tmp_path / "cat.jpg")
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    names = {"input_names": ["pixel_values"], "output_names": ["logits"]}
+    sample = (torch.zeros(1, 3, 224, 224),)
+    torch.onnx.export(model, sample, tmp_path / "resnet.onnx", **names, dynamo=False)
+    (script,) = re.findall(r"(?ms)^```py\n(.*?)^```", (ROOT / "README.md").read_text())
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
+    assert model.config.id2label[int(printed)].startswith("web site")
 
 
 def written(path, text, **weights):
