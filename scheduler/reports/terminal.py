@@ -72,7 +72,8 @@ def _breakdown(name: str, phase: PhaseTime) -> RenderableType:
         table = _grid()
         longest = sorted(phase.kernels, key=lambda kernel: -kernel.typical_ns_per_step)
         for kernel in longest[: _KERNELS_SHOWN[name]]:
-            detail = f"{figure(kernel.dispatches_per_step)} calls a step"
+            calls = figure(kernel.dispatches_per_step)
+            detail = f"{calls} {'call' if calls == '1' else 'calls'} a step"
             if kernel.achieved_gbps is not None:
                 detail += f", {figure(kernel.achieved_gbps)} GB/s"
             ns = kernel.typical_ns_per_step
@@ -88,7 +89,7 @@ def _grid() -> Table:
         Column(width=32, overflow="fold"),
         Column(width=8, justify="right", no_wrap=True),
         Column(width=4, justify="right", no_wrap=True),
-        Column(no_wrap=True),
+        Column(overflow="fold"),
         padding=(0, 2),
     )
 

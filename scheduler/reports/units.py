@@ -1,17 +1,18 @@
 """Quantities as people read them."""
 
 from collections.abc import Sequence
+from decimal import Decimal
 
 _MAX_LISTED = 3
 
 
 def figure(value: float) -> str:
     """Three significant digits, or the whole part if that is longer."""
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if value >= 100 else _plain(value, 3)
 
 
 def percent(pct: float) -> str:
-    return f"{pct:.0f}%" if pct >= 10 else f"{pct:.2g}%"
+    return f"{pct:.0f}%" if pct >= 10 else f"{_plain(pct, 2)}%"
 
 
 def duration(ns: float) -> str:
@@ -35,6 +36,11 @@ def listed(names: Sequence[str]) -> str:
     if len(names) > _MAX_LISTED:
         return f"{', '.join(names[: _MAX_LISTED - 1])} and {len(names) - _MAX_LISTED + 1:,} more"
     return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+
+
+def _plain(value: float, digits: int) -> str:
+    """Never with an exponent."""
+    return f"{Decimal(f'{value:.{digits}g}'):f}"
 
 
 def _scaled(value: float, units: Sequence[str]) -> str:

@@ -121,8 +121,9 @@ def fetching(fetches: Fetches) -> str:
 
 def gap_lengths(name: str, phase: PhaseTime, gaps: Gaps) -> str:
     unit, when = _unit(name, phase), "after warm-up" if gaps.is_warm else "all during warm-up"
-    spread = f"median {duration(gaps.p50_ns)}, slowest 1% {duration(gaps.p99_ns)}"
-    return f"{duration(gaps.mean_ns)} a {unit} ({counted(gaps.counted, unit)}, {when}; {spread})"
+    if gaps.counted > 1:
+        when += f"; median {duration(gaps.p50_ns)}, slowest 1% {duration(gaps.p99_ns)}"
+    return f"{duration(gaps.mean_ns)} a {unit} ({counted(gaps.counted, unit)}, {when})"
 
 
 def accuracy(phase: PhaseTime) -> Iterator[str]:

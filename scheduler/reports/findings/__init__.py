@@ -83,7 +83,7 @@ def _findings(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _too_few_steps(name: str, phase: PhaseTime) -> Finding:
-    steps = phase.gaps.counted if phase.gaps else 0
+    steps = phase.gaps.counted if phase.gaps and phase.gaps.is_warm else 0
     return Finding(
         kind="too_few_steps",
         phase=name,

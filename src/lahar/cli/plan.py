@@ -164,7 +164,7 @@ def _print(found: dict[str, Any]) -> None:
         "kv_bytes": "KV cache",
         **({"recurrent_bytes": "Recurrent"} if found["recurrent_slots"] else {}),
         "scratch_bytes": "Scratch",
-        "free_bytes": "Of",
+        "free_bytes": "Free",
     }
     print_table(
         ("Worker", "Device", "Layers", *sizes.values()),
