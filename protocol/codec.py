@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from lahar.protocol.errors import LaharError, explain
 from lahar.protocol.messages import MESSAGE_TYPES, Message
 
-# Clients of other authors speak the part of version 3 in docs/protocol.md, so that must keep working.
+# Other people's clients speak the part of version 3 in docs/protocol.md, which must keep working.
 VERSION = 3
 MAX_FRAME_BYTES = 256 * 2**20
 

@@ -180,13 +180,19 @@ def test_a_file_that_is_cut_short_or_too_large(linear):
     assert "2 GiB limit" in commands.complaint(commands.lahar("analyze", linear))
 
 
+def test_a_huge_constant_is_not_made_at_import(client, tmp_path):
+    nodes = "s = Constant<value_ints=[1000000, 1000000]>() y = ConstantOfShape(s)"
+    path = written(tmp_path / "m.onnx", f"g (float[2] x) => (float[2] y) {{ {nodes} }}")
+    with pytest.raises(lahar.LaharError, match=r"does not fit|at most"):
+        client.load(Graph.from_onnx(path))
+
+
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
         ("a = Add(x, y) y = Relu(a)", "the graph has a cycle"),
         ("a = Det(x) b = Det(a) y = NonZero(b)", r"not supported: Det \(2\), NonZero \(1\)"),
         ("y = Add(x, ghost)", "nothing gives 'ghost'"),
-        ("s = Constant<value_ints=[100000, 100000]>() y = ConstantOfShape(s)", "limit"),
         pytest.param("y = Relu(x) " * 50_001, "more than 50,000 nodes", id="many"),
     ],
 )

@@ -13,7 +13,8 @@ from huggingface_hub import snapshot_download
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from support.commands import complaint, lahar
-from support.families import family_folder
+from support.families import text_folder
+from support.gpu import slow
 from support.servers import HELLO, serving
 
 MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
@@ -77,10 +78,10 @@ def with_tokenizer(folder, source):
     return folder
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory, tiny_folder):
+@pytest.fixture(scope="module", params=["cpu", slow("auto")])
+def trained(request, tmp_path_factory, tiny_folder):
     folder = tmp_path_factory.mktemp("trained")
-    with serving(folder, tiny_folder, MINILM, E5, RERANKER, device="auto") as server:
+    with serving(folder, tiny_folder, MINILM, E5, RERANKER, device=request.param) as server:
         yield server
 
 
@@ -155,6 +156,14 @@ class TestTrained:
         assert message in json.loads(text)["error"]["message"]
 
 
+def test_an_encoder_on_vulkan(tmp_path, tiny_folder):
+    folder = declare(tiny_encoder(tmp_path / "m", "bert", tiny_folder), "mean_tokens")
+    texts = [text[:30] for text in TEXTS]
+    expected = SentenceTransformer(str(folder), device="cpu").encode(texts)
+    with serving(tmp_path, folder, device="auto") as server:
+        assert_alike(vectors(server, "m", texts), expected)
+
+
 def test_other_families_and_poolings(tmp_path, tiny_folder):
     encoders = [
         ("roberta", "cls_token"),
@@ -165,8 +174,9 @@ def test_other_families_and_poolings(tmp_path, tiny_folder):
         declare(tiny_encoder(tmp_path / kind, kind, tiny_folder), pooling)
         for kind, pooling in encoders
     ]
+    # sentence-transformers would look for the picture processor of a whole Qwen3.5.
     for family in ("qwen3", "qwen3.5"):
-        folder = with_tokenizer(family_folder(tmp_path / family, family), tiny_folder)
+        folder = with_tokenizer(text_folder(tmp_path / family, family), tiny_folder)
         folders.append(declare(folder, "lasttoken", "Normalize"))
     texts = [text[:100] for text in TEXTS]
     with serving(tmp_path, *folders) as server:

@@ -166,11 +166,20 @@ FAMILIES = {
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "gemma3_text": "gemma3"}
 
 
-def family_folder(folder, family, **overrides):
+def _text_config(family, **overrides):
     model_type, options = FAMILIES[family]
-    config = transformers.AutoConfig.for_model(model_type, **(_SIZES | options | overrides))
+    return transformers.AutoConfig.for_model(model_type, **(_SIZES | options | overrides))
+
+
+def text_folder(folder, family, **overrides):
+    config = _text_config(family, **overrides)
+    return save_random(transformers.AutoModelForCausalLM.from_config(config), folder)
+
+
+def family_folder(folder, family, **overrides):
     if family not in _NESTED:
-        return save_random(transformers.AutoModelForCausalLM.from_config(config), folder)
+        return text_folder(folder, family, **overrides)
+    config = _text_config(family, **overrides)
     outer, tower = _NESTED[family]
     parts = {"text_config": config, "vision_config": dict(tower)}
     config = transformers.AutoConfig.for_model(

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from support.gpu import RandomGraph, compare, slow
+from support.gpu import RandomGraph, compare, run_of, slow
 
 
 class Chain(RandomGraph):
@@ -106,4 +106,5 @@ def test_random_graphs(gpu, seed):
         if graph.rng.random() < 0.3:
             graph.output(graph.apply("reshape", x, shape=("batch", math.prod(x.shape[1:]))))
     graph.output(graph.apply("reshape", x, shape=("batch", math.prod(x.shape[1:]))))
-    compare(gpu, graph, [(1, {"x": graph.normal(batch, *shape)}) for batch in (1, 3)], 1e-4)
+    steps = [([run_of(1, sizes={"batch": n})], {"x": graph.normal(n, *shape)}) for n in (1, 3)]
+    compare(gpu, graph, steps, 1e-4)

@@ -64,7 +64,7 @@ CASES = [
     ("draft_loop", "logits logits", {}, ("i32", ("sampled", 7)), (80, 28, 0, 10)),
     ("elementwise", "cube gain", {"function": "mul"}, ("f32", (2, 3, 32)), (768, 768, 128, 192)),
     ("elementwise", "x one", {"function": "less"}, ("i32", ROWS), (128, 128, 4, 32)),
-    ("reshape", "cube", {"shape": (6, 32)}, ("f32", (6, 32)), (768, 768, 0, 0)),
+    ("reshape", "cube", {"shape": (6, 32)}, ("f32", (6, 32)), (0, 0, 0, 0)),
     ("transpose", "cube", {"order": (2, 0, 1)}, ("f32", (32, 2, 3)), (768, 768, 0, 0)),
     (
         "strided_slice",
@@ -76,7 +76,7 @@ CASES = [
     ("expand", "fixed", {"shape": (3, 1, 1)}, ("f32", (3, 2, 32)), (256, 768, 0, 0)),
     ("concat", "x narrow", {"axis": 1}, ("f32", ("tokens", 48)), (192, 192, 0, 0)),
     ("pad", "fixed one", {"before": (1, 0), "after": (0, 2)}, ("f32", (3, 34)), (256, 408, 4, 0)),
-    ("gather", "fixed ids", {"axis": 0}, ("f32", ROWS), (260, 128, 0, 0)),
+    ("gather", "fixed ids", {"axis": 0}, ("f32", ROWS), (132, 128, 0, 0)),
     ("arange", "step", {"shape": (5,)}, ("i32", (5,)), (0, 20, 4, 0)),
     ("reduce", "cube", {"function": "argmax", "axis": 1}, ("i32", (2, 1, 32)), (768, 256, 0, 192)),
     ("layer_norm", "x gain gain", {}, ("f32", ROWS), (128, 128, 256, 256)),

@@ -174,16 +174,25 @@ def _pad(call: Call) -> Value:
     rank = len(x.shape)
     axes = [normalised(axis, rank) for axis in call.numbers(3) or range(rank)]
     edges = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
+    # A negative pad cuts.
+    cuts = {
+        axis: [max(0, -pad) if isinstance(pad, int) else 0 for pad in pair]
+        for axis, pair in edges.items()
+    }
     for axis, (first, last) in edges.items():
-        # A negative pad cuts.
-        cuts = [max(0, -pad) if isinstance(pad, int) else 0 for pad in (first, last)]
-        x = w.slice(x, axis, cuts[0], (Formula.of(x.shape[axis]) - sum(cuts)).size)
-        edges[axis] = 0 if cuts[0] else first, 0 if cuts[1] else last
+        edges[axis] = 0 if cuts[axis][0] else first, 0 if cuts[axis][1] else last
+
+    def cut(x: Value) -> Value:
+        for axis, ends in cuts.items():
+            x = w.slice(x, axis, ends[0], (Formula.of(x.shape[axis]) - sum(ends)).size)
+        return x
+
     if mode == "constant":
         before, after = zip(*(edges.get(axis, (0, 0)) for axis in range(rank)), strict=True)
         plain = np.array(call.get("value", 0), np.float32 if is_float(x) else np.int32)
         value = plain if call.optional(2) is None else call[2]
-        return w.apply("pad", x, value, before=before, after=after)
+        return cut(w.apply("pad", x, value, before=before, after=after))
+    x = cut(x)
     for axis, pair in edges.items():
         sizes = [size for size in (x.shape[axis], *pair) if isinstance(size, int) and size < 2**24]
         if any(pair) and len(sizes) < 3:
