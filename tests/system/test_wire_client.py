@@ -24,7 +24,7 @@ def test_it_submits_a_graph_and_follows_its_timing(tmp_path, monkeypatch, has_ke
     graph.save(tmp_path / "graph.json")
     with commands.Services(tmp_path) as services:
         services.scheduler()
-        services.worker("a", "")
+        services.worker("a", 'device = "auto"')
         services.wait_for("a")
         script = [sys.executable, ROOT / "examples" / "wire_client.py", tmp_path / "graph.json"]
         printed = subprocess.check_output([*script, services.address], text=True)

@@ -111,7 +111,19 @@ def _over_rms(w: Writer, x: Value, axes: Sequence[int], eps: float) -> Value:
     return w.map("div", x, w.map("sqrt", w.map("add", squares, eps)))
 
 
-def _layer_norm(call: Call) -> Value:
+def _layer_norm(call: Call) -> list[Value]:
+    """Its further outputs are the mean and the inverse of the standard deviation."""
+    if call.output_count == 1:
+        return [_layer_normed(call)]
+    w, axes = call.writer, range(call.axis(-1), len(call[0].shape))
+    mean = w.reduce("mean", call[0], axes)
+    centred = w.map("sub", call[0], mean)
+    variance = w.reduce("mean", w.map("mul", centred, centred), axes)
+    deviation = w.map("sqrt", w.map("add", variance, call.get("epsilon", 1e-5)))
+    return [_layer_normed(call), mean, w.map("div", 1.0, deviation)][: call.output_count]
+
+
+def _layer_normed(call: Call) -> Value:
     w, x, axis = call.writer, call[0], call.axis(-1)
     bias = np.zeros(1, np.float32) if call.optional(2) is None else call[2]
     inner = x.shape[axis:]
