@@ -24,7 +24,7 @@ def test_bindings_push_and_constants_reach_the_kernel(gpu):
     for job, rows, padded in zip(jobs, (3, 1), (4, 1), strict=True):
         assert_close(job.values["affine"], affine(X[:rows]), 0)
         (dispatch,) = job.dispatches
-        assert (dispatch.kernel, dispatch.threads_per_workgroup) == ("custom", 5)
+        assert (dispatch.kernel, dispatch.threads_per_workgroup) == ("custom.affine", 5)
         assert dispatch.workgroups == (padded, 1, 1)
 
 

@@ -65,7 +65,9 @@ def _create_device(physical: Any, info: DeviceInfo) -> Any:
     tiles = bool(info.tile)
     features = [
         vk.VkPhysicalDeviceVulkan11Features(storageBuffer16BitAccess=True),
-        vk.VkPhysicalDeviceVulkan12Features(shaderFloat16=tiles, vulkanMemoryModel=tiles),
+        vk.VkPhysicalDeviceVulkan12Features(
+            shaderFloat16=tiles, vulkanMemoryModel=tiles, vulkanMemoryModelDeviceScope=tiles
+        ),
         vk.VkPhysicalDeviceVulkan13Features(
             shaderIntegerDotProduct=True,
             subgroupSizeControl=True,
