@@ -1,6 +1,6 @@
 #version 460
 // Paged attention for runs of consecutive tokens, on cooperative matrices. A workgroup takes one
-// head of one run, KEYS keys at a time, and each subgroup takes TILE of its tokens.
+// head of one run, KEYS keys at a time, and each subgroup takes HEIGHT of its tokens.
 //
 // Which element of a tile a thread holds is opaque, so a row's maximum costs a trip through shared
 // memory. Softmax needs only a reference near the maximum: it moves when a score exceeds it by
@@ -33,9 +33,9 @@ const uint SCRATCH_PITCH = (KEYS / 8 > TILE_QUADS ? KEYS / 8 : TILE_QUADS) + 1;
 
 shared uvec4 key_tile[KEYS * PITCH];
 shared uvec4 value_tile[KEYS * VALUE_PITCH];
-shared uvec4 scratch[THREADS / LANES * TILE * SCRATCH_PITCH];  // TILE rows for each subgroup.
+shared uvec4 scratch[THREADS / LANES * HEIGHT * SCRATCH_PITCH];  // HEIGHT rows for each subgroup.
 
-#define SCRATCH (gl_SubgroupID * TILE * SCRATCH_PITCH)
+#define SCRATCH (gl_SubgroupID * HEIGHT * SCRATCH_PITCH)
 #define EACH_LANE(item, count) for (uint item = gl_SubgroupInvocationID; item < (count); item += LANES)
 
 void share_scratch() {
@@ -53,7 +53,7 @@ Sums load_scratch() {
 
 // Column minus row, for each element.
 Sums diagonals() {
-    EACH_LANE(item, TILE * TILE_QUADS) {
+    EACH_LANE(item, HEIGHT * TILE_QUADS) {
         const uint row = item / TILE_QUADS, quad = item % TILE_QUADS;
         scratch[SCRATCH + row * SCRATCH_PITCH + quad] = floatBitsToUint(vec4(0, 1, 2, 3) + 4.0 * quad - float(row));
     }
@@ -64,7 +64,7 @@ Sums diagonals() {
 Sums row_maxima(Sums tile) {
     coopMatStore(tile, scratch, SCRATCH, SCRATCH_PITCH, BY_ROW);
     share_scratch();
-    EACH_LANE(row, TILE) {
+    EACH_LANE(row, HEIGHT) {
         vec4 tops = vec4(MASKED);
         UNROLLED(quad, TILE_QUADS) tops = max(tops, uintBitsToFloat(scratch[SCRATCH + row * SCRATCH_PITCH + quad]));
         const float top = max(max(tops.x, tops.y), max(tops.z, tops.w));
@@ -74,7 +74,7 @@ Sums row_maxima(Sums tile) {
 }
 
 Left load_queries(Run run, uint first_row, uint dim_tile) {
-    EACH_LANE(item, TILE * TILE_OCTETS) {
+    EACH_LANE(item, HEIGHT * TILE_OCTETS) {
         const uint row = item / TILE_OCTETS, octet = item % TILE_OCTETS;
         const uint head = (run.token + min(first_row + row, run.count - 1)) * QUERY_HEADS + gl_WorkGroupID.x;
         uvec4 halves;
@@ -134,7 +134,7 @@ void stage_keys(Run run, uint start) {
 void store_results(Run run, uint first_row, uint dim_tile, Sums tile) {
     coopMatStore(tile, scratch, SCRATCH, SCRATCH_PITCH, BY_ROW);
     share_scratch();
-    EACH_LANE(item, TILE * TILE_QUADS) {
+    EACH_LANE(item, HEIGHT * TILE_QUADS) {
         const uint row = item / TILE_QUADS, quad = item % TILE_QUADS;
         const uint head = (run.token + first_row + row) * QUERY_HEADS + gl_WorkGroupID.x;
         const uint at = (head * VALUE_DIM + gl_WorkGroupID.z * SPAN) / 4 + dim_tile * TILE_QUADS + quad;
@@ -146,7 +146,7 @@ void store_results(Run run, uint first_row, uint dim_tile, Sums tile) {
 void main() {
     const Run run = work[gl_WorkGroupID.y];
     if (run.count == 0) return;
-    const uint first_row = gl_SubgroupID * TILE, first_position = run.position + first_row;
+    const uint first_row = gl_SubgroupID * HEIGHT, first_position = run.position + first_row;
     // Every row has met a key once this one has passed.
     const uint last_to_start = first_seen(run.position + run.count);
     prepare_to_decode();

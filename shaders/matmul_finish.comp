@@ -1,10 +1,11 @@
 #version 460
-// Sums the partial products of matmul_tiles, undoes round_f16's scaling and applies the epilogue.
+// Sums the partial products of a tiled matmul, and applies the epilogue.
 #include "common.glsl"
 #include "epilogue.glsl"
 
 layout(constant_id = 13) const uint SPLITS = 1;
 layout(constant_id = 14) const uint PAIRS_EACH = 1;
+layout(constant_id = 15) const bool SCALED = false;  // Whether to undo round_f16's scaling.
 
 layout(binding = 0) readonly buffer Partials { float partials[]; };
 layout(binding = 1) readonly buffer Factors { float factors[]; };
@@ -30,5 +31,5 @@ void main() {
             sums[i] += vec2(partials[at + rows.x], partials[at + rows.y]);
         }
     }
-    UNROLLED(i, PAIRS_EACH) finish(parts[i], tails[i], sums[i] * factors[token]);
+    UNROLLED(i, PAIRS_EACH) finish(parts[i], tails[i], SCALED ? sums[i] * factors[token] : sums[i]);
 }

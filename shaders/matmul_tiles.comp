@@ -46,46 +46,42 @@ uint expert_row;
 
 uint rows_of(uint part) { return BY_PART(part, ROWS0, ROWS1, ROWS2); }
 
-#define EACH(i, item, each, total) UNROLLED(i, each) \
-    for (uint item = i * THREADS + THREAD, once = 0; \
-         once == 0 && ((total) % THREADS == 0 || item < (total)); once++)
-
 void fetch(uint part, uint first_row, uint first_token, uint stride) {
     const uint last_row = rows_of(part) - 1;
     if (type_of(part) >= Q8_0) {
-        EACH(i, item, BLOCKS_EACH, GROUP_BLOCKS) {
+        SHARED_OUT(item, GROUP_BLOCKS) {
             const uint row = expert_row + min(first_row + item / (STRIDE / 32), last_row);
-            next_blocks[i] = fetch_block(part, row, stride * (STRIDE / 32) + item % (STRIDE / 32));
+            next_blocks[turn] = fetch_block(part, row, stride * (STRIDE / 32) + item % (STRIDE / 32));
         }
     } else {
-        EACH(i, item, WEIGHT_OCTETS_EACH, GROUP_ROWS * OCTETS) {
+        SHARED_OUT(item, GROUP_ROWS * OCTETS) {
             const uint row = expert_row + min(first_row + item / OCTETS, last_row);
-            next_weights[i] = load16(part, row * (COLUMNS / 8) + stride * OCTETS + item % OCTETS);
+            next_weights[turn] = load16(part, row * (COLUMNS / 8) + stride * OCTETS + item % OCTETS);
         }
     }
-    EACH(i, item, TOKEN_OCTETS_EACH, GROUP_TOKENS * OCTETS) {
+    SHARED_OUT(item, GROUP_TOKENS * OCTETS) {
         const uint token = first_token + item / OCTETS;
-        next_tokens[i] = rounded[token * (COLUMNS / 8) + stride * OCTETS + item % OCTETS];
+        next_tokens[turn] = rounded[token * (COLUMNS / 8) + stride * OCTETS + item % OCTETS];
     }
 }
 
 void stage(uint type) {
     if (type >= Q8_0) {
-        EACH(i, item, BLOCKS_EACH, GROUP_BLOCKS) UNROLLED(octet, 4) {
+        SHARED_OUT(item, GROUP_BLOCKS) UNROLLED(octet, 4) {
             const uint at = item / (STRIDE / 32) * PITCH + item % (STRIDE / 32) * 4 + octet;
             weight_tile[at] = uvec4(
-                quad_halves(type, next_blocks[i], 2 * octet),
-                quad_halves(type, next_blocks[i], 2 * octet + 1));
+                quad_halves(type, next_blocks[turn], 2 * octet),
+                quad_halves(type, next_blocks[turn], 2 * octet + 1));
         }
     } else {
-        EACH(i, item, WEIGHT_OCTETS_EACH, GROUP_ROWS * OCTETS) {
-            uvec4 octet = next_weights[i];
+        SHARED_OUT(item, GROUP_ROWS * OCTETS) {
+            uvec4 octet = next_weights[turn];
             if (type == BF16) UNROLLED(j, 4) octet[j] = packHalf2x16(unpack_bf16(octet[j]));
             weight_tile[item / OCTETS * PITCH + item % OCTETS] = octet;
         }
     }
-    EACH(i, item, TOKEN_OCTETS_EACH, GROUP_TOKENS * OCTETS) {
-        token_tile[item / OCTETS * PITCH + item % OCTETS] = next_tokens[i];
+    SHARED_OUT(item, GROUP_TOKENS * OCTETS) {
+        token_tile[item / OCTETS * PITCH + item % OCTETS] = next_tokens[turn];
     }
 }
 
@@ -96,7 +92,7 @@ void multiply(const uint part, uint first_row, uint part_at) {
     fill_codebook();
     const uint ROW_SUBGROUPS = GROUP_ROWS / (ROW_TILES * TILE);
     const uint my_row = gl_SubgroupID % ROW_SUBGROUPS * ROW_TILES * TILE;
-    const uint my_token = gl_SubgroupID / ROW_SUBGROUPS * TOKEN_TILES * TILE;
+    const uint my_token = gl_SubgroupID / ROW_SUBGROUPS * TOKEN_TILES * HEIGHT;
     const uint first = split * (COLUMNS / STRIDE) / SPLITS, end = (split + 1) * (COLUMNS / STRIDE) / SPLITS;
 
     Sums sums[TOKEN_TILES][ROW_TILES];
@@ -109,7 +105,7 @@ void multiply(const uint part, uint first_row, uint part_at) {
         UNROLLED(k, STRIDE / TILE) {
             Left left[TOKEN_TILES];
             UNROLLED(t, TOKEN_TILES) {
-                coopMatLoad(left[t], token_tile, (my_token + t * TILE) * PITCH + k * TILE_OCTETS, PITCH, BY_ROW);
+                coopMatLoad(left[t], token_tile, (my_token + t * HEIGHT) * PITCH + k * TILE_OCTETS, PITCH, BY_ROW);
             }
             UNROLLED(r, ROW_TILES) {
                 Right right;
@@ -122,7 +118,7 @@ void multiply(const uint part, uint first_row, uint part_at) {
 
     const uint WIDTH = ROWS0 + ROWS1 + ROWS2;
     UNROLLED(t, TOKEN_TILES) UNROLLED(r, ROW_TILES) {
-        const uint token = split * padded_tokens + first_token + my_token + t * TILE;
+        const uint token = split * padded_tokens + first_token + my_token + t * HEIGHT;
         const uint row = first_row + my_row + r * TILE;
         if (row < rows_of(part)) coopMatStore(sums[t][r], partials, token * WIDTH + part_at + row, WIDTH, BY_ROW);
     }

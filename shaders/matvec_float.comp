@@ -5,6 +5,8 @@
 
 // Whether the next span of unquantised weights waits in registers while this one is multiplied.
 layout(constant_id = 19) const bool AHEAD = false;
+// Whether arrange_f32 has put x in order by quad.
+layout(constant_id = 48) const bool BY_QUAD = false;
 
 layout(binding = 8) readonly buffer XByOne { float x_by1[]; };
 layout(binding = 9) readonly buffer GainByOne { float gain_by1[]; };
@@ -12,7 +14,8 @@ layout(binding = 9) readonly buffer GainByOne { float gain_by1[]; };
 float squares[TOKENS];
 
 vec4 read_x(uint t, uint quad) {
-    const vec4 values = WEIGHTED(x[x_rows[t] * (COLUMNS / 4) + quad], quad, ROW_COLUMNS / 4);
+    const uint at = BY_QUAD ? quad % 8 * BLOCKS + quad / 8 : quad;
+    const vec4 values = WEIGHTED(x[x_rows[t] * (COLUMNS / 4) + at], quad, ROW_COLUMNS / 4);
     if (NORM) squares[t] += dot(values, values);
     return NORM ? values * gain[quad] : values;
 }
@@ -27,9 +30,9 @@ void add_blocks(uint part, uint first_pair) {
         }
         UNROLLED(quad, 8) UNROLLED(t, TOKENS) {
             const vec4 values = read_x(t, 8 * index + quad);
-            UNROLLED(p, PAIRS) sums[p][t] += vec2(
-                dot(values, quad_values(type_of(part), blocks[p][0], quad)),
-                dot(values, quad_values(type_of(partner_of(part)), blocks[p][1], quad)));
+            UNROLLED(p, PAIRS) sums[p][t] = vec2(
+                add_dot(sums[p][t].x, values, quad_values(type_of(part), blocks[p][0], quad)),
+                add_dot(sums[p][t].y, values, quad_values(type_of(partner_of(part)), blocks[p][1], quad)));
         }
     }
 }

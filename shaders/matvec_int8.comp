@@ -1,11 +1,11 @@
 #version 460
 // Quantised matrices times a few tokens, through the integer dot product.
-#extension GL_EXT_integer_dot_product : require
-// Compilers move plain loads down to their first use, past the rounding that should hide them.
-#define MATRIX_ACCESS coherent readonly
+// The first weights load while x is rounded, if the compiler leaves their loads in place.
+#define LOADS_EARLY
 #include "common.glsl"
 #include "matvec.glsl"
 #include "int8.glsl"
+#include "dots.glsl"
 
 // Whether each workgroup rounds its one token for itself. Otherwise round_int8 has done it.
 layout(constant_id = 19) const bool ROUNDS_X = false;
@@ -52,26 +52,6 @@ float round_x() {
     return inverse_rms(team_sum(square, LANES));
 }
 
-float block_dot(uint type, Block block, ivec4 low, ivec4 high, vec2 factor) {
-    int first = 0, second = 0;
-    UNROLLED(i, 4) {
-        first += dotPacked4x8EXT(int(block_quad(type, block, i)), low[i]);
-        second += dotPacked4x8EXT(int(block_quad(type, block, 4 + i)), high[i]);
-    }
-    const vec2 scales = block_scales(type, block);
-    if (IS(type, TWO_SCALES)) return factor.x * dot(scales, vec2(first, second));
-    const vec2 minimums = block_minimums(type, block);
-    if (IS(type, NARROW)) {
-        // Each half has a minimum of its own, and `factor` has only the sum of both.
-        int low_sum = 0;
-        UNROLLED(i, 4) low_sum += dotPacked4x8EXT(0x01010101, low[i]);
-        const float halves = dot(scales, vec2(first, second)) - (minimums.x - minimums.y) * float(low_sum);
-        return factor.x * halves - factor.y * minimums.y;
-    }
-    const float scaled = factor.x * scales.x * float(first + second);
-    return IS(type, F16_PAIR | BYTE_PAIR) ? scaled - factor.y * minimums.x : scaled;
-}
-
 const uint SPAN = TEAM * UNROLL;
 Block blocks[UNROLL][PAIRS][2];
 
@@ -89,24 +69,31 @@ void add_span(uint part, uint start) {
     UNROLLED(u, UNROLL) {
         const uint index = start + u * TEAM + MEMBER;
         if (BLOCKS % SPAN != 0 && index >= BLOCKS) continue;
+        Decoded decoded[PAIRS][2];
+        UNROLLED(p, PAIRS) {
+            decoded[p][0] = decode_block(type_of(part), blocks[u][p][0]);
+            decoded[p][1] = decode_block(type_of(partner_of(part)), blocks[u][p][1]);
+        }
         UNROLLED(t, TOKENS) {
             const uint row = x_rows[t] * BLOCKS;
             const ivec4 low = ROUNDS_X ? own_rounded[index] : rounded[2 * row + index];
             const ivec4 high = ROUNDS_X ? own_rounded[BLOCKS + index] : rounded[2 * row + BLOCKS + index];
             const vec2 factor = WEIGHTED(ROUNDS_X ? own_factors[index] : factors[row + index], index, ROW_BLOCKS);
             UNROLLED(p, PAIRS) sums[p][t] += vec2(
-                block_dot(type_of(part), blocks[u][p][0], low, high, factor),
-                block_dot(type_of(partner_of(part)), blocks[u][p][1], low, high, factor));
+                block_dot(type_of(part), decoded[p][0], low, high, factor),
+                block_dot(type_of(partner_of(part)), decoded[p][1], low, high, factor));
         }
     }
 }
 
 void multiply(const uint part, uint first_pair) {
-    // The first weights are on their way while x is rounded.
     fetch_span(part, first_pair, 0);
     fill_codebook();
     if (ROUNDS_X) norms[0] = round_x();
-    [[dont_unroll]] for (uint round = 1; round <= ROUNDS; round++) {
+    // Unrolling the rounds would spill registers, and so would keeping a loop of one. No step has
+    // 2^31 tokens, so this hides the count only if it is more than one.
+    const uint rounds = ROUNDS == 1 ? 1 : ROUNDS + (token_count >> 31);
+    for (uint round = 1; round <= rounds; round++) {
         begin_round(part, first_pair);
         add_span(part, 0);
         for (uint start = SPAN; start < BLOCKS; start += SPAN) {
@@ -114,7 +101,7 @@ void multiply(const uint part, uint first_pair) {
             add_span(part, start);
         }
         first_pair += PAIRS_PER_ROUND;
-        if (round < ROUNDS) fetch_span(part, first_pair, 0);
+        if (round < rounds) fetch_span(part, first_pair, 0);
         end_round(part);
     }
 }

@@ -11,6 +11,9 @@ layout(constant_id = 2) const uint LANES = 1;
 
 #define THREAD gl_LocalInvocationID.x
 #define UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); i++)
+// Each of `total` items goes to one thread of the workgroup. `turn` counts a thread's items.
+#define SHARED_OUT(item, total) UNROLLED(turn, CEIL_DIV(total, THREADS)) \
+    for (uint item = turn * THREADS + THREAD, once = 0; once == 0 && ((total) % THREADS == 0 || item < (total)); once++)
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 const float LOWEST = -3.0e38;
@@ -36,6 +39,9 @@ float team_max(float value, const uint team) {
     UNROLLED(bit, 6) if ((1u << bit) < team) value = max(value, subgroupShuffleXor(value, 1u << bit));
     return value;
 }
+
+// Four multiply-adds, where adding a `dot` takes five instructions.
+float add_dot(float sum, vec4 a, vec4 b) { return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum)))); }
 
 // Some GPUs turn x / infinity into NaN.
 float sigmoid(float x) { return x < -80.0 ? 0.0 : 1.0 / (1.0 + exp(-x)); }

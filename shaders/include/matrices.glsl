@@ -6,23 +6,41 @@ layout(constant_id = 4) const uint TYPE0 = 0;
 layout(constant_id = 5) const uint TYPE1 = 0;
 layout(constant_id = 6) const uint TYPE2 = 0;
 
-#ifndef MATRIX_ACCESS
-#define MATRIX_ACCESS readonly
-#endif
-#define MATRIX(slot, name) \
-    layout(binding = slot) MATRIX_ACCESS buffer name##By16 { uvec4 name[]; }; \
-    layout(binding = slot) MATRIX_ACCESS buffer name##By8 { uvec2 name##_by8[]; }; \
-    layout(binding = slot) MATRIX_ACCESS buffer name##By4 { uint name##_by4[]; }; \
-    layout(binding = slot) MATRIX_ACCESS buffer name##By2 { uint16_t name##_by2[]; };
-MATRIX(0, matrix0)
-MATRIX(1, matrix1)
-MATRIX(2, matrix2)
+#define VIEWS(slot, name, access) \
+    layout(binding = slot) access buffer name##By16 { uvec4 name[]; }; \
+    layout(binding = slot) access buffer name##By8 { uvec2 name##_by8[]; }; \
+    layout(binding = slot) access buffer name##By4 { uint name##_by4[]; }; \
+    layout(binding = slot) access buffer name##By2 { uint16_t name##_by2[]; };
+VIEWS(0, matrix0, readonly)
+VIEWS(1, matrix1, readonly)
+VIEWS(2, matrix2, readonly)
 
 #define BY_PART(part, a, b, c) ((part) == 0 ? (a) : (part) == 1 ? (b) : (c))
+
+#ifdef LOADS_EARLY
+// A coherent load stays where it is written. But on AMD, it skips the nearest caches.
+layout(constant_id = 48) const bool COHERENT = false;
+VIEWS(0, fixed0, coherent readonly)
+VIEWS(1, fixed1, coherent readonly)
+VIEWS(2, fixed2, coherent readonly)
+#define OR_COHERENT(load) COHERENT ? (load) :
+#else
+#define OR_COHERENT(load)
+#endif
+
 uint type_of(uint part) { return BY_PART(part, TYPE0, TYPE1, TYPE2); }
-uvec4 load16(uint part, uint i) { return BY_PART(part, matrix0[i], matrix1[i], matrix2[i]); }
-uvec2 load8(uint part, uint i) { return BY_PART(part, matrix0_by8[i], matrix1_by8[i], matrix2_by8[i]); }
-uint load4(uint part, uint i) { return BY_PART(part, matrix0_by4[i], matrix1_by4[i], matrix2_by4[i]); }
+uvec4 load16(uint part, uint i) {
+    return OR_COHERENT(BY_PART(part, fixed0[i], fixed1[i], fixed2[i]))
+        BY_PART(part, matrix0[i], matrix1[i], matrix2[i]);
+}
+uvec2 load8(uint part, uint i) {
+    return OR_COHERENT(BY_PART(part, fixed0_by8[i], fixed1_by8[i], fixed2_by8[i]))
+        BY_PART(part, matrix0_by8[i], matrix1_by8[i], matrix2_by8[i]);
+}
+uint load4(uint part, uint i) {
+    return OR_COHERENT(BY_PART(part, fixed0_by4[i], fixed1_by4[i], fixed2_by4[i]))
+        BY_PART(part, matrix0_by4[i], matrix1_by4[i], matrix2_by4[i]);
+}
 uint load2(uint part, uint i) {
     return BY_PART(part, uint(matrix0_by2[i]), uint(matrix1_by2[i]), uint(matrix2_by2[i]));
 }

@@ -37,6 +37,12 @@ def wide_gpu(float_gpu):
 
 
 @pytest.fixture
+def plain_gpu(wide_gpu):
+    """Takes long runs of tokens together, as a real GPU without cooperative matrices does."""
+    return narrowed(wide_gpu, max_threads=256)
+
+
+@pytest.fixture
 def int8_gpu(float_gpu):
     """Every Vulkan 1.3 device has the int8 dot product, accelerated or not."""
     return narrowed(float_gpu, int8_dot=True)

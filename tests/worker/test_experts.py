@@ -153,6 +153,13 @@ def test_tile_variants(tile_gpu, type, tokens):
     assert kernels_of(job).count("matmul_tiles") == 2
 
 
+@pytest.mark.parametrize("int8", [True, slow(False)])
+def test_plain_tiles(float_gpu, int8):
+    graph, steps = both(70, ["q5_0"], 37, 96)
+    (job,) = compare(narrowed(float_gpu, -1, int8_dot=int8), graph, steps, F32)
+    assert kernels_of(job).count("matmul_int8" if int8 else "matmul_float") == 2
+
+
 @pytest.mark.parametrize("tokens", [7, 29, 300])
 @pytest.mark.parametrize("types", [["q4_k", "q6_k"], ["iq4_nl"]], ids=str)
 def test_fragment_variants(fragment_gpu, types, tokens):

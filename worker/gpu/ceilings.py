@@ -86,8 +86,8 @@ class _Probe:
     def tiles(self) -> float:
         info = self._device.info
         products = self._threads // info.subgroup_size * _PRODUCTS_PER_ROUND
-        tiles = kernel("tiles_probe", self._threads, TILE=info.tile)
-        return self._gflops(tiles, products * 2 * info.tile**3)
+        tiles = kernel("tiles_probe", self._threads, TILE=info.tile, HEIGHT=info.tile_height)
+        return self._gflops(tiles, products * 2 * info.tile_height * info.tile**2)
 
     def launch_ns(self) -> int:
         """What a dispatch that does nothing takes in a sampled step."""

@@ -30,6 +30,8 @@ _MAX_SPLITS = 64
 SPREADS = ((256, 4, 2, 4), (1024, 1, 0, 2), (512, 2, 0, 4), (256, 1, 2, 4), (256, 2, 0, 2))
 TILE_KEYS = (64, 32, 16)
 TILE_SPANS = (128, 256)
+# Without cooperative matrices: a team's threads, its queries, and a thread's most octets of values.
+TEAMS = ((16, 4, 1), (16, 4, 2), (8, 2, 2), (8, 4, 1))
 
 
 class Attention(NamedTuple):
@@ -89,7 +91,7 @@ def tilings(device: DeviceInfo, attention: Attention) -> list[tuple[int, int]]:
     tile, value_dim = device.tile, attention.VALUE_DIM
     if not tile or attention.HEAD_DIM % tile or value_dim % tile:
         return []
-    if TILE_RUN_TOKENS // tile * device.subgroup_size > device.max_threads:
+    if TILE_RUN_TOKENS // device.tile_height * device.subgroup_size > device.max_threads:
         return []
 
     def fits(keys: int, span: int) -> bool:
@@ -106,10 +108,27 @@ def tilings(device: DeviceInfo, attention: Attention) -> list[tuple[int, int]]:
     return [(keys, span) for span in spans for keys in [k for k in choices if fits(k, span)][:2]]
 
 
+def teams(device: DeviceInfo, attention: Attention) -> list[tuple[int, int, int]]:
+    """The same for attention_float. A software device is faster with one token at a time."""
+    found = []
+    for most, queries, octets in TEAMS if device.kind != "software" else ():
+        team = min(most, device.subgroup_size)
+        octets = min(octets, ceil_div(attention.VALUE_DIM // 8, team))
+        quads = TILE_RUN_TOKENS * (max(team, 8) + 1) + 8 * (4 * team + 1)
+        if (
+            16 * quads + attention.table_bytes <= device.max_shared_bytes
+            and TILE_RUN_TOKENS // queries * team <= device.max_threads
+            and 4 * 8 * queries * octets <= device.registers
+        ):
+            found.append((team, queries, octets))
+    return list(dict.fromkeys(found))
+
+
 def can_tile(device: DeviceInfo, nodes: Iterable[Node], buffers: Mapping[str, Buffer]) -> bool:
     """Whether all the attention among `nodes` can take long runs in tiles."""
     attending = (node for node in nodes if node.op in (OpType.FLASH_ATTN, OpType.TQ_ATTENTION))
-    return all(tilings(device, Attention.of(node, buffers)) for node in attending)
+    found = {Attention.of(node, buffers) for node in attending}
+    return all(tilings(device, each) or teams(device, each) for each in found)
 
 
 def lower_attention(node: Node, target: Target) -> Iterator[Dispatch]:
@@ -126,7 +145,7 @@ def lower_attention(node: Node, target: Target) -> Iterator[Dispatch]:
         bindings["queries"] = rotated = Temp(target.elements(node.inputs[0]) * 4)
         yield rotation_of(node, rotated, target)
     if target.shape.tiled:
-        yield _in_tiles(
+        yield (_in_tiles if tilings(target.device, attention) else _in_teams)(
             attention, bindings | {"work": target.table("tiled", node.inputs[1])}, target
         )
     if target.shape.lone:
@@ -139,9 +158,10 @@ def _in_tiles(attention: Attention, bindings: dict[str, Operand], target: Target
     device = target.device
     problem = f"attention_tiles {tuple(attention)}"
     keys, span = target.choose(problem, tilings(device, attention))
-    threads = TILE_RUN_TOKENS // device.tile * device.subgroup_size
+    threads = TILE_RUN_TOKENS // device.tile_height * device.subgroup_size
     constants = {
         "TILE": device.tile,
+        "HEIGHT": device.tile_height,
         "KEYS": keys,
         "SPAN": span,
         "LOCKSTEP": device.kind == "software",
@@ -150,6 +170,19 @@ def _in_tiles(attention: Attention, bindings: dict[str, Operand], target: Target
         kernel("attention_tiles", threads, **attention.constants, **constants),
         bindings,
         (attention.QUERY_HEADS, target.shape.tiled, attention.VALUE_DIM // span),
+        problem=problem,
+    )
+
+
+def _in_teams(attention: Attention, bindings: dict[str, Operand], target: Target) -> Dispatch:
+    problem = f"attention_float {tuple(attention)}"
+    team, queries, octets = target.choose(problem, teams(target.device, attention))
+    constants = attention.constants | {"TEAM": team, "QUERIES_EACH": queries, "VALUES_EACH": octets}
+    spans = ceil_div(attention.VALUE_DIM // 8, team * octets)
+    return Dispatch(
+        kernel("attention_float", TILE_RUN_TOKENS // queries * team, **constants),
+        bindings,
+        (attention.QUERY_HEADS, target.shape.tiled, spans),
         problem=problem,
     )
 

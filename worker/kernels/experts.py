@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from lahar.protocol.graph import Node
 from lahar.protocol.graph.signatures import params_of
@@ -10,8 +11,11 @@ from lahar.worker.kernels.fragments import Fragments, fitting_fragments
 from lahar.worker.kernels.groups import Epilogue, Router
 from lahar.worker.kernels.matmul import Matmul, matmul_variants
 from lahar.worker.kernels.matvec import Matvec, Recipe, matvec_variants
+from lahar.worker.kernels.plain_matmul import PlainMatmul, plain_variants
 from lahar.worker.kernels.products import Product, Routing
 from lahar.worker.kernels.simple import per_element
+
+_SortedWay: TypeAlias = Matvec | Matmul | PlainMatmul | Fragments
 
 _SORTED_ROUTE_BYTES = 16
 # Each workgroup that picks ranks the experts for itself.
@@ -19,6 +23,7 @@ _MOST_EXPERTS_TO_PICK_FROM = 512
 _MOST_TOKENS_THAT_PICK = 2
 # With this many routes to an expert, only a measurement tells whether sorting them pays.
 _BREAK_EVEN = 1
+_FEWEST_FOR_PLAIN_TILES = 8
 
 SPREAD_INT8 = (
     Recipe(512, 2, pairs=3, rounds_x=True),
@@ -65,7 +70,7 @@ class Direct:
 class Sorted:
     """The routes to an expert share the reading of its weights. See shaders/moe_sort.comp."""
 
-    way: Matvec | Matmul | Fragments
+    way: _SortedWay
 
     def dispatches(self, product: Product, target: Target) -> Iterator[Dispatch]:
         routing, by_expert = _routing(product), _sorted(product, self.way.tile_tokens)
@@ -113,10 +118,8 @@ def expert_variants(product: Product, target: Target) -> list[Direct | Sorted]:
     return list(dict.fromkeys(ways))
 
 
-def _sorted_ways(
-    product: Product, target: Target, each: float
-) -> Sequence[Matvec | Matmul | Fragments]:
-    def fits(way: Matmul | Fragments) -> bool:
+def _sorted_ways(product: Product, target: Target, each: float) -> Sequence[_SortedWay]:
+    def fits(way: Matmul | PlainMatmul | Fragments) -> bool:
         return way.fits(_sorted(product, way.tile_tokens), target)
 
     terms_bytes = _routes(product) * product.rows[0] * 4
@@ -125,11 +128,15 @@ def _sorted_ways(
     suited = next(variants for most, variants in FRAGMENTS.items() if each <= most)
     one_expert = replace(product, tokens=round(each) or 1)
     tiles = (replace(way, splits=1) for way in matmul_variants(one_expert, target))
-    return (
-        [*filter(fits, fitting_fragments(one_expert, target, suited))]
-        or [*filter(fits, tiles)]
-        or [*matvec_variants(_sorted(product, 1), target, 8 if each > 4 else 4 if each > 1 else 2)]
-    )
+    for ways in (fitting_fragments(one_expert, target, suited), tiles):
+        if fitting := [*filter(fits, ways)]:
+            return fitting
+    plain = plain_variants(one_expert, target) if each >= _FEWEST_FOR_PLAIN_TILES else []
+    at_once = 8 if each > 4 else 4 if each > 1 else 2
+    return [
+        *matvec_variants(_sorted(product, 1), target, at_once),
+        *filter(fits, (replace(way, splits=1) for way in plain)),
+    ]
 
 
 def _routing(product: Product) -> Routing:

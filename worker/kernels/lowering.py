@@ -20,16 +20,20 @@ from lahar.worker.kernels.heads import lower_heads
 from lahar.worker.kernels.matmul import Matmul, matmul_variants
 from lahar.worker.kernels.matrix_patterns import TOPKS
 from lahar.worker.kernels.matvec import Matvec, matvec_variants
+from lahar.worker.kernels.plain_matmul import PlainMatmul, plain_variants
 from lahar.worker.kernels.products import Product, products_of
 from lahar.worker.kernels.recurrent import RECURRENT_OPS
 from lahar.worker.kernels.simple import SIMPLE_OPS, elementwise, lower_norm
 from lahar.worker.kernels.strided import STRIDED_OPS
 
-_Way: TypeAlias = Matvec | Matmul | Fragments | Direct | Sorted
+_Way: TypeAlias = Matvec | Matmul | PlainMatmul | Fragments | Direct | Sorted
 
 # Between these token counts, only a measurement tells which kind of kernel is faster.
 _FEWEST_FOR_TILES = 4
 _MOST_FOR_MATVEC = 8
+# Without cooperative matrices, a mat-vec competes for longer, and always on a small matrix.
+_MOST_FOR_PLAIN_MATVEC = 32
+_SMALL_ROWS = 512
 
 _LOWERINGS = {
     **SIMPLE_OPS,
@@ -137,6 +141,11 @@ def _variants(product: Product, target: Target) -> list[_Way]:
     ways: list[_Way] = []
     if product.tokens >= _FEWEST_FOR_TILES:
         ways += fragment_variants(product, target) or matmul_variants(product, target)
-    if not ways or product.tokens <= _MOST_FOR_MATVEC:
+    competes = product.tokens <= _MOST_FOR_MATVEC
+    if not (ways or competes):
+        ways += plain_variants(product, target)
+        competes = product.tokens <= _MOST_FOR_PLAIN_MATVEC or sum(product.rows) <= _SMALL_ROWS
+        competes |= target.device.kind == "software"
+    if competes or not ways:
         ways[:0] = matvec_variants(product, target)
     return list(dict.fromkeys(ways))

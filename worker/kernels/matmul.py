@@ -1,15 +1,25 @@
 """Matrices times many tokens, on cooperative matrices."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Self, TypeAlias
 
 from lahar.protocol.graph import TensorType
-from lahar.worker.kernels.dispatch import Dispatch, Target, Temp, ceil_div, kernel, long_x, long_y
+from lahar.worker.kernels.dispatch import (
+    Dispatch,
+    Operand,
+    Target,
+    Temp,
+    ceil_div,
+    kernel,
+    long_x,
+    long_y,
+)
 from lahar.worker.kernels.matrices import decoding_bytes
 from lahar.worker.kernels.products import Product, Rounding, rounded_once
 from lahar.worker.vulkan.info import MAX_GROUPS_PER_AXIS
 from lahar.worker.vulkan.memory import round_up
+from lahar.worker.vulkan.pipelines import Kernel
 
 _Tiling: TypeAlias = tuple[int, int, int, int, int, int]
 
@@ -29,19 +39,13 @@ _SMALLEST = (32, 16, 32, 16, 16, 2)
 
 
 @dataclass(frozen=True)
-class Matmul:
-    """See shaders/matmul_tiles.comp."""
+class Tiled:
+    """A way whose workgroups each write a tile of partial sums, for matmul_finish."""
 
     group_rows: int
     group_tokens: int
     stride: int
-    subgroup_rows: int
-    subgroup_tokens: int
-    splits: int
-
-    @property
-    def subgroups(self) -> int:
-        return self.group_rows * self.group_tokens // (self.subgroup_rows * self.subgroup_tokens)
+    splits: int = field(default=1, kw_only=True)
 
     @property
     def tile_tokens(self) -> int:
@@ -57,57 +61,94 @@ class Matmul:
         row_groups = sum(ceil_div(rows, self.group_rows) for rows in product.rows)
         return ceil_div(product.tokens, self.group_tokens), row_groups, self.splits
 
+    def split(self, product: Product, groups: int) -> Self:
+        """With its columns split to give about so many workgroups."""
+        across, down, _ = self.groups(product)
+        splits = min(groups // (across * down), _MAX_SPLITS, product.columns // (4 * self.stride))
+        return replace(self, splits=max(1, splits))
+
     def fits(self, product: Product, target: Target) -> bool:
-        device = target.device
-        shared_bytes = (self.group_rows + self.group_tokens) * (self.stride + 8) * 2
-        rounded_bytes = self.padded_tokens(product) * product.columns * 2
         return (
             product.columns % self.stride == 0
-            and shared_bytes + decoding_bytes(product.types) <= device.max_shared_bytes
-            and self.subgroups * device.subgroup_size <= device.max_threads
-            and max(self.partial_bytes(product), rounded_bytes) <= device.max_binding_bytes
+            and self.partial_bytes(product) <= target.device.max_binding_bytes
             and max(self.groups(product)) <= MAX_GROUPS_PER_AXIS
         )
 
-    def dispatches(self, product: Product, target: Target) -> Iterator[Dispatch]:
-        padded = self.padded_tokens(product)
-        push = product.push | {"padded_tokens": padded}
-        rounded, factors = (yield from round_to_f16(product, target, padded)).values()
-        partials = Temp(self.partial_bytes(product))
-        tile = target.device.tile
+    def _multiplied(
+        self,
+        shader: Kernel,
+        x: dict[str, Operand],
+        product: Product,
+        target: Target,
+        scaling: dict[str, Operand],
+    ) -> Iterator[Dispatch]:
+        """`shader` has only the constants of its own. `scaling` is what matmul_finish undoes."""
+        push = product.push | {"padded_tokens": self.padded_tokens(product)}
+        partials: dict[str, Operand] = {"partials": Temp(self.partial_bytes(product))}
         skips_padding = product.skips_padding(self.group_tokens)
-        tokens = product.token_table(target, skips_padding)
         yield Dispatch(
             kernel(
-                "matmul_tiles",
-                self.subgroups * target.device.subgroup_size,
-                **product.matrix_constants,
-                TILE=tile,
+                shader.name,
+                shader.threads,
+                **dict(shader.constants) | product.matrix_constants,
                 GROUP_ROWS=self.group_rows,
                 GROUP_TOKENS=self.group_tokens,
                 STRIDE=self.stride,
                 SPLITS=self.splits,
-                ROW_TILES=self.subgroup_rows // tile,
-                TOKEN_TILES=self.subgroup_tokens // tile,
                 PER_TOKEN=skips_padding,
                 SORTED=bool(product.sorting),
             ),
-            product.matrices | tokens | {"rounded": rounded, "partials": partials},
+            product.matrices | product.token_table(target, skips_padding) | x | partials,
             self.groups(product),
             push,
             product.label,
         )
         threads = target.threads(256)
         each = _FINISH_PAIRS_EACH if product.tokens >= target.compute_units else 1
-        constants = product.epilogue_constants
+        constants = product.epilogue_constants | {"SCALED": bool(scaling)}
         yield Dispatch(
             kernel("matmul_finish", threads, **constants, SPLITS=self.splits, PAIRS_EACH=each),
-            product.token_table(target, False)
-            | product.ending
-            | {"partials": partials, "factors": factors},
+            product.token_table(target, False) | product.ending | partials | scaling,
             long_y(ceil_div(sum(product.pairs), threads * each), product.tokens),
             push,
         )
+
+
+@dataclass(frozen=True)
+class Matmul(Tiled):
+    """See shaders/matmul_tiles.comp."""
+
+    subgroup_rows: int
+    subgroup_tokens: int
+
+    @property
+    def subgroups(self) -> int:
+        return self.group_rows * self.group_tokens // (self.subgroup_rows * self.subgroup_tokens)
+
+    def fits(self, product: Product, target: Target) -> bool:
+        device = target.device
+        shared_bytes = (self.group_rows + self.group_tokens) * (self.stride + 8) * 2
+        sums_each = self.subgroup_rows * self.subgroup_tokens // device.subgroup_size
+        return (
+            super().fits(product, target)
+            and shared_bytes + decoding_bytes(product.types) <= device.max_shared_bytes
+            and self.subgroups * device.subgroup_size <= device.max_threads
+            and 2 * sums_each <= device.registers
+            and self.padded_tokens(product) * product.columns * 2 <= device.max_binding_bytes
+        )
+
+    def dispatches(self, product: Product, target: Target) -> Iterator[Dispatch]:
+        x = yield from round_to_f16(product, target, self.padded_tokens(product))
+        device, scaling = target.device, {"factors": x.pop("factors")}
+        shader = kernel(
+            "matmul_tiles",
+            self.subgroups * device.subgroup_size,
+            TILE=device.tile,
+            HEIGHT=device.tile_height,
+            ROW_TILES=self.subgroup_rows // device.tile,
+            TOKEN_TILES=self.subgroup_tokens // device.tile_height,
+        )
+        yield from self._multiplied(shader, x, product, target, scaling)
 
 
 def round_to_f16(product: Product, target: Target, padded_tokens: int, stride: int = 0) -> Rounding:
@@ -145,14 +186,6 @@ def matmul_variants(product: Product, target: Target) -> list[Matmul]:
     if target.device.kind == "software":
         # Lavapipe's compile time grows faster than the tiles in a subgroup's share: to minutes.
         tilings = ((32, 16, 32, tile, tile, 2),)
-    found = [_split(tiling, product, target) for tiling in tilings]
+    found = [Matmul(*each[:5]).split(product, each[5] * target.compute_units) for each in tilings]
     fitting = [variant for variant in found if variant.fits(product, target)]
     return [variant for variant in fitting if variant is not found[-1]] or fitting
-
-
-def _split(tiling: _Tiling, product: Product, target: Target) -> Matmul:
-    whole = Matmul(*tiling[:5], splits=1)
-    across, down, _ = whole.groups(product)
-    wanted = tiling[5] * target.compute_units // (across * down)
-    splits = min(wanted, _MAX_SPLITS, product.columns // (4 * whole.stride))
-    return Matmul(*tiling[:5], splits=max(1, splits))

@@ -13,6 +13,7 @@ from lahar.worker.kernels.dispatch import (
     ceil_div,
     floor_power_of_two,
     kernel,
+    long_x,
     long_y,
 )
 from lahar.worker.kernels.matrices import decoding_bytes
@@ -34,6 +35,7 @@ class Recipe(NamedTuple):
     """In a team. Several keep a large GPU busy on a matrix with few rows."""
     rounds_x: bool = False
     ahead: bool = False
+    by_quad: bool = False
 
 
 ONE_TOKEN_INT8 = (
@@ -50,6 +52,12 @@ FLOAT = (
     Recipe(256, 2, subgroups=2, ahead=True),
     Recipe(256, 1, subgroups=4),
     Recipe(256, 2, subgroups=8),
+)
+QUANTISED_FLOAT = (
+    Recipe(128, 1, pairs=2, by_quad=True),
+    Recipe(256, 1, by_quad=True),
+    Recipe(256, 1, pairs=2, subgroups=4, by_quad=True),
+    Recipe(256, 1),
 )
 MANY_TOKENS_FLOAT = (Recipe(256, 4), Recipe(128, 1, pairs=2))
 # Loads are what a software device pays for. Sharing x among more rows repays the longer compile
@@ -71,6 +79,7 @@ class Matvec:
     rounds: int
     unroll: int
     ahead: bool
+    by_quad: bool
 
     @property
     def tile_tokens(self) -> int:
@@ -78,9 +87,13 @@ class Matvec:
 
     def dispatches(self, product: Product, target: Target) -> Iterator[Dispatch]:
         source = product.source
-        constants = {"ROUNDS_X": self.rounds_x} if self.int8 else {"AHEAD": self.ahead}
+        constants = {"AHEAD": self.ahead, "BY_QUAD": self.by_quad}
+        if self.int8:
+            constants = {"ROUNDS_X": self.rounds_x, "COHERENT": target.device.sinks_loads}
         if self.int8 and not self.rounds_x:
-            source = yield from _round_to_int8(product, target)
+            source = yield from round_to_int8(product, target)
+        elif self.by_quad:
+            source = yield from arrange_f32(product, target, by_quad=True)
         skips_padding = product.skips_padding(self.tokens)
         tokens = product.token_table(target, skips_padding)
         per_group = self.threads // self.team * self.pairs * self.rounds
@@ -126,6 +139,8 @@ def matvec_variants(
     )
     if not int8 and product.tokens > _MAX_TOKENS_AT_ONCE * 4:
         table = MANY_TOKENS_FLOAT
+    if is_quantised and not int8 and device.kind != "software":
+        table = QUANTISED_FLOAT
     is_large = sum(product.rows) * product.columns >= _SOFTWARE_WEIGHTS
     if device.kind == "software" and is_large and not int8:
         table = SOFTWARE
@@ -141,11 +156,12 @@ def matvec_variants(
         rounds = ceil_div(sum(product.pairs), threads // team * pairs * groups)
         unroll = min(recipe.unroll, ceil_div(units, team))
         yield Matvec(
-            int8, recipe.rounds_x, threads, team, pairs, tokens, rounds, unroll, recipe.ahead
+            *(int8, recipe.rounds_x, threads, team, pairs, tokens, rounds, unroll),
+            *(recipe.ahead, recipe.by_quad),
         )
 
 
-def _round_to_int8(product: Product, target: Target) -> Rounding:
+def round_to_int8(product: Product, target: Target) -> Rounding:
     blocks = product.columns // 32
     rounded: dict[str, Operand] = {
         "rounded": Temp(product.x_rows * product.columns),
@@ -160,3 +176,15 @@ def _round_to_int8(product: Product, target: Target) -> Rounding:
         product.push | {"token_count": product.x_rows},
     )
     return rounded_once(rounding, target)
+
+
+def arrange_f32(product: Product, target: Target, by_quad: bool) -> Rounding:
+    """Returns the binding `x`, with any norm applied."""
+    constants = {"COLUMNS": product.columns, "NORM": product.has_norm, "BY_QUAD": by_quad}
+    arranging = Dispatch(
+        kernel("arrange_f32", target.threads(min(1024, product.columns // 4)), **constants),
+        product.source | {"result": Temp(product.x_rows * product.columns * 4)},
+        long_x(product.x_rows),
+        product.push | {"token_count": product.x_rows},
+    )
+    return {"x": (yield from rounded_once(arranging, target))["result"]}

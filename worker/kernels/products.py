@@ -10,7 +10,7 @@ from lahar.worker.kernels.groups import Epilogue, Projection
 from lahar.worker.kernels.matrices import experts_in, type_constants
 
 Rounding: TypeAlias = Generator[Dispatch, None, dict[str, Operand]]
-"""Yields any dispatch that rounds x, and returns the bindings `rounded` and `factors`."""
+"""Yields any dispatch that rounds x, and returns the bindings that it writes."""
 
 
 @dataclass(frozen=True)
@@ -166,4 +166,5 @@ def rounded_once(rounding: Dispatch, target: Target) -> Rounding:
     first, is_new = target.shared(rounding)
     if is_new:
         yield rounding
-    return {name: first.bindings[name] for name in ("rounded", "factors")}
+    assert first.kernel
+    return {name: first.bindings[name] for name in first.kernel.shader.writes}

@@ -26,6 +26,10 @@ class DeviceInfo:
     subgroup_size: int
     pins_subgroups: bool
     """Whether pipelines can demand `subgroup_size`. If not, it is the smallest that may run."""
+    registers: int
+    """For each thread. Variants that need more are not offered."""
+    sinks_loads: bool
+    """Whether its compiler moves a load down to its first use, unless the load is coherent."""
     max_threads: int
     max_shared_bytes: int
     max_binding_bytes: int
@@ -37,7 +41,9 @@ class DeviceInfo:
     int8_dot: bool
     """Whether packed 8-bit dot products are accelerated."""
     tile: int
-    """The side of its square f16 cooperative matrices, or 0."""
+    """The N and the K of its f16 cooperative matrices, or 0."""
+    tile_height: int
+    """Their M."""
     fragments: bool
     """Whether it has 16 x 8 x 16 cooperative matrices too. A probe can still rule them out."""
     extensions: frozenset[str]

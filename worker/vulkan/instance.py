@@ -8,12 +8,14 @@ from lahar.protocol.system import GET_VULKAN_DRIVER
 from lahar.worker.vulkan.api import ffi, translated, vk
 from lahar.worker.vulkan.heaps import Flag, Heap, HeapLayout, MemoryType
 from lahar.worker.vulkan.info import MAX_BINDINGS, DeviceInfo
+from lahar.worker.vulkan.vendors import MatrixShape, QueueFamily, Reported
 
 COOPERATIVE_MATRIX = "VK_KHR_cooperative_matrix"
 
 _VERSION = vk.VK_MAKE_VERSION(1, 3, 0)
 _PORTABILITY = "VK_KHR_portability_enumeration"
-_F16, _F32 = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+_F16 = vk.VK_COMPONENT_TYPE_FLOAT16_KHR
+_BITS = {_F16: 16, vk.VK_COMPONENT_TYPE_FLOAT32_KHR: 32}
 _KINDS: Any = {1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
 _NO_DRIVER = f"the Vulkan loader found no driver. {GET_VULKAN_DRIVER}. Or use --device cpu"
 
@@ -54,25 +56,26 @@ class Instance:
         v12 = vk.VkPhysicalDeviceVulkan12Properties()
         v13 = vk.VkPhysicalDeviceVulkan13Properties()
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)
-        family = next(
-            (i for i, found in enumerate(families) if found.queueFlags & vk.VK_QUEUE_COMPUTE_BIT), 0
-        )
         problem: str | None = "it lacks Vulkan 1.3; update its driver"
         if basic.apiVersion >= _VERSION:
             _fill_properties(physical, v11, v12, v13)
             problem = _missing_feature(physical, v11, limits)
-        pins = bool(v13.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT)
-        subgroup = max(v13.minSubgroupSize, min(32, v13.maxSubgroupSize) if pins else 1)
-        threads = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
-        if pins:
-            threads = min(threads, v13.maxComputeWorkgroupSubgroups * subgroup)
         kind = _KINDS.get(basic.deviceType, "other")
-        has_tiles = COOPERATIVE_MATRIX in extensions and pins and not problem
-        shapes = self._matrix_shapes(physical) if has_tiles else set()
-        tile = next((n for n in (16, 8) if {(n, n, n, _F16), (n, n, n, _F32)} <= shapes), 0)
-        if kind == "software" and tile != subgroup:
-            # Lavapipe offers tiles of 8 to wider subgroups too, and crashes compiling them.
-            tile = 0
+        has_matrices = COOPERATIVE_MATRIX in extensions and not problem
+        reported = Reported(
+            vendor=basic.vendorID,
+            driver=v12.driverID,
+            is_software=kind == "software",
+            usual_subgroup=v11.subgroupSize,
+            subgroups=(v13.minSubgroupSize or 1, v13.maxSubgroupSize),
+            pins_subgroups=bool(v13.requiredSubgroupSizeStages & vk.VK_SHADER_STAGE_COMPUTE_BIT),
+            has_mixed_int8_dot=bool(v13.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
+            queue_families=[QueueFamily(f.queueFlags, f.timestampValidBits) for f in families],
+            matrix_shapes=frozenset(self._matrix_shapes(physical) if has_matrices else ()),
+        )
+        threads = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
+        if reported.pins_subgroups:
+            threads = min(threads, v13.maxComputeWorkgroupSubgroups * reported.subgroup_size)
         layout = memory_layout(physical, "VK_EXT_memory_budget" in extensions)
         memory_bytes, free_bytes = layout.capacity(is_unified=kind == "integrated")
         return DeviceInfo(
@@ -85,25 +88,27 @@ class Instance:
             memory_bytes=memory_bytes,
             free_bytes=free_bytes,
             compute_units=_compute_units(physical, extensions),
-            subgroup_size=subgroup,
-            pins_subgroups=pins,
+            subgroup_size=reported.subgroup_size,
+            pins_subgroups=reported.pins_subgroups,
+            registers=reported.registers,
+            sinks_loads=reported.sinks_loads,
             max_threads=min(1024, 1 << threads.bit_length() - 1),
             max_shared_bytes=limits.maxComputeSharedMemorySize,
             # Kernels index bytes with 32 bits, and some drivers treat the index as signed.
             max_binding_bytes=min(limits.maxStorageBufferRange, v11.maxMemoryAllocationSize, 2**31),
             max_allocation_bytes=min(v11.maxMemoryAllocationSize, v13.maxBufferSize),
             alignment=max(256, limits.minStorageBufferOffsetAlignment),
-            queue_family=family,
-            timestamp_bits=families[family].timestampValidBits,
+            queue_family=reported.queue_family,
+            timestamp_bits=families[reported.queue_family].timestampValidBits,
             timestamp_period_ns=limits.timestampPeriod,
             int8_dot=bool(v13.integerDotProduct4x8BitPackedSignedAccelerated),
-            tile=tile,
-            fragments=subgroup == 32 and (16, 8, 16, _F32) in shapes,
+            tile=reported.tile[1],
+            tile_height=reported.tile[0],
+            fragments=reported.has_fragments,
             extensions=extensions,
         )
 
-    def _matrix_shapes(self, physical: Any) -> set[tuple[int, int, int, int]]:
-        """M, N, K and the type of the sums, for each cooperative product of f16 matrices."""
+    def _matrix_shapes(self, physical: Any) -> set[MatrixShape]:
         matrices = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()
         v12 = vk.VkPhysicalDeviceVulkan12Features()
         _fill_features(physical, matrices, v12)
@@ -118,10 +123,10 @@ class Instance:
         shapes = ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank] * count[0])
         query(physical, count, shapes)
         return {
-            (shape.MSize, shape.NSize, shape.KSize, shape.CType)
+            MatrixShape(shape.MSize, shape.NSize, shape.KSize, _BITS[shape.CType])
             for shape in shapes
             if shape.AType == shape.BType == _F16 and shape.CType == shape.ResultType
-            if shape.scope == vk.VK_SCOPE_SUBGROUP_KHR
+            if shape.scope == vk.VK_SCOPE_SUBGROUP_KHR and shape.CType in _BITS
         }
 
 

@@ -164,8 +164,11 @@ class Pipelines:
         named = {"THREADS": kernel.threads, "LANES": min(lanes, 64), **dict(kernel.constants)}
         by_id = {0: kernel.threads} | {kernel.shader.constants[k]: v for k, v in named.items()}
         pinned = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=lanes)
-        pinning = {"pNext": pinned, "flags": _REQUIRE_FULL_SUBGROUPS}
-        stage = {"pName": "main", **(pinning if self._info.pins_subgroups else {})}
+        stage: dict[str, Any] = {"pName": "main"}
+        if self._info.pins_subgroups:
+            stage["pNext"] = pinned
+        if self._info.pins_subgroups or self._info.tile:
+            stage["flags"] = _REQUIRE_FULL_SUBGROUPS
         # Some drivers check the bounds of every load unless they are told not to.
         pipeline = self._link(layout, by_id, stage, _ROBUSTNESS_DISABLED, self._cache)
         self._pipelines[kernel] = pipeline, layout
