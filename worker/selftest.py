@@ -10,7 +10,7 @@ import trio
 from lahar.protocol.errors import DeviceError
 from lahar.protocol.graph import Buffer, Graph, TensorType
 from lahar.protocol.steps import Limits, Run
-from lahar.protocol.values import Array
+from lahar.worker.checks.tolerance import is_close
 from lahar.worker.executor import Executor
 from lahar.worker.steps import StageStep
 
@@ -24,15 +24,15 @@ _RUNS = (
     Run(position=_PROMPT, count=1, pages=(1,), sampled=1),
 )
 _COMPARED = ("attention", "residual", "logits")
-# Of the largest expected value. Rounding activations to int8 takes up to a third of it.
-_TOLERANCE = 0.06
 
 
 async def self_test(gpu: "Gpu") -> None:
     """Prefills and decodes with one tiny layer. Raises `DeviceError` if a result is wrong."""
     expected_jobs = await _run(None)
     for step, expected in zip(await _run(gpu.untuned()), expected_jobs, strict=True):
-        wrong = [name for name in _COMPARED if not _close(step.values[name], expected.values[name])]
+        wrong = [
+            name for name in _COMPARED if not is_close(step.values[name], expected.values[name])
+        ]
         if wrong or step.values["token"] != step.values["logits"].argmax():
             info = gpu.device.info
             raise DeviceError(
@@ -41,11 +41,6 @@ async def self_test(gpu: "Gpu") -> None:
                 'driver, or try disable = ["cooperative_matrix", "int8_dot"] in the worker\'s '
                 "settings, or use --device cpu"
             )
-
-
-def _close(actual: Array, expected: Array) -> bool:
-    with np.errstate(all="ignore"):
-        return bool(np.abs(actual - expected).max() <= _TOLERANCE * np.abs(expected).max())
 
 
 async def _run(gpu: "Gpu | None") -> list[StageStep]:

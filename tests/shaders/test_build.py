@@ -2,10 +2,10 @@ import struct
 
 import pytest
 
+from lahar.protocol.graph.custom import MAX_PUSH_BYTES
 from lahar.shaders import SPV, shaders
 from lahar.shaders.build import INCLUDES, SOURCES, STANDALONE, source_digest
 from lahar.worker.vulkan.info import MAX_BINDINGS
-from lahar.worker.vulkan.pipelines import PUSH_BYTES
 from support.tools import ROOT
 
 
@@ -40,5 +40,5 @@ def test_a_shader_fits_the_pipeline_layout(name):
     assert shader.code()[:4] == struct.pack("<I", 0x07230203)
     assert len(shader.slots) <= MAX_BINDINGS
     assert set() < set(shader.writes) < set(shader.bindings)
-    assert struct.calcsize("".join(shader.push.values())) <= PUSH_BYTES
+    assert struct.calcsize("".join(shader.push.values())) <= MAX_PUSH_BYTES
     assert len({0, *shader.constants.values()}) == 1 + len(shader.constants)

@@ -12,8 +12,8 @@ import pytest
 import trio
 
 from lahar.protocol.graph import BufferKind, Graph, TensorType
-from lahar.protocol.graph.tensor_types import GRID_TYPES
 from lahar.protocol.steps import Limits, Run, pages_for
+from lahar.worker.checks.weights import random_weights
 from lahar.worker.executor import Executor
 from lahar.worker.steps import StageStep
 
@@ -24,23 +24,6 @@ MATRIX_TYPES = [type for type in TensorType if type is not TensorType.I32]
 F32 = 2e-5
 F16 = 2e-3
 """For arithmetic with f16 operands, and for sin and cos, which Vulkan bounds no better."""
-
-# Where a block has its f16 scales, and their sizes relative to the first.
-_SCALES = {
-    TensorType.Q8_0: {0: 1},
-    TensorType.Q4_0: {0: 1},
-    TensorType.Q5_0: {0: 1},
-    TensorType.Q4_K: {0: 1, 2: 7.5},
-    TensorType.Q6_K: {208: 1},
-    TensorType.Q4_1: {0: 1, 2: -7.5},
-    TensorType.Q5_1: {0: 1, 2: -15.5},
-    TensorType.Q2_K: {80: 1, 82: 1.5},
-    TensorType.Q3_K: {108: 1},
-    TensorType.Q5_K: {0: 1, 2: 15.5},
-    TensorType.IQ4_NL: {0: 1},
-    TensorType.IQ4_XS: {0: 1},
-    **{type: {0: 1} for type in GRID_TYPES},
-}
 
 
 def slow(*values):
@@ -69,7 +52,7 @@ class Forced:
         self.number = number
         self.offered = {}
 
-    def plan(self, lower, timers):
+    def plan(self, lower, trials):
         return lower(self._choose)
 
     def _choose(self, problem, variants):
@@ -116,11 +99,7 @@ class RandomGraph(Graph):
         """Its products with normal values have about this spread."""
         type, spread = TensorType(type), spread / columns**0.5
         shape = (experts, rows, columns) if experts else (rows, columns)
-        rows *= experts or 1
-        if type.is_quantised:
-            data = self._blocks(type, rows * columns // type.block_elements, spread)
-        else:
-            data = gguf.quantize(self.normal(rows, columns) * spread, _ggml(type))
+        data = random_weights(self.rng, type, shape, spread)
         return self.store(name, type, shape, data)
 
     def store(self, name, type, shape, data):
@@ -139,25 +118,6 @@ class RandomGraph(Graph):
         steps[np.arange(len(steps)), self.rng.integers(0, 32, len(steps))] = peaks
         scales = self.rng.uniform(0.005, 0.02, (len(steps), 1))
         return (steps * scales).astype(np.float32).reshape(rows, columns)
-
-    def _blocks(self, type, number, spread):
-        blocks = self.rng.integers(0, 256, (number, type.block_bytes), np.uint8)
-        sizes = self.rng.uniform(0.5, 1.5, (number, 1)) * self.rng.choice([-1, 1], (number, 1))
-
-        def set_scales(scale):
-            if type is TensorType.MXFP4:
-                blocks[:, :1] = np.log2(np.abs(sizes) * scale).round() + 127
-                return
-            if type is TensorType.IQ1_M:
-                bits, words = (sizes * scale).astype("<f2").view("<u2"), blocks[:, 48:].view("<u2")
-                words[:] = words & 0xFFF | (bits >> np.arange(0, 16, 4) & 15) << 12
-                return
-            for at, ratio in _SCALES[type].items():
-                blocks[:, at : at + 2] = (sizes * scale * ratio).astype("<f2").view(np.uint8)
-
-        set_scales(1.0)
-        set_scales(spread / float(gguf.dequantize(blocks[:64], _ggml(type)).std()))
-        return blocks
 
 
 def _ggml(type):

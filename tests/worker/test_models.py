@@ -24,6 +24,7 @@ from support.gpu import (
     run_steps,
 )
 from support.models import tiny_checkpoint, tiny_gguf
+from support.projections import projection
 
 TOKENS = np.random.default_rng(0).integers(0, 272, 200, np.int32)
 A, B = (9, 0, 4), (2, 30)
@@ -134,6 +135,18 @@ def test_a_long_prefill_is_cut_into_short_submissions(gpu, model, monkeypatch):
     assert several > 4
     assert_same_outputs([cut], [whole], 0)
     assert len(cut.dispatch_ns) == len(whole.dispatch_ns)
+
+
+def test_one_long_dispatch_is_cut_too(gpu, monkeypatch):
+    graph, steps = projection("plain", ["f32"], 512, 64, 32)
+    (whole,) = run_steps(gpu, graph, steps)
+    slow, submit, submissions = narrowed(gpu), Device.submit, []
+    slow.bandwidth_gbps = 3e-5 / plan.SUBMISSION_SECONDS
+    with load(slow, graph) as loaded:
+        monkeypatch.setattr(Device, "submit", lambda *args: submissions.append(submit(*args)))
+        cut = loaded.step(*steps[0])
+    assert (len(cut.dispatches), len(submissions)) == (1, 9)
+    assert_same_outputs([cut], [whole], 0)
 
 
 def test_steps_in_flight_take_tokens_that_the_host_has_not_seen(gpu, model):

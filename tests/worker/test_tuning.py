@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 from lahar.protocol.paths import cache_dir
 from lahar.worker.gpu.backend import open_gpu
 from lahar.worker.kernels import tuning
+from lahar.worker.kernels.matvec import Matvec
 from lahar.worker.kernels.tuning import Tuner
-from support.gpu import F16, RandomGraph, compare, narrowed, run_of
+from support.gpu import F16, RandomGraph, compare, narrowed, run_of, slow
+from support.projections import projection
 
 COSTS_NS = {
     "a": {"slow": 9, "fast": 2, "middling": 5},
@@ -34,7 +36,7 @@ def info(gpu):
     return replace(gpu.device.info, kind="discrete", timestamp_bits=64)
 
 
-def tune(info, costs_ns=COSTS_NS, slowness=lambda seconds: 1):
+def tune(info, costs_ns=COSTS_NS, slowness=lambda seconds: 1, wrong=()):
     """What a new tuner picks, and whether it measured anything. A run takes a pretended 10 ms."""
     runs = []
 
@@ -53,8 +55,13 @@ def tune(info, costs_ns=COSTS_NS, slowness=lambda seconds: 1):
     def timers(plans):
         yield [partial(run, plan) for plan in plans]
 
+    def is_right(plan, problem, choose):
+        return choose(problem, [*costs_ns[problem]]) not in wrong
+
+    plainest = SimpleNamespace(dispatches=[SimpleNamespace(variant="plainest")])
+    trials = SimpleNamespace(timers=timers, is_right=is_right, reference=lambda: plainest)
     with patch.object(tuning, "time", SimpleNamespace(perf_counter=seconds)):
-        plan = Tuner(info).plan(lower, timers)
+        plan = Tuner(info).plan(lower, trials)
     return [d.variant for d in plan.dispatches], bool(runs)
 
 
@@ -74,6 +81,12 @@ def test_clocks_that_rise_while_it_measures_favour_no_variant(info, waits, costs
 
     device = replace(info, driver=str(uuid4()))
     assert tune(device, {"a": {str(cost): cost for cost in costs}}, slowness) == (["100"], True)
+
+
+def test_a_wrong_variant_never_wins(info):
+    assert tune(info, wrong={"only"}) == (["plainest"], True)
+    assert tune(info, wrong={"fast", "good"}) == (["middling", "bad", "only"], True)
+    assert tune(info) == (["middling", "bad", "only"], False)
 
 
 def test_a_device_that_never_settles_is_not_measured_for_ever(info):
@@ -130,3 +143,25 @@ def test_measuring_in_real_steps_leaves_their_results_alone(wide_gpu):
         compare(gpu, graph, steps, F16)
         assert bool(gpu.tuner.timings_ns) == measures
         assert all(len(timings) > 1 for timings in gpu.tuner.timings_ns.values())
+
+
+@pytest.mark.parametrize("broken", [1, slow(4)])
+def test_a_fast_variant_that_skips_work_is_rejected(float_gpu, monkeypatch, broken):
+    """Of the int8 variants, the first one or all four leave out most of their workgroups."""
+    graph, steps = projection("gated", ["q8_0"], 600, 256, 1, norm=True)
+    dispatches, planted = Matvec.dispatches, []
+
+    def faulty(way, product, target):
+        if way.int8 and way not in planted and len(planted) < broken:
+            planted.append(way)
+        for dispatch in dispatches(way, product, target):
+            yield replace(dispatch, groups=(1, 1, 1)) if way in planted else dispatch
+
+    monkeypatch.setattr(Matvec, "dispatches", faulty)
+    gpu = narrowed(float_gpu, int8_dot=True)
+    gpu.tuner = Tuner(gpu.device.info)
+    gpu.tuner.measures = True
+    (job,) = compare(gpu, graph, steps, F16)
+    (timings,) = gpu.tuner.timings_ns.values()
+    assert repr(planted[0]) in timings
+    assert job.dispatches[-1].kernel == f"matvec_{'int8' if broken == 1 else 'float'}.gated"

@@ -1,29 +1,30 @@
 """Runs a section on the GPU: records it once for each shape of step, then replays it."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol, Self, TypeAlias
 
 import numpy as np
 import trio
 
-from lahar.protocol.graph import Buffer
+from lahar.protocol.graph import Buffer, Node
 from lahar.protocol.graph.general_signatures import GENERAL_SIGNATURES
-from lahar.protocol.graph.tensor_types import NUMPY_TYPES
 from lahar.protocol.steps import Limits
 from lahar.protocol.timing import GpuRun
 from lahar.worker.gpu.store import GpuStore
+from lahar.worker.gpu.trials import StepTrials
 from lahar.worker.kernels.attention import can_tile
 from lahar.worker.kernels.dispatch import Chooser, Target
 from lahar.worker.kernels.plan import Plan
 from lahar.worker.kernels.steering import write_masks
 from lahar.worker.kernels.tables import StepShape, exact_shape_of, fill_tables, shape_of
-from lahar.worker.kernels.tuning import Timer, Tuner
+from lahar.worker.kernels.tuning import Tuner
 from lahar.worker.steps import Finish, Section, StageStep
 from lahar.worker.vulkan.device import Device
+from lahar.worker.vulkan.info import DeviceInfo
 from lahar.worker.vulkan.memory import Home, Pool, Region
 from lahar.worker.vulkan.recording import Recording
 
@@ -66,9 +67,10 @@ class _Slot:
             self.replays.pop(next(iter(self.replays))).recording.close()
 
 
-def _fill_masks(plan: Plan, upload: Region, shape: StepShape, step: StageStep) -> None:
+def _fill_masks(plan: Plan, upload: Region, step: StageStep) -> None:
     if plan.masks:
-        write_masks(step.runs, upload.view()[plan.masks].view(np.int32).reshape(shape.sampled, -1))
+        words = upload.view()[plan.masks].view(np.int32)
+        write_masks(step.runs, words.reshape(plan.shape.sampled, -1))
 
 
 class GpuSegment:
@@ -125,14 +127,14 @@ class GpuSegment:
             started_ns = time.perf_counter_ns()
             replay = await trio.to_thread.run_sync(self._record, key, slot, step)
             step.setup_ns += time.perf_counter_ns() - started_ns
-        self._fill(replay.plan, replay.upload, shape, step)
+        self.fill(replay.plan, replay.upload, step)
         submitted_ns = time.perf_counter_ns()
         try:
             if step.masks and replay.plan.first_masked:
                 # The layers run while the masks are made. Only the draw needs them.
                 replay.recording.begin(replay.plan.first_masked)
                 await step.receive_masks()
-                _fill_masks(replay.plan, replay.upload, shape, step)
+                _fill_masks(replay.plan, replay.upload, step)
         finally:
             replay.recording.submit()
         return partial(self._finish, step, key, slot, replay, submitted_ns)
@@ -149,17 +151,12 @@ class GpuSegment:
         while not replay.recording.wait(self._wait_slice_ns):
             await trio.lowlevel.checkpoint()
         signalled_ns = time.perf_counter_ns()
-        extents, download = step.extents, replay.download.view()
         for name in key[1]:
-            buffer = self._buffers[name]
-            data = download[replay.plan.exports.get(name, slice(0))][: buffer.nbytes(extents)]
-            step.values[name] = (
-                data.view(NUMPY_TYPES[buffer.type]).reshape(buffer.sized(extents)).copy()
-            )
+            step.values[name] = replay.plan.result(name, replay.download, step.extents)
         if pass_on:
             pass_on()
         if self._store.host.names:
-            step.add_fetched(*replay.plan.fetched(download))
+            step.add_fetched(*replay.plan.fetched(replay.download.view()))
         if intervals_ns := replay.recording.intervals_ns():
             began_ns, gpu_ns = replay.recording.began_ns(), sum(intervals_ns)
             step.gpu_ns = (step.gpu_ns or 0) + gpu_ns
@@ -171,35 +168,39 @@ class GpuSegment:
         self._idle.append(slot)
         self._has_idle.release()
 
-    def _fill(self, plan: Plan, upload: Region, shape: StepShape, step: StageStep) -> None:
+    def fill(self, plan: Plan, upload: Region, step: StageStep) -> None:
         view = upload.view().data
         if plan.tables:
-            tables = fill_tables(plan.tables, step.number, step.runs, shape, self._limits)
+            tables = fill_tables(plan.tables, step.number, step.runs, plan.shape, self._limits)
             for table, place in plan.tables.items():
                 view[place] = tables[table]
         for name, place in plan.imports.items():
             data = np.ascontiguousarray(step.values[name]).reshape(-1).view(np.uint8).data
             view[place][: len(data)] = data
-        _fill_masks(plan, upload, shape, step)
+        _fill_masks(plan, upload, step)
 
     def _record(self, key: _Key, slot: _Slot, step: StageStep) -> _Replay:
         if key not in self._plans:
             if len(self._plans) >= _MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
-            timers = partial(self._timers, key[0], step)
-            self._plans[key] = self._gpu.tuner.plan(partial(self._lower, key), timers)
+            (shape, exported), device = key, self._gpu.device
+            nodes = [node.at(shape.extents) for node in self._section.nodes_for(exported)]
+            lower = partial(self._lower, shape)
+            trials = StepTrials(device, self, lower, (nodes, exported), step)
+            whole = partial(lower, device.info, nodes, exported)
+            self._plans[key] = self._gpu.tuner.plan(whole, trials)
         plan = self._plans[key]
         upload = slot.uploads.at_least(plan.upload_bytes)
         download = slot.downloads.at_least(plan.download_bytes)
-        arena = self._arena_of(plan.arena_bytes)
-        recording = self._recording(plan, arena, upload, download, step.timed)
+        arena = self.arena_of(plan.arena_bytes)
+        recording = self.recording(plan, arena, upload, download, step.timed)
         if outdated := slot.replays.pop((key, step.timed), None):
             outdated.recording.close()
         slot.forget(keep=_MAX_REPLAYS_PER_SLOT - 1)
         slot.replays[key, step.timed] = replay = _Replay(plan, recording, arena, upload, download)
         return replay
 
-    def _arena_of(self, size: int) -> Region:
+    def arena_of(self, size: int) -> Region:
         """Growing frees the old arena first, which outdates every replay made so far."""
         if self._arena and self._arena.size < size:
             with Recording(self._gpu.device, []) as after_steps_in_flight:
@@ -209,11 +210,17 @@ class GpuSegment:
         self._arena = self._arena or self._arena_pool.at_least(size)
         return self._arena
 
-    def _lower(self, key: _Key, choose: Chooser) -> Plan:
-        shape, exported = key
+    def _lower(
+        self,
+        shape: StepShape,
+        info: DeviceInfo,
+        nodes: Sequence[Node],
+        exported: Collection[str],
+        choose: Chooser,
+    ) -> Plan:
         store, extents = self._store, shape.extents
         target = Target(
-            self._gpu.device.info,
+            info,
             shape,
             {name: buffer.at(extents) for name, buffer in self._buffers.items()}
             if shape.sizes
@@ -224,45 +231,14 @@ class GpuSegment:
             choose,
             store.host,
         )
-        return Plan([n.at(extents) for n in self._section.nodes_for(exported)], exported, target)
+        return Plan(nodes, exported, target)
 
-    def _recording(
+    def recording(
         self, plan: Plan, arena: Region, upload: Region, download: Region, timed: bool
     ) -> Recording:
         return Recording(
             self._gpu.device,
-            plan.commands(arena, upload, download),
+            plan.commands(arena, upload, download, self._gpu.bandwidth_gbps),
             stamps=range(plan.dispatch_range.stop if timed else 0),
             cuts=plan.cuts(self._gpu.bandwidth_gbps),
         )
-
-    @contextmanager
-    def _timers(
-        self, shape: StepShape, step: StageStep, plans: Sequence[Plan]
-    ) -> Iterator[list[Timer]]:
-        """Trials run the step itself, since a step that runs twice writes the same keys and values.
-
-        Recurrent state would move on with each trial, so they do not save it.
-        """
-        step = replace(step, runs=[run.model_copy(update={"saves": ()}) for run in step.runs])
-        device = self._gpu.device
-        device.pipelines.compile(d.kernel for plan in plans for d in plan.dispatches if d.kernel)
-        arena = self._arena_of(max(plan.arena_bytes for plan in plans))
-        with ExitStack() as stack:
-            upload, download = stack.enter_context(Pool(device.memory, Home.HOST)).regions(
-                [max(plan.upload_bytes for plan in plans) + 4, plans[0].download_bytes + 4]
-            )
-
-            def run(plan: Plan, recording: Recording) -> list[int]:
-                self._fill(plan, upload, shape, step)
-                recording.run()
-                return recording.intervals_ns()[1:-1]
-
-            yield [
-                partial(
-                    run,
-                    plan,
-                    stack.enter_context(self._recording(plan, arena, upload, download, True)),
-                )
-                for plan in plans
-            ]

@@ -12,13 +12,12 @@ from lahar.protocol.timing import DispatchInfo
 from lahar.worker.kernels.grids import grid_among
 from lahar.worker.kernels.matrices import ExpertCache, HostWeights, Slice
 from lahar.worker.kernels.tables import StepShape, Table
-from lahar.worker.vulkan.commands import Command, Copy, Launch
+from lahar.worker.vulkan.commands import Command, Copy, Groups, Launch
 from lahar.worker.vulkan.info import MAX_GROUPS_PER_AXIS, DeviceInfo
 from lahar.worker.vulkan.memory import Region, round_up
 from lahar.worker.vulkan.pipelines import Kernel
 
 Variant = TypeVar("Variant")
-Groups: TypeAlias = tuple[int, int, int]
 
 _ASSUMED_COMPUTE_UNITS = 32
 

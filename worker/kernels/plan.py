@@ -1,5 +1,6 @@
 """A section lowered for one shape of step, from the upload of its inputs to its results."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
@@ -7,14 +8,15 @@ from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from lahar.protocol.graph import Node
+from lahar.protocol.graph import Extents, Node, OpType
 from lahar.protocol.graph.signatures import infer_cost
+from lahar.protocol.graph.tensor_types import NUMPY_TYPES
 from lahar.protocol.timing import DispatchInfo
 from lahar.protocol.values import Array
 from lahar.worker.kernels.arena import lay_out, waves_of
 from lahar.worker.kernels.dispatch import Operand, Target, Temp
 from lahar.worker.kernels.lowering import lower
-from lahar.worker.vulkan.commands import Command, Copy
+from lahar.worker.vulkan.commands import Command, Copy, in_pieces
 from lahar.worker.vulkan.memory import Region, round_up
 
 # Windows and amdgpu reset a GPU after about two seconds in one submission.
@@ -43,7 +45,8 @@ class Plan:
 
     def __init__(self, nodes: Sequence[Node], exported: Collection[str], target: Target) -> None:
         self.dispatches = lower(nodes, exported, target)
-        self._target = target
+        self.buffers, self.shape = target.buffers, target.shape
+        self._nodes, self._target = nodes, target
         made = {node.outputs[0] for node in nodes}
         imports = {name: temp for name, temp in target.temps.items() if name not in made}
         self._exports = {
@@ -75,7 +78,31 @@ class Plan:
         """Where the dispatches are among `commands`."""
         return range(1, 1 + len(self.dispatches))
 
-    def commands(self, arena: Region, upload: Region, download: Region) -> list[Command]:
+    def part(self, problem: str) -> tuple[list[Node], list[str]]:
+        """The first nodes that pose this problem, with any norm fused in, and their results."""
+        group = next(
+            each.nodes for each in self.dispatches if each.problem == problem and each.nodes
+        )
+        temps, ids = self._target.temps, {node.id for node in group}
+        fused = {name for node in group for name in node.inputs if name not in temps}
+        nodes = [
+            node
+            for node in self._nodes
+            if node.id in ids or (node.op is OpType.RMS_NORM_MUL and node.outputs[0] in fused)
+        ]
+        return nodes, [node.outputs[0] for node in nodes if node.outputs[0] in temps]
+
+    def result(self, name: str, download: Region, extents: Extents) -> Array:
+        """A copy, without the rows of padding."""
+        buffer = self.buffers[name]
+        data = download.view()[self.exports.get(name, slice(0))][: buffer.nbytes(extents)]
+        return data.view(NUMPY_TYPES[buffer.type]).reshape(buffer.sized(extents)).copy()
+
+    def commands(
+        self, arena: Region, upload: Region, download: Region, bandwidth_gbps: float
+    ) -> list[Command]:
+        budget = SUBMISSION_SECONDS * bandwidth_gbps * 1e9
+
         def place(operand: Operand) -> Region:
             if isinstance(operand, Region):
                 return operand
@@ -85,7 +112,10 @@ class Plan:
 
         return [
             Copy(upload.part(0, self._copied_bytes), arena.part(0, self._copied_bytes)),
-            *(dispatch.command(place) for dispatch in self.dispatches),
+            *(
+                in_pieces(dispatch.command(place), math.ceil(cost / budget))
+                for dispatch, (cost, _) in zip(self.dispatches, self._costs, strict=True)
+            ),
             *(
                 Copy(place(temp), download.part(self.exports[name].start, temp.size))
                 for name, temp in self._exports.items()
@@ -118,10 +148,10 @@ class Plan:
         """The commands that start a new submission."""
         budget = SUBMISSION_SECONDS * bandwidth_gbps * 1e9
         cuts, spent = [], 0.0
-        for index, each, cost in zip(
+        for index, each, (total, sharers) in zip(
             self.dispatch_range, self.dispatches, self._costs, strict=True
         ):
-            cost += (each.bus_bytes or 0) * bandwidth_gbps / _SLOWEST_BUS_GBPS
+            cost = total / sharers + (each.bus_bytes or 0) * bandwidth_gbps / _SLOWEST_BUS_GBPS
             if index == self.first_masked or (spent and spent + cost > budget):
                 cuts.append(index)
                 spent = 0
@@ -129,10 +159,10 @@ class Plan:
         return cuts
 
     @cached_property
-    def _costs(self) -> list[float]:
-        """Pessimistic, in bytes of traffic. The dispatches of fused nodes share their cost."""
+    def _costs(self) -> list[tuple[float, int]]:
+        """Of each dispatch's nodes, in bytes of traffic at worst, and how many share it."""
         buffers, extents = self._target.buffers, self._target.shape.extents
-        costs: list[float] = []
+        costs: list[tuple[float, int]] = []
         for nodes, group in groupby(self.dispatches, lambda dispatch: dispatch.nodes):
             total = 0.0
             for node in nodes:
@@ -140,7 +170,7 @@ class Plan:
                 cost = infer_cost(node, operands, buffers[node.outputs[0]], extents)
                 total += max(cost.total_bytes, cost.flops / _FLOPS_PER_BYTE)
             count = len(list(group))
-            costs += [total / count] * count
+            costs += [(total, count)] * count
         return costs
 
     def _ranges(self, temps: Mapping[_Name, Temp]) -> dict[_Name, slice]:

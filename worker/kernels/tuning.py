@@ -1,4 +1,4 @@
-"""Picks kernel variants by timing them in a real step, and remembers the winners on disk."""
+"""Picks the fastest variants that give right results, and remembers the winners on disk."""
 
 import contextlib
 import json
@@ -6,8 +6,9 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from statistics import median_low
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
+from lahar.protocol.logs import stderr_logger
 from lahar.protocol.paths import read_cached, write_cached
 from lahar.worker.kernels.dispatch import Chooser, Variant
 from lahar.worker.kernels.plan import Plan
@@ -26,7 +27,21 @@ _Pass: TypeAlias = list[Sequence[int]]
 """What each of several timers returned."""
 
 
-class _Trial:
+class Trials(Protocol):
+    """Runs plans for one real step, without changing its results."""
+
+    def timers(
+        self, plans: Sequence[Plan]
+    ) -> contextlib.AbstractContextManager[Sequence[Timer]]: ...
+
+    def is_right(self, plan: Plan, problem: str, choose: Chooser) -> bool:
+        """Whether the variant that `choose` takes for that problem agrees with `reference`."""
+
+    def reference(self) -> Plan:
+        """The step on the plainest kernels."""
+
+
+class Trial:
     """Takes the remembered variant of each problem, or else its `number`-th."""
 
     def __init__(self, winners: dict[str, str], number: int) -> None:
@@ -34,15 +49,21 @@ class _Trial:
         self._number = number
         self._chosen: dict[str, Any] = {}
         self.tried: dict[str, str] = {}
-        self.trials_needed = 1
+        self.open: dict[str, list[str]] = {}
+        """The variants of each problem that has no winner."""
+
+    @property
+    def trials_needed(self) -> int:
+        return max(map(len, self.open.values()), default=1)
 
     def __call__(self, problem: str, variants: Sequence[Variant]) -> Variant:
         if problem not in self._chosen:
             known = [variant for variant in variants if repr(variant) == self._winners.get(problem)]
             self._chosen[problem] = known[0] if known else variants[self._number % len(variants)]
+            if not known:
+                self.open[problem] = [*map(repr, variants)]
             if not known and len(variants) > 1:
                 self.tried[problem] = repr(self._chosen[problem])
-                self.trials_needed = max(self.trials_needed, len(variants))
         chosen: Variant = self._chosen[problem]
         return chosen
 
@@ -57,26 +78,30 @@ class Tuner:
         self._cache_name = f"winners/{cache_key(device)}.json"
         self._winners = self._read()
 
-    def plan(
-        self,
-        lower: Callable[[Chooser], Plan],
-        timers: Callable[[Sequence[Plan]], contextlib.AbstractContextManager[Sequence[Timer]]],
-    ) -> Plan:
-        """The best plan that `lower` can make. One trial times a variant of every open problem."""
-        first = _Trial(self._winners, 0)
+    def plan(self, lower: Callable[[Chooser], Plan], trials: Trials) -> Plan:
+        """The best plan that `lower` makes, or the reference if a problem has no right variant."""
+        first = Trial(self._winners, 0)
         plan = lower(first)
-        if not (self.measures and first.tried):
+        if not (self.measures and first.open):
             return plan
-        trials = [first, *(_Trial(self._winners, n) for n in range(1, first.trials_needed))]
-        plans = [plan, *map(lower, trials[1:])]
-        with timers(plans) as ready:
-            passes = _steady_passes(ready)
-        self.timings_ns |= _medians(trials, plans, passes)
-        for problem in first.tried:
-            timings = self.timings_ns[problem]
-            self._winners[problem] = min(timings, key=timings.__getitem__)
+        if first.tried:
+            # One trial times a variant of every open problem.
+            each = [first, *(Trial(self._winners, n) for n in range(1, first.trials_needed))]
+            plans = [plan, *map(lower, each[1:])]
+            with trials.timers(plans) as ready:
+                self.timings_ns |= _medians(each, plans, _steady_passes(ready))
+        for problem, variants in first.open.items():
+            if problem in first.tried:
+                variants.sort(key=self.timings_ns[problem].__getitem__)
+            for variant in variants:
+                if trials.is_right(plan, problem, Trial(self._winners | {problem: variant}, 0)):
+                    self._winners[problem] = variant
+                    break
+                stderr_logger().warning("a kernel is wrong", problem=problem, variant=variant)
+            else:
+                return trials.reference()
         write_cached(self._cache_name, json.dumps(self._read() | self._winners, indent=1).encode())
-        return lower(_Trial(self._winners, 0))
+        return lower(Trial(self._winners, 0))
 
     def _read(self) -> dict[str, str]:
         with contextlib.suppress(ValueError, TypeError):
@@ -104,7 +129,7 @@ def _has_jumped(first: _Pass, latest: _Pass) -> bool:
 
 
 def _medians(
-    trials: Sequence[_Trial], plans: Sequence[Plan], passes: Sequence[_Pass]
+    trials: Sequence[Trial], plans: Sequence[Plan], passes: Sequence[_Pass]
 ) -> dict[str, dict[str, float]]:
     """By problem and variant."""
     samples: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))

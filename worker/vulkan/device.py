@@ -7,7 +7,7 @@ from lahar.worker.vulkan.api import check, ffi, lib, translated, vk
 from lahar.worker.vulkan.info import DeviceInfo
 from lahar.worker.vulkan.instance import COOPERATIVE_MATRIX, Instance, chained
 from lahar.worker.vulkan.memory import Allocator
-from lahar.worker.vulkan.pipelines import ROBUSTNESS, Pipelines
+from lahar.worker.vulkan.pipelines import ROBUSTNESS, STATISTICS, Pipelines
 
 _PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 
@@ -24,16 +24,18 @@ class ShaderLimits(NamedTuple):
 class Device:
     """Uses only what `info` lists, so a caller can narrow it to mimic a lesser device."""
 
-    def __init__(self, instance: Instance, info: DeviceInfo) -> None:
+    def __init__(
+        self, instance: Instance, info: DeviceInfo, keeps_statistics: bool = False
+    ) -> None:
         self.info = info
         physical = instance.physical[info.index]
         with translated(f"opening {info.name}"):
-            self.handle = _create_device(physical, info)
+            self.handle = _create_device(physical, info, keeps_statistics)
         self._queue = vk.vkGetDeviceQueue(self.handle, info.queue_family, 0)
         self._queue_lock = threading.Lock()
         self.shader_limits = _shader_limits(physical)
         self.memory = Allocator(self.handle, physical, info)
-        self.pipelines = Pipelines(self.handle, info)
+        self.pipelines = Pipelines(self.handle, info, keeps_statistics)
 
     def __enter__(self) -> Self:
         return self
@@ -61,7 +63,7 @@ def _shader_limits(physical: Any) -> ShaderLimits:
     )
 
 
-def _create_device(physical: Any, info: DeviceInfo) -> Any:
+def _create_device(physical: Any, info: DeviceInfo, keeps_statistics: bool) -> Any:
     tiles = bool(info.tile)
     features = [
         vk.VkPhysicalDeviceVulkan11Features(storageBuffer16BitAccess=True),
@@ -82,6 +84,11 @@ def _create_device(physical: Any, info: DeviceInfo) -> Any:
     if ROBUSTNESS in info.extensions:
         features.append(vk.VkPhysicalDevicePipelineRobustnessFeaturesEXT(pipelineRobustness=True))
         extensions.append(ROBUSTNESS)
+    if keeps_statistics:
+        features.append(
+            vk.VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR(pipelineExecutableInfo=True)
+        )
+        extensions.append(STATISTICS)
     queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=info.queue_family, pQueuePriorities=[1.0])
     create = vk.VkDeviceCreateInfo(pQueueCreateInfos=[queue], ppEnabledExtensionNames=extensions)
     return vk.vkCreateDevice(physical, chained(create, *features), None)

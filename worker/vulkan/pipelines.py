@@ -16,14 +16,16 @@ from lahar.shaders import Shader, shaders
 from lahar.worker.vulkan.api import ffi, lib, translated, vk
 from lahar.worker.vulkan.info import DeviceInfo
 
-PUSH_BYTES = 32
 ROBUSTNESS = "VK_EXT_pipeline_robustness"
+STATISTICS = "VK_KHR_pipeline_executable_properties"
 
 _MAX_CACHE_BYTES = 256 * 2**20
 _DIGEST_BYTES = 32
 _ROBUSTNESS_DISABLED, _ROBUST_BUFFER_ACCESS = 1, 2
 # A VkPipelineShaderStageCreateFlagBits value that the wrapper lacks.
 _REQUIRE_FULL_SUBGROUPS = 2
+# VkPipelineCreateFlagBits values.
+_DISPATCH_BASE, _CAPTURE_STATISTICS = 0x10, 0x40
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Kernel:
     name: str
     threads: int
     constants: tuple[tuple[str, int], ...]
+    has_base: bool = field(default=False, kw_only=True)
+    """Whether a dispatch may start at any workgroup."""
 
     @property
     def shader(self) -> Shader:
@@ -75,8 +79,9 @@ def cache_key(info: DeviceInfo) -> str:
 
 
 class Pipelines:
-    def __init__(self, device: Any, info: DeviceInfo) -> None:
+    def __init__(self, device: Any, info: DeviceInfo, keeps_statistics: bool) -> None:
         self._device = device
+        self._keeps_statistics = keeps_statistics
         self._info = info
         self._lock = threading.Lock()
         self._layouts: dict[str, Layout] = {}
@@ -116,6 +121,18 @@ class Pipelines:
                 list(threads.map(self._create_pipeline, missing))
             self._save()
 
+    def statistics(self, kernel: Kernel) -> dict[str, int]:
+        """The driver's counts for a compiled kernel, such as of registers and spills."""
+        name = "vkGetPipelineExecutableStatisticsKHR"
+        query = ffi.cast(f"PFN_{name}", lib.vkGetDeviceProcAddr(self._device, name.encode()))
+        subject = vk.VkPipelineExecutableInfoKHR(pipeline=self[kernel][0])
+        query(self._device, ffi.addressof(subject), count := ffi.new("uint32_t*"), ffi.NULL)
+        blank = {"sType": vk.VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_STATISTIC_KHR}
+        found = ffi.new("VkPipelineExecutableStatisticKHR[]", [blank] * count[0])
+        query(self._device, ffi.addressof(subject), count, found)
+        is_count = vk.VK_PIPELINE_EXECUTABLE_STATISTIC_FORMAT_UINT64_KHR
+        return {ffi.string(s.name).decode(): s.value.u64 for s in found if s.format == is_count}
+
     @contextmanager
     def holding(self, kernel: UserKernel, doing: str) -> Iterator[None]:
         """Makes `kernel` available within the block. It stays out of the cache on disk."""
@@ -139,7 +156,7 @@ class Pipelines:
         vk.vkDestroyShaderModule(self._device, layout.module, None)
 
     def _create_layout(self, shader: Shader, code: bytes) -> Layout:
-        push_bytes = max(PUSH_BYTES, 4 * len(shader.push))
+        push_bytes = 4 * max(1, len(shader.push))
         stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
         bindings = [
             vk.VkDescriptorSetLayoutBinding(slot, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, stage)
@@ -169,8 +186,9 @@ class Pipelines:
             stage["pNext"] = pinned
         if self._info.pins_subgroups or self._info.tile:
             stage["flags"] = _REQUIRE_FULL_SUBGROUPS
+        flags = _DISPATCH_BASE * kernel.has_base | _CAPTURE_STATISTICS * self._keeps_statistics
         # Some drivers check the bounds of every load unless they are told not to.
-        pipeline = self._link(layout, by_id, stage, _ROBUSTNESS_DISABLED, self._cache)
+        pipeline = self._link(layout, by_id, stage, _ROBUSTNESS_DISABLED, self._cache, flags)
         self._pipelines[kernel] = pipeline, layout
 
     def _create_user_pipeline(self, kernel: UserKernel) -> tuple[Any, Layout]:
@@ -190,6 +208,7 @@ class Pipelines:
         stage_fields: Mapping[str, Any],
         robustness: int,
         cache: Any,
+        flags: int = 0,
     ) -> Any:
         values = ffi.new("uint32_t[]", list(constants.values()))
         entries = [vk.VkSpecializationMapEntry(id_, 4 * i, 4) for i, id_ in enumerate(constants)]
@@ -205,6 +224,7 @@ class Pipelines:
         bounds = vk.VkPipelineRobustnessCreateInfoEXT(storageBuffers=robustness)
         create = vk.VkComputePipelineCreateInfo(
             pNext=bounds if ROBUSTNESS in self._info.extensions else None,
+            flags=flags,
             stage=stage,
             layout=layout.pipeline,
         )

@@ -37,7 +37,8 @@ class Recording:
     """Runs after all earlier work on the queue. At most one run of it may be in flight.
 
     A timestamp is taken at the start, after each command in `stamps`, and at the end. A new
-    submission starts at each command in `cuts`, which keeps a driver's watchdog at bay.
+    submission starts at each command in `cuts`, and at each further piece of a launch, which keeps
+    a driver's watchdog at bay.
     """
 
     def __init__(
@@ -49,6 +50,8 @@ class Recording:
     ) -> None:
         self._device = device
         self._stamps, self._cuts = stamps, set(cuts)
+        launches = ((n, each) for n, each in enumerate(commands) if isinstance(each, Launch))
+        self._starts = sorted([*cuts, *(n for n, each in launches for _ in each.pieces[1:])])
         self._in_flight = False
         self._begun = 0
         self._stamp_count = len(stamps) + 2 if device.info.timestamp_bits else 0
@@ -60,7 +63,7 @@ class Recording:
         if self._stamp_count and device.info.kind == "software":
             self._copied_ticks = self._pool.region(self._ticks.nbytes)
         with translated("recording commands"):
-            self._create_objects(len(cuts) + 1)
+            self._create_objects(len(self._starts) + 1)
         try:
             self.record(commands)
         except BaseException:
@@ -106,7 +109,7 @@ class Recording:
 
     def begin(self, cut: int) -> None:
         """Submits only the commands before that cut. `submit` must follow."""
-        self._begun = 1 + sorted(self._cuts).index(cut)
+        self._begun = 1 + self._starts.index(cut)
         for submission in self._submissions[: self._begun]:
             self._device.submit(submission)
 
@@ -194,6 +197,11 @@ class Recording:
             lib.vkResetDescriptorPool(handle, self._descriptor_pool, 0)
 
     def _record(self, commands: Sequence[Command], stamps: range, cuts: set[int]) -> None:
+        def following(buffer: Any) -> Any:
+            vk.vkEndCommandBuffer(buffer)
+            vk.vkBeginCommandBuffer(buffer := next(buffers), vk.VkCommandBufferBeginInfo())
+            return buffer
+
         buffers = iter(self._buffers)
         vk.vkBeginCommandBuffer(buffer := next(buffers), vk.VkCommandBufferBeginInfo())
         if self._stamp_count:
@@ -204,14 +212,20 @@ class Recording:
         scopes = _barrier_scopes(commands, waits)
         for index, command in enumerate(commands):
             if index in cuts:
-                vk.vkEndCommandBuffer(buffer)
-                vk.vkBeginCommandBuffer(buffer := next(buffers), vk.VkCommandBufferBeginInfo())
+                buffer = following(buffer)
             if waits[index]:
                 _barrier(buffer, *next(scopes))
-            if isinstance(command, Launch):
-                self._record_launch(buffer, command)
-            else:
+            if isinstance(command, Copy):
                 _record_copy(buffer, command)
+            elif command.pieces:
+                descriptors = self._describe(command)
+                for number, (first, groups) in enumerate(command.pieces):
+                    buffer = following(buffer) if number else buffer
+                    self._bind(buffer, command, descriptors)
+                    lib.vkCmdDispatchBase(buffer, *first, *groups)
+            else:
+                self._bind(buffer, command, self._describe(command))
+                lib.vkCmdDispatch(buffer, *command.groups)
             if index in stamps:
                 self._stamp(buffer, 1 + stamps.index(index))
         self._stamp(buffer, self._stamp_count - 1)
@@ -226,9 +240,8 @@ class Recording:
             stage = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
             lib.vkCmdWriteTimestamp(buffer, stage, self._queries, query)
 
-    def _record_launch(self, buffer: Any, launch: Launch) -> None:
+    def _bind(self, buffer: Any, launch: Launch, descriptors: Any) -> None:
         pipeline, layout = self._device.pipelines[launch.kernel]
-        descriptors = self._describe(launch, layout.descriptors)
         lib.vkCmdBindPipeline(buffer, _COMPUTE, pipeline)
         lib.vkCmdBindDescriptorSets(
             buffer, _COMPUTE, layout.pipeline, 0, 1, descriptors, 0, ffi.NULL
@@ -237,9 +250,9 @@ class Recording:
             push = struct.pack("".join(fields.values()), *(launch.push[name] for name in fields))
             stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
             lib.vkCmdPushConstants(buffer, layout.pipeline, stage, 0, len(push), push)
-        lib.vkCmdDispatch(buffer, *launch.groups)
 
-    def _describe(self, launch: Launch, layout: Any) -> Any:
+    def _describe(self, launch: Launch) -> Any:
+        layout = self._device.pipelines[launch.kernel][1].descriptors
         handle, shader = self._device.handle, launch.kernel.shader
         layouts = ffi.new("VkDescriptorSetLayout[]", [layout])
         kind = vk.VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO

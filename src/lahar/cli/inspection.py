@@ -2,8 +2,10 @@
 
 import json
 import sys
+from typing import Annotated
 
 import trio
+import typer
 
 from lahar.cli import options
 from lahar.cli.tables import layer_span, print_table
@@ -23,8 +25,25 @@ _DEVICE_KEYS = (
 )
 
 
-def devices(as_json: options.Json = False) -> None:
+def devices(
+    as_json: options.Json = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Run every kernel against NumPy, and time it.")
+    ] = False,
+    device: Annotated[str, typer.Option(metavar="D", help="The device to check.")] = "auto",
+    case: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Check only this case.")
+    ] = None,
+) -> None:
     """List the Vulkan devices, or say why there are none."""
+    if check:
+        # It needs the Vulkan loader, which other commands may do without.
+        from lahar.cli.device_check import check_device
+
+        check_device(device, case or (), as_json)
+        return
+    if case or device != "auto":
+        raise LaharError("--device and --case go with --check")
     found = list_devices()
     if as_json:
         rows = [
@@ -47,9 +66,8 @@ def devices(as_json: options.Json = False) -> None:
                 for d in found
             ),
         )
-    for device in found:
-        if device.problem:
-            print(printable(f"Cannot use {device.name}: {device.problem}."), file=sys.stderr)
+    for unusable in (each for each in found if each.problem):
+        print(printable(f"Cannot use {unusable.name}: {unusable.problem}."), file=sys.stderr)
     if all(device.kind == "software" for device in found):
         print(f"{SOFTWARE_ONLY}.", file=sys.stderr)
 

@@ -61,7 +61,7 @@ def test_a_byte_order_mark_is_ignored(tmp_path):
         ("version", 2, "format version 2; this Lahar reads 1"),
         ("format", "other", "not a valid Lahar graph"),
         ("graph.nodes.0.id", 3, "number 0 in the list"),
-        ("graph.nodes.0.op", "conv", "nodes.0.op"),
+        ("graph.nodes.0.op", "fft", "nodes.0.op"),
         ("graph.nodes.0.inputs", ["ghost"], "unknown buffer 'ghost'"),
         ("graph.nodes.0.depends_on", [6], "unknown node 6"),
         ("graph.nodes.0.depends_on", [-1], "depends_on"),

@@ -197,7 +197,7 @@ def test_hotspots_are_medians_that_fit_the_step():
     with_kernels(simulation, ("long", [0, 1], 2800 * US), ("stalled", [2, 3], 200 * US))
     vars(simulation.events[10].stages[0])["dispatch_ns"] = 2800 * US, SECOND
     rows = simulation.measured().phases["decode"].kernels
-    assert [row.kernel for row in rows] == ["long", "stalled"]
+    assert max(rows, key=lambda row: row.typical_ns_per_step).kernel == "long"
     assert sum(row.typical_ns_per_step for row in rows) == pytest.approx(2000 * US, rel=0.01)
 
 

@@ -63,7 +63,7 @@ def test_derived_keys_are_recomputed_and_the_order_of_edges_breaks_ties(read):
         ({"format": "lahar-graph", "version": 1}, "not a valid Lahar graph"),
         (REPORT | {"format": "lahar-report", "version": 2}, "format version 2"),
         (REPORT | {"nodes": [NODE, NODE]}, "has id 0"),
-        (REPORT | {"nodes": [NODE | {"op": "conv"}]}, "nodes.0.op"),
+        (REPORT | {"nodes": [NODE | {"op": "fft"}]}, "nodes.0.op"),
         (REPORT | {"nodes": [NODE | {"flops": -1}]}, "nodes.0.flops"),
         (REPORT | {"nodes": [NODE | {"name": ""}]}, "nodes.0.name"),
         (REPORT | {"edges": [{"from_id": 0, "to_id": 4}]}, "unknown node 4"),

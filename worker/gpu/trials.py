@@ -1,0 +1,105 @@
+"""Times and checks kernel variants, in the step that first needs them."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+from lahar.protocol.graph import Node
+from lahar.protocol.values import Array
+from lahar.worker.checks.tolerance import is_close
+from lahar.worker.kernels.dispatch import Chooser
+from lahar.worker.kernels.plan import Plan
+from lahar.worker.kernels.tuning import Timer, Trial
+from lahar.worker.steps import StageStep
+from lahar.worker.vulkan.device import Device
+from lahar.worker.vulkan.info import DeviceInfo
+from lahar.worker.vulkan.memory import Home, Pool, Region
+from lahar.worker.vulkan.recording import Recording
+
+# Of the random inputs. Larger queries would make attention on trained keys depend on rounding.
+_SPREAD = 0.1
+
+Lower = Callable[[DeviceInfo, Sequence[Node], Collection[str], Chooser], Plan]
+
+
+class Recorder(Protocol):
+    def arena_of(self, size: int) -> Region: ...
+
+    def recording(
+        self, plan: Plan, arena: Region, upload: Region, download: Region, timed: bool
+    ) -> Recording: ...
+
+    def fill(self, plan: Plan, upload: Region, step: StageStep) -> None: ...
+
+
+class StepTrials:
+    """Trials write only the step's own keys and values, which the real step then writes again.
+
+    Recurrent state would move on with each trial, so they do not save it.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        recorder: Recorder,
+        lower: Lower,
+        whole: tuple[Sequence[Node], Collection[str]],
+        step: StageStep,
+    ) -> None:
+        self._device, self._recorder, self._lower, self._whole = device, recorder, lower, whole
+        self._step = step
+        self._plainest = replace(device.info, int8_dot=False, tile=0)
+
+    @contextmanager
+    def timers(self, plans: Sequence[Plan]) -> Iterator[list[Timer]]:
+        step = self._without_saves()
+
+        def run(plan: Plan, recording: Recording) -> list[int]:
+            self._recorder.fill(plan, upload, step)
+            recording.run()
+            return recording.intervals_ns()[1:-1]
+
+        with self._recorded(plans) as (recordings, upload, _):
+            yield [partial(run, *pair) for pair in zip(plans, recordings, strict=True)]
+
+    def is_right(self, plan: Plan, problem: str, choose: Chooser) -> bool:
+        part = plan.part(problem)
+        tried = self._lower(self._device.info, *part, choose)
+        reference = self._lower(self._plainest, *part, Trial({}, 0))
+        rng, extents = np.random.default_rng(0), self._step.extents
+        inputs = {
+            name: rng.standard_normal(tried.buffers[name].sized(extents), np.float32) * _SPREAD
+            for name in tried.imports
+        }
+        step, results = replace(self._without_saves(), values=inputs), list[list[Array]]()
+        # The reference runs second, or a variant that writes nothing could pass on its results.
+        with self._recorded([tried, reference]) as (recordings, upload, download):
+            for each, recording in zip((tried, reference), recordings, strict=True):
+                self._recorder.fill(each, upload, step)
+                recording.run()
+                results.append([each.result(name, download, extents) for name in part[1]])
+        return all(map(is_close, *results))
+
+    def reference(self) -> Plan:
+        return self._lower(self._plainest, *self._whole, Trial({}, 0))
+
+    def _without_saves(self) -> StageStep:
+        runs = [run.model_copy(update={"saves": ()}) for run in self._step.runs]
+        return replace(self._step, runs=runs)
+
+    @contextmanager
+    def _recorded(self, plans: Sequence[Plan]) -> Iterator[tuple[list[Recording], Region, Region]]:
+        """They share one upload and one download."""
+        kernels = (each.kernel for plan in plans for each in plan.dispatches if each.kernel)
+        self._device.pipelines.compile(kernels)
+        arena = self._recorder.arena_of(max(plan.arena_bytes for plan in plans))
+        with ExitStack() as stack:
+            sizes = zip(*((plan.upload_bytes, plan.download_bytes) for plan in plans), strict=True)
+            pool = stack.enter_context(Pool(self._device.memory, Home.HOST))
+            upload, download = pool.regions([max(each) + 4 for each in sizes])
+            made = (self._recorder.recording(plan, arena, upload, download, True) for plan in plans)
+            yield [*map(stack.enter_context, made)], upload, download
