@@ -11,12 +11,13 @@ SETUP := sh scripts/setup.sh
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 PYTEST := $(BIN)/python -m pytest --dist loadfile
 LAVAPIPE := $(CURDIR)/.tools/lavapipe
+RADV := $(CURDIR)/.tools/radv/usr
 
 export MODEL PROMPT
 # The tests start hundreds of processes, and without bytecode each takes half as long again to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all test-tiles test-windows lint shaders tools vulkan windows
+.PHONY: run test test-all test-spills test-tiles test-windows lint shaders tools vulkan windows
 .NOTPARALLEL:
 
 # Stream an answer, and show where the time went.
@@ -41,6 +42,14 @@ test-tiles: $(VENV)/has-dev vulkan tools
 	VK_DRIVER_FILES="$$driver" VK_ICD_FILENAMES="$$driver" \
 	VK_LAYER_PATH="$(LAVAPIPE)/share/vulkan/explicit_layer.d" $(PYTEST) $(ARGS) \
 		-n auto --maxprocesses 4 --no-loadscope-reorder tests/system/test_quantised.py tests/worker
+
+# Compiles the kernels for RDNA2 and RDNA3, which need not be here, and fails if one spills registers.
+test-spills: vulkan .tools/radv/done
+	for family in navi21 navi31; do \
+		driver=$$(ls "$(RADV)"/share/vulkan/icd.d/radeon_icd*.json) && \
+		RADV_FORCE_FAMILY=$$family LD_LIBRARY_PATH="$$(echo "$(RADV)"/lib/*-linux-gnu)" \
+		VK_DRIVER_FILES="$$driver" VK_ICD_FILENAMES="$$driver" $(BIN)/python benchmarks/spills.py || exit; \
+	done
 
 # The wheel on Windows Python, under Wine.
 test-windows: $(VENV)/has-dev vulkan windows
@@ -89,6 +98,10 @@ $(VENV)/has-dev: $(VENV)/has-lahar
 .tools/windows/done: $(VENV)/has-lahar
 	@$(SETUP) test-packages binutils-mingw-w64-x86-64 wine wine64 xvfb
 	sh scripts/windows.sh $(@D) $(BIN)/python
+	@touch $@
+
+.tools/radv/done:
+	$(SETUP) radv $(@D)
 	@touch $@
 
 .tools/llama/done:

@@ -47,20 +47,20 @@ def kernels_of(case: Case, info: DeviceInfo) -> Iterator[Kernel]:
 
 
 def main(names: list[str]) -> int:
-    with Instance() as instance:
-        info, spilling = instance.devices()[0], 0
-        kernels = dict.fromkeys(k for name in names for k in kernels_of(Case(name, False), info))
-        with Device(instance, info, keeps_statistics=True) as device:
-            device.pipelines.compile(kernels)
-            for kernel in kernels:
-                counts = device.pipelines.statistics(kernel).items()
-                # AMD's scalar registers spill into vector registers, and not into memory.
-                spills = [n for name, n in counts if "spill" in name.lower() and "SGPR" not in name]
-                if not spills:
-                    sys.exit(f"{info.driver} does not count spills")
-                if any(spills):
-                    spilling += 1
-                    print(sum(spills), kernel.name, kernel.threads, dict(kernel.constants))
+    # Nothing is closed, since a pretended GPU crashes when it is waited for.
+    info, spilling = (instance := Instance()).devices()[0], 0
+    pipelines = Device(instance, info, keeps_statistics=True).pipelines
+    kernels = dict.fromkeys(k for name in names for k in kernels_of(Case(name, False), info))
+    pipelines.compile(kernels)
+    for kernel in kernels:
+        counts = pipelines.statistics(kernel).items()
+        # AMD's scalar registers spill into vector registers, and not into memory.
+        spills = [n for name, n in counts if "spill" in name.lower() and "SGPR" not in name]
+        if not spills:
+            sys.exit(f"{info.driver} does not count spills")
+        if any(spills):
+            spilling += 1
+            print(sum(spills), kernel.name, kernel.threads, dict(kernel.constants))
     print(f"{info.name}: {spilling} of {len(kernels)} kernels spill")
     return bool(spilling)
 

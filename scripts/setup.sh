@@ -5,6 +5,7 @@
 #   setup.sh vulkan FOLDER        The Vulkan loader and a driver, as that environment's Lahar sees them
 #   setup.sh test-packages MORE... The Debian packages that the quick tests use, and these
 #   setup.sh conda FOLDER SPEC... Packages from conda-forge
+#   setup.sh radv FOLDER          Mesa's AMD driver from Debian's backports, unpacked and not installed
 set -eu
 
 say() { echo "setup: $*" >&2; }
@@ -80,6 +81,20 @@ conda_create() {
     exit 1
 }
 
+unpack_radv() {
+    rm -rf "$1"
+    mkdir -p "$1/lists/partial"
+    cd "$1"
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)
+    key=/usr/share/keyrings/debian-archive-keyring.gpg
+    echo "deb [signed-by=$key] $mirror bookworm-backports main" >sources.list
+    set -- apt-get -qq -oDir::Etc::sourcelist="$PWD/sources.list" -oDir::Etc::sourceparts=- \
+        -oDir::State::lists="$PWD/lists" -oDir::Cache="$PWD" -oAPT::Sandbox::User="$(id -un)"
+    "$@" update
+    "$@" -t bookworm-backports download mesa-vulkan-drivers libdrm2 libdrm-amdgpu1
+    for package in *.deb; do dpkg -x "$package" .; done
+}
+
 step=$1
 shift
 case $step in
@@ -87,5 +102,6 @@ venv) make_venv "$@" ;;
 vulkan) ensure_vulkan "$@" ;;
 test-packages) ensure_test_packages "$@" ;;
 conda) conda_create "$@" ;;
+radv) unpack_radv "$@" ;;
 *) say "unknown step $step" && exit 2 ;;
 esac

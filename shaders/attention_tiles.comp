@@ -15,6 +15,9 @@ layout(constant_id = 6) const uint KEYS = 64;  // Divides PAGE_TOKENS.
 layout(constant_id = 7) const bool LOCKSTEP = false;
 // The sums of a long value would not fit the registers, so a workgroup takes SPAN of its elements.
 layout(constant_id = 8) const uint SPAN = 64;
+// Whether to stage values with their keys side by side. Most GPUs would otherwise load a tile of
+// them two bytes at a time.
+layout(constant_id = 9) const bool TRANSPOSED = false;
 
 // `count` is 0 in padding.
 struct Run { uint token; uint count; uint position; uint pages; };
@@ -27,12 +30,15 @@ layout(binding = 5) writeonly buffer Result { uvec4 result[]; };
 const float HEADROOM = 8.0;  // In powers of two.
 const float MASKED = -1.0e30;
 const uint PITCH = OCTETS + 1, OCTETS_EACH = CEIL_DIV(KEYS * OCTETS, THREADS);
-const uint SPAN_OCTETS = SPAN / 8, VALUE_PITCH = SPAN_OCTETS + 1, VALUES_EACH = CEIL_DIV(KEYS * SPAN_OCTETS, THREADS);
+const uint SPAN_OCTETS = SPAN / 8, VALUE_PITCH = (TRANSPOSED ? KEYS / 8 : SPAN_OCTETS) + 1;
+// An item is one octet of the values of this many keys.
+const uint ITEM_KEYS = TRANSPOSED ? 8 : 1, VALUE_ITEMS = KEYS / ITEM_KEYS * SPAN_OCTETS;
+const uint VALUES_EACH = CEIL_DIV(VALUE_ITEMS, THREADS);
 const uint DIM_TILES = HEAD_DIM / TILE, SPAN_TILES = SPAN / TILE, KEY_TILES = KEYS / TILE, TILE_QUADS = TILE / 4;
 const uint SCRATCH_PITCH = (KEYS / 8 > TILE_QUADS ? KEYS / 8 : TILE_QUADS) + 1;
 
 shared uvec4 key_tile[KEYS * PITCH];
-shared uvec4 value_tile[KEYS * VALUE_PITCH];
+shared uvec4 value_tile[(TRANSPOSED ? SPAN : KEYS) * VALUE_PITCH];
 shared uvec4 scratch[THREADS / LANES * HEIGHT * SCRATCH_PITCH];  // HEIGHT rows for each subgroup.
 
 #define SCRATCH (gl_SubgroupID * HEIGHT * SCRATCH_PITCH)
@@ -108,14 +114,17 @@ void stage_keys(Run run, uint start) {
     const uint first_slot = pages[run.pages + start / PAGE_TOKENS] * PAGE_TOKENS + start % PAGE_TOKENS;
     const uint first = max(first_seen(run.position + 1), start) - start;
     const uint last = min(run.position + run.count - 1 - start, KEYS - 1);
-    uvec4 k[OCTETS_EACH], v[VALUES_EACH];
+    uvec4 k[OCTETS_EACH], v[VALUES_EACH * ITEM_KEYS];
     UNROLLED(i, OCTETS_EACH) {
         const uint item = i * THREADS + THREAD;
         k[i] = fetch_key(first_slot + clamp(item / OCTETS, first, last), kv_head, item % OCTETS);
     }
     UNROLLED(i, VALUES_EACH) {
         const uint item = i * THREADS + THREAD, octet = gl_WorkGroupID.z * SPAN_OCTETS + item % SPAN_OCTETS;
-        v[i] = fetch_value(first_slot + clamp(item / SPAN_OCTETS, first, last), kv_head, octet);
+        UNROLLED(j, ITEM_KEYS) {
+            const uint key = clamp(item / SPAN_OCTETS * ITEM_KEYS + j, first, last);
+            v[i * ITEM_KEYS + j] = fetch_value(first_slot + key, kv_head, octet);
+        }
     }
     barrier();
     UNROLLED(i, OCTETS_EACH) {
@@ -125,8 +134,18 @@ void stage_keys(Run run, uint start) {
     }
     UNROLLED(i, VALUES_EACH) {
         const uint item = i * THREADS + THREAD;
-        if (KEYS * SPAN_OCTETS % THREADS != 0 && item >= KEYS * SPAN_OCTETS) continue;
-        value_tile[item / SPAN_OCTETS * VALUE_PITCH + item % SPAN_OCTETS] = decoded(v[i]);
+        if (VALUE_ITEMS % THREADS != 0 && item >= VALUE_ITEMS) continue;
+        uvec4 octets[ITEM_KEYS];
+        UNROLLED(j, ITEM_KEYS) octets[j] = decoded(v[i * ITEM_KEYS + j]);
+        if (!TRANSPOSED) value_tile[item / SPAN_OCTETS * VALUE_PITCH + item % SPAN_OCTETS] = octets[0];
+        else UNROLLED(element, 8) {
+            uvec4 across;
+            UNROLLED(j, 4) {
+                const uvec2 words = uvec2(octets[2 * j % ITEM_KEYS][element / 2], octets[(2 * j + 1) % ITEM_KEYS][element / 2]);
+                across[j] = element % 2 == 0 ? words.x & 0xFFFFu | words.y << 16 : words.x >> 16 | words.y & 0xFFFF0000u;
+            }
+            value_tile[(item % SPAN_OCTETS * 8 + element) * VALUE_PITCH + item / SPAN_OCTETS] = across;
+        }
     }
     barrier();
 }
@@ -196,7 +215,8 @@ void main() {
             totals = coopMatMulAdd(weights, Right(1.0), totals);
             UNROLLED(d, SPAN_TILES) {
                 Right value;
-                coopMatLoad(value, value_tile, k * TILE * VALUE_PITCH + d * TILE_OCTETS, VALUE_PITCH, BY_ROW);
+                if (TRANSPOSED) coopMatLoad(value, value_tile, d * TILE * VALUE_PITCH + k * TILE_OCTETS, VALUE_PITCH, BY_COLUMN);
+                else coopMatLoad(value, value_tile, k * TILE * VALUE_PITCH + d * TILE_OCTETS, VALUE_PITCH, BY_ROW);
                 sums[d] = coopMatMulAdd(weights, value, sums[d]);
             }
         }

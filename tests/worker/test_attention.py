@@ -64,6 +64,13 @@ def test_variants_for_runs_in_tiles(tile_gpu, tiles):
     assert any("tiles" in dispatch.kernel for dispatch in jobs[0].dispatches)
 
 
+@pytest.mark.parametrize("bits", [0, slow(4)])
+def test_values_that_are_transposed_as_they_are_staged(tile_gpu, bits):
+    graph = Attention(2 * tile_gpu.device.info.tile, 2, 1, bits)
+    gpu = narrowed(tile_gpu, transposes_tiles=False)
+    compare(gpu, graph, [graph.step(run_of(70, 0, A))], F16)
+
+
 @pytest.mark.parametrize("device", ["float_gpu", "tile_gpu"])
 @pytest.mark.parametrize("slope", [-1, 1])
 def test_scores_far_from_the_first_ones(request, device, slope):

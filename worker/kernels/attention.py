@@ -28,8 +28,10 @@ _MAX_SPLITS = 64
 
 # Threads, the most query heads in a workgroup, workgroups per compute unit to aim for, unroll.
 SPREADS = ((256, 4, 2, 4), (1024, 1, 0, 2), (512, 2, 0, 4), (256, 1, 2, 4), (256, 2, 0, 2))
+LEAN_SPREADS = ((256, 2, 2, 1), (256, 1, 0, 2), (256, 1, 2, 2))
 TILE_KEYS = (64, 32, 16)
-TILE_SPANS = (128, 256)
+TILE_SPANS, _LEAST_SPAN = (128, 256), 64
+_OTHER_REGISTERS = 32
 # Without cooperative matrices: a team's threads, its queries, and a thread's most octets of values.
 TEAMS = ((16, 4, 1), (16, 4, 2), (8, 2, 2), (8, 4, 1))
 
@@ -91,21 +93,34 @@ def tilings(device: DeviceInfo, attention: Attention) -> list[tuple[int, int]]:
     tile, value_dim = device.tile, attention.VALUE_DIM
     if not tile or attention.HEAD_DIM % tile or value_dim % tile:
         return []
-    if TILE_RUN_TOKENS // device.tile_height * device.subgroup_size > device.max_threads:
+    height, lanes = device.tile_height, device.subgroup_size
+    if (threads := TILE_RUN_TOKENS // height * lanes) > device.max_threads:
         return []
 
     def fits(keys: int, span: int) -> bool:
-        scratch_row_bytes = max(2 * keys, 4 * tile) + 16
-        tiles = keys * (2 * (attention.HEAD_DIM + span) + 32) + TILE_RUN_TOKENS * scratch_row_bytes
-        return tiles + attention.table_bytes <= device.max_shared_bytes
+        scratch = TILE_RUN_TOKENS * (max(2 * keys, 4 * tile) + 16)
+        padding = 16 * (keys + (keys if device.transposes_tiles else span))
+        shared_bytes = 2 * keys * (attention.HEAD_DIM + span) + padding + scratch
+        # RDNA3, whose tiles are square, holds each query twice.
+        queries = attention.HEAD_DIM * height // tile
+        staged = keys * attention.HEAD_DIM // 2 // threads + max(32, keys * span // 2 // threads)
+        registers = (queries + span + keys) * height // lanes + staged + _OTHER_REGISTERS
+        return (
+            shared_bytes + attention.table_bytes <= device.max_shared_bytes
+            and registers <= device.registers
+        )
 
-    spans = dict.fromkeys(
-        max(span for span in range(tile, most + 1, tile) if value_dim % span == 0)
-        for most in TILE_SPANS
-    )
     # Lavapipe's compile time grows faster than the tiles of keys: to minutes.
     choices = (tile,) if device.kind == "software" else TILE_KEYS
-    return [(keys, span) for span in spans for keys in [k for k in choices if fits(k, span)][:2]]
+
+    def fitting(*widths: int) -> list[tuple[int, int]]:
+        spans = dict.fromkeys(
+            max(span for span in range(tile, most + 1, tile) if value_dim % span == 0)
+            for most in widths
+        )
+        return [(keys, s) for s in spans for keys in [k for k in choices if fits(k, s)][:2]]
+
+    return fitting(*TILE_SPANS) or fitting(_LEAST_SPAN)
 
 
 def teams(device: DeviceInfo, attention: Attention) -> list[tuple[int, int, int]]:
@@ -163,6 +178,7 @@ def _in_tiles(attention: Attention, bindings: dict[str, Operand], target: Target
         "TILE": device.tile,
         "HEIGHT": device.tile_height,
         "KEYS": keys,
+        "TRANSPOSED": not device.transposes_tiles,
         "SPAN": span,
         "LOCKSTEP": device.kind == "software",
     }
@@ -225,7 +241,7 @@ def _spreads(attention: Attention, target: Target) -> Iterator[Spread]:
     device, shape = target.device, target.shape
     lanes = target.lanes
     group = attention.QUERY_HEADS // attention.KV_HEADS
-    for threads, most_heads, waves, unroll in SPREADS:
+    for threads, most_heads, waves, unroll in LEAN_SPREADS if device.has_few_registers else SPREADS:
         together = max(n for n in range(1, most_heads + 1) if group % n == 0)
         bands = (device.max_shared_bytes - attention.table_bytes) // (
             together * (attention.VALUE_DIM * 4 + 16)

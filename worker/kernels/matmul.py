@@ -35,6 +35,12 @@ TILINGS = {
     64: ((128, 64, 64, 32, 64, 2), (64, 64, 64, 32, 32, 4)),
     2**31: ((128, 128, 64, 64, 64, 2), (128, 128, 64, 32, 64, 1), (128, 256, 32, 64, 64, 1)),
 }
+# With few registers, more subgroups share the loading.
+LEAN_TILINGS = {
+    16: ((128, 16, 32, 16, 16, 4), (64, 16, 32, 16, 16, 4)),
+    32: ((128, 32, 32, 16, 32, 4), (128, 32, 64, 16, 16, 4)),
+    2**31: ((128, 128, 32, 16, 32, 2), (128, 64, 32, 16, 32, 2)),
+}
 _SMALLEST = (32, 16, 32, 16, 16, 2)
 
 
@@ -133,7 +139,7 @@ class Matmul(Tiled):
             super().fits(product, target)
             and shared_bytes + decoding_bytes(product.types) <= device.max_shared_bytes
             and self.subgroups * device.subgroup_size <= device.max_threads
-            and 2 * sums_each <= device.registers
+            and 2 * sums_each < device.registers
             and self.padded_tokens(product) * product.columns * 2 <= device.max_binding_bytes
         )
 
@@ -181,7 +187,8 @@ def matmul_variants(product: Product, target: Target) -> list[Matmul]:
         return []
     if any(rows % tile for rows in product.rows):
         return []
-    suited = next(tilings for most, tilings in TILINGS.items() if product.tokens <= most)
+    table = LEAN_TILINGS if target.device.has_few_registers else TILINGS
+    suited = next(tilings for most, tilings in table.items() if product.tokens <= most)
     tilings: tuple[_Tiling, ...] = (*suited, _SMALLEST)
     if target.device.kind == "software":
         # Lavapipe's compile time grows faster than the tiles in a subgroup's share: to minutes.

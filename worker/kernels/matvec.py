@@ -130,10 +130,13 @@ def matvec_variants(
     is_quantised = product.types[0].is_quantised
     int8 = is_quantised and device.int8_dot
     lanes = target.lanes
-    tokens = min(product.tokens, at_once)
+    # The code for three matrices takes more registers than that for any one of them.
+    is_tight = device.has_few_registers and len(product.types) > 2
+    tokens = min(product.tokens, at_once // 2 if is_tight else at_once)
     units = ceil_div(product.columns, 32 if is_quantised else 8)
     own_x_bytes = units * _ROUNDED_BLOCK_BYTES + 12 * device.max_threads // lanes
     own_x_bytes += _ROUTING_BYTES + decoding_bytes(product.types)
+    can_round_x = int8 and tokens == 1 and own_x_bytes <= device.max_shared_bytes
     table: Sequence[Recipe] = (
         FLOAT if not int8 else one_token_int8 if tokens == 1 else FEW_TOKENS_INT8
     )
@@ -145,9 +148,11 @@ def matvec_variants(
     if device.kind == "software" and is_large and not int8:
         table = SOFTWARE
     for recipe in table:
-        if recipe.rounds_x and own_x_bytes > device.max_shared_bytes:
+        if recipe.rounds_x != can_round_x and (recipe.rounds_x or is_tight):
             continue
         threads, pairs = target.threads(recipe.threads), recipe.pairs
+        if device.has_few_registers and (tokens > 1 or pairs > 2):
+            pairs = 1
         useful = max(
             floor_power_of_two(units), min(lanes, floor_power_of_two(2 * pairs * tokens - 1))
         )
@@ -155,6 +160,8 @@ def matvec_variants(
         groups = recipe.waves * target.compute_units or MAX_GROUPS_PER_AXIS - len(product.pairs)
         rounds = ceil_div(sum(product.pairs), threads // team * pairs * groups)
         unroll = min(recipe.unroll, ceil_div(units, team))
+        if device.has_few_registers:
+            unroll = min(unroll, 2 if tokens == rounds == 1 and not is_tight else 1)
         yield Matvec(
             *(int8, recipe.rounds_x, threads, team, pairs, tokens, rounds, unroll),
             *(recipe.ahead, recipe.by_quad),

@@ -8,6 +8,7 @@ from lahar.protocol.errors import LaharError
 
 MAX_BINDINGS = 21
 MAX_GROUPS_PER_AXIS = 65535
+FEW_REGISTERS = 128
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class DeviceInfo:
     """For each thread. Variants that need more are not offered."""
     sinks_loads: bool
     """Whether its compiler moves a load down to its first use, unless the load is coherent."""
+    transposes_tiles: bool
+    """Whether a cooperative matrix loads as fast from either order in shared memory."""
     max_threads: int
     max_shared_bytes: int
     max_binding_bytes: int
@@ -47,6 +50,10 @@ class DeviceInfo:
     fragments: bool
     """Whether it has 16 x 8 x 16 cooperative matrices too. A probe can still rule them out."""
     extensions: frozenset[str]
+
+    @property
+    def has_few_registers(self) -> bool:
+        return self.registers <= FEW_REGISTERS
 
 
 def choose_device(devices: Sequence[DeviceInfo], wanted: str, turn: int = 0) -> DeviceInfo:

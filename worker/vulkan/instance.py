@@ -91,8 +91,9 @@ class Instance:
             subgroup_size=reported.subgroup_size,
             pins_subgroups=reported.pins_subgroups,
             registers=reported.registers,
+            transposes_tiles=reported.transposes_tiles,
             sinks_loads=reported.sinks_loads,
-            max_threads=min(1024, 1 << threads.bit_length() - 1),
+            max_threads=min(reported.most_threads, 1 << threads.bit_length() - 1),
             max_shared_bytes=limits.maxComputeSharedMemorySize,
             # Kernels index bytes with 32 bits, and some drivers treat the index as signed.
             max_binding_bytes=min(limits.maxStorageBufferRange, v11.maxMemoryAllocationSize, 2**31),

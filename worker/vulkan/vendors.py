@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from lahar.worker.vulkan.info import FEW_REGISTERS
+
 AMD, APPLE, INTEL, NVIDIA = 0x1002, 0x106B, 0x8086, 0x10DE
 
+_UNLIMITED = 2**16
 # VkDriverId values.
 _AMD_OWN_DRIVERS, _NVIDIA_OWN_DRIVER = (1, 2), 4
 # VkQueueFlagBits values.
@@ -54,8 +57,21 @@ class Reported:
 
     @property
     def registers(self) -> int:
-        """How many of 32 bits a thread can have."""
-        return 128 if self.vendor in (APPLE, INTEL) else 256
+        """For each thread. NVIDIA's variants were chosen by timing them, so none is ruled out."""
+        if self.is_software:
+            return _UNLIMITED
+        return {APPLE: FEW_REGISTERS, INTEL: FEW_REGISTERS, NVIDIA: _UNLIMITED}.get(
+            self.vendor, 256
+        )
+
+    @property
+    def most_threads(self) -> int:
+        """In a larger workgroup, RDNA2 gives each thread half its registers."""
+        return 512 if self.vendor == AMD else 1024
+
+    @property
+    def transposes_tiles(self) -> bool:
+        return self.vendor == NVIDIA or self.is_software
 
     @property
     def sinks_loads(self) -> bool:
