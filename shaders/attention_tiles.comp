@@ -16,7 +16,7 @@ layout(constant_id = 7) const bool LOCKSTEP = false;
 // The sums of a long value would not fit the registers, so a workgroup takes SPAN of its elements.
 layout(constant_id = 8) const uint SPAN = 64;
 // Whether to stage values with their keys side by side. Most GPUs would otherwise load a tile of
-// them two bytes at a time.
+// them two bytes at a time. Those also lack the registers for queries, which then stay in shared memory.
 layout(constant_id = 9) const bool TRANSPOSED = false;
 
 // `count` is 0 in padding.
@@ -37,6 +37,7 @@ const uint VALUES_EACH = CEIL_DIV(VALUE_ITEMS, THREADS);
 const uint DIM_TILES = HEAD_DIM / TILE, SPAN_TILES = SPAN / TILE, KEY_TILES = KEYS / TILE, TILE_QUADS = TILE / 4;
 const uint SCRATCH_PITCH = (KEYS / 8 > TILE_QUADS ? KEYS / 8 : TILE_QUADS) + 1;
 
+shared uvec4 query_tile[TRANSPOSED ? THREADS / LANES * HEIGHT * PITCH : 1];
 shared uvec4 key_tile[KEYS * PITCH];
 shared uvec4 value_tile[(TRANSPOSED ? SPAN : KEYS) * VALUE_PITCH];
 shared uvec4 scratch[THREADS / LANES * HEIGHT * SCRATCH_PITCH];  // HEIGHT rows for each subgroup.
@@ -79,7 +80,7 @@ Sums row_maxima(Sums tile) {
     return load_scratch();
 }
 
-Left load_queries(Run run, uint first_row, uint dim_tile) {
+void stage_queries(Run run, uint first_row, uint dim_tile) {
     EACH_LANE(item, HEIGHT * TILE_OCTETS) {
         const uint row = item / TILE_OCTETS, octet = item % TILE_OCTETS;
         const uint head = (run.token + min(first_row + row, run.count - 1)) * QUERY_HEADS + gl_WorkGroupID.x;
@@ -90,13 +91,9 @@ Left load_queries(Run run, uint first_row, uint dim_tile) {
             halves[2 * i] = packHalf2x16(q.xy);
             halves[2 * i + 1] = packHalf2x16(q.zw);
         }
-        scratch[SCRATCH + row * SCRATCH_PITCH + octet] = halves;
+        if (TRANSPOSED) query_tile[(first_row + row) * PITCH + dim_tile * TILE_OCTETS + octet] = halves;
+        else scratch[SCRATCH + row * SCRATCH_PITCH + octet] = halves;
     }
-    Left tile;
-    share_scratch();
-    coopMatLoad(tile, scratch, SCRATCH, SCRATCH_PITCH, BY_ROW);
-    share_scratch();
-    return tile;
 }
 
 uvec4 decoded(uvec4 octet) {
@@ -172,19 +169,26 @@ void main() {
     const Sums diagonal = diagonals();
     Left q[DIM_TILES];
     Sums sums[SPAN_TILES], totals = Sums(0.0), shift = Sums(0.0);  // `shift` is minus the reference.
-    UNROLLED(d, DIM_TILES) q[d] = load_queries(run, first_row, d);
+    UNROLLED(d, DIM_TILES) {
+        stage_queries(run, first_row, d);
+        if (TRANSPOSED) continue;
+        share_scratch();
+        coopMatLoad(q[d], scratch, SCRATCH, SCRATCH_PITCH, BY_ROW);
+        share_scratch();
+    }
     UNROLLED(d, SPAN_TILES) sums[d] = Sums(0.0);
 
     [[dont_unroll]] for (uint start = first_seen(run.position + 1) / KEYS * KEYS; start < run.position + run.count; start += KEYS) {
         stage_keys(run, start);
         Sums scores[KEY_TILES], tops = Sums(MASKED);
+        UNROLLED(k, KEY_TILES) scores[k] = shift;
+        UNROLLED(d, DIM_TILES) UNROLLED(k, KEY_TILES) {
+            if (TRANSPOSED && k == 0) coopMatLoad(q[d], query_tile, first_row * PITCH + d * TILE_OCTETS, PITCH, BY_ROW);
+            Right key;
+            coopMatLoad(key, key_tile, k * TILE * PITCH + d * TILE_OCTETS, PITCH, BY_COLUMN);
+            scores[k] = coopMatMulAdd(q[d], key, scores[k]);
+        }
         UNROLLED(k, KEY_TILES) {
-            scores[k] = shift;
-            UNROLLED(d, DIM_TILES) {
-                Right key;
-                coopMatLoad(key, key_tile, k * TILE * PITCH + d * TILE_OCTETS, PITCH, BY_COLUMN);
-                scores[k] = coopMatMulAdd(q[d], key, scores[k]);
-            }
             const float reach = float(int(first_position) - int(start + k * TILE));
             EACH_ELEMENT(i, tops) {
                 if (diagonal[i] > reach || WINDOW != 0 && diagonal[i] <= reach - WINDOW) scores[k][i] = MASKED;

@@ -17,6 +17,9 @@ SUBSET = [
     "test_experts.py::test_the_highest_logits_win_and_ties_go_to_the_lower_number[13-13]",
     "test_fusion.py::test_an_output_is_never_fused_away[norm-fused1]",
     "test_sampling.py::test_the_gpu_draws_what_numpy_draws[37]",
+    "test_plain_path.py::test_each_type[q2_k-True]",
+    "test_plain_path.py::test_each_type[iq3_s-False]",
+    "test_plain_path.py::test_attention_variants[40]",
     "test_simple_ops.py::test_norm_and_softmax[257]",
 ]
 

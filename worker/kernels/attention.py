@@ -30,8 +30,8 @@ _MAX_SPLITS = 64
 SPREADS = ((256, 4, 2, 4), (1024, 1, 0, 2), (512, 2, 0, 4), (256, 1, 2, 4), (256, 2, 0, 2))
 LEAN_SPREADS = ((256, 2, 2, 1), (256, 1, 0, 2), (256, 1, 2, 2))
 TILE_KEYS = (64, 32, 16)
-TILE_SPANS, _LEAST_SPAN = (128, 256), 64
-_OTHER_REGISTERS = 32
+TILE_SPANS = (128, 256)
+_OTHER_REGISTERS = 52
 # Without cooperative matrices: a team's threads, its queries, and a thread's most octets of values.
 TEAMS = ((16, 4, 1), (16, 4, 2), (8, 2, 2), (8, 4, 1))
 
@@ -99,12 +99,11 @@ def tilings(device: DeviceInfo, attention: Attention) -> list[tuple[int, int]]:
 
     def fits(keys: int, span: int) -> bool:
         scratch = TILE_RUN_TOKENS * (max(2 * keys, 4 * tile) + 16)
-        padding = 16 * (keys + (keys if device.transposes_tiles else span))
-        shared_bytes = 2 * keys * (attention.HEAD_DIM + span) + padding + scratch
-        # RDNA3, whose tiles are square, holds each query twice.
-        queries = attention.HEAD_DIM * height // tile
+        shared_bytes = 2 * keys * (attention.HEAD_DIM + span) + 32 * keys + scratch
+        if not device.transposes_tiles:
+            shared_bytes += 16 * (span - keys) + TILE_RUN_TOKENS * (2 * attention.HEAD_DIM + 16)
         staged = keys * attention.HEAD_DIM // 2 // threads + max(32, keys * span // 2 // threads)
-        registers = (queries + span + keys) * height // lanes + staged + _OTHER_REGISTERS
+        registers = (span + keys) * height // lanes + staged + _OTHER_REGISTERS
         return (
             shared_bytes + attention.table_bytes <= device.max_shared_bytes
             and registers <= device.registers
@@ -120,7 +119,7 @@ def tilings(device: DeviceInfo, attention: Attention) -> list[tuple[int, int]]:
         )
         return [(keys, s) for s in spans for keys in [k for k in choices if fits(k, s)][:2]]
 
-    return fitting(*TILE_SPANS) or fitting(_LEAST_SPAN)
+    return fitting(*TILE_SPANS) or fitting(64) or fitting(32)
 
 
 def teams(device: DeviceInfo, attention: Attention) -> list[tuple[int, int, int]]:
