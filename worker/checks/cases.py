@@ -64,7 +64,8 @@ def _attention(
     """By default, Llama 8B's."""
     normed = g.normed(x := g.x(width))
     counts = g.size(heads, 256 // head_dim * 2), g.size(kv_heads, 1), g.size(kv_heads, 1)
-    types = "q4_k", "q4_k", "q6_k"
+    # Rounding x to int8 would move many keys to another centroid.
+    types = ["f16"] * 3 if bits else ["q4_k", "q4_k", "q6_k"]
     q, k, v = (g.times(normed, n * head_dim, t) for n, t in zip(counts, types, strict=True))
     if head_dim > 128:
         q, k = g.normed(q, head_dim), g.normed(k, head_dim)
@@ -115,9 +116,9 @@ def _recurrent(g: Case) -> Buffer:
 
 
 def _sampling(g: Case) -> Buffer:
-    """Its logits are exact, since rounding could change the token."""
+    """The result is a row for each token, so that no wrong token is nearly right."""
     logits = g.apply("select_rows", g.x(32768))
-    return g.apply("top_logprobs", logits, g.apply("sample", logits), count=0)
+    return g.apply("gather", g.constant(g.normal(logits.width, 8)), g.apply("sample", logits))
 
 
 def _convolution(g: Case) -> Buffer:
