@@ -294,9 +294,9 @@ def test_an_unsupported_vocabulary_spares_the_graph(tmp_path, key, value, compla
 
 
 def test_an_unsupported_decoder_is_named(tmp_path):
-    decoder = {"type": "WordPiece", "prefix": "##", "cleanup": True}
+    decoder = {"type": "BPEDecoder", "suffix": "</w>"}
     edit_json(tiny_checkpoint(tmp_path) / "tokenizer.json", decoder=decoder)
-    with pytest.raises(ModelError, match="WordPiece"):
+    with pytest.raises(ModelError, match="BPEDecoder"):
         Model(tmp_path).tokenizer.encode("")
 
 
