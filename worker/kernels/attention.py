@@ -123,7 +123,7 @@ def tilings(device: DeviceInfo, attention: Attention) -> list[tuple[int, int]]:
 
 
 def teams(device: DeviceInfo, attention: Attention) -> list[tuple[int, int, int]]:
-    """The same for attention_float. A software device is faster with one token at a time."""
+    """The same for attention_float. It is built for GPUs, so a software device gets none."""
     found = []
     for most, queries, octets in TEAMS if device.kind != "software" else ():
         team = min(most, device.subgroup_size)

@@ -220,7 +220,9 @@ class Recording:
             elif command.pieces:
                 descriptors = self._describe(command)
                 for number, (first, groups) in enumerate(command.pieces):
-                    buffer = following(buffer) if number else buffer
+                    if number:
+                        # The pieces write different parts of one range, which validation can't see.
+                        _barrier(buffer := following(buffer), _SHADER, _SHADER)
                     self._bind(buffer, command, descriptors)
                     lib.vkCmdDispatchBase(buffer, *first, *groups)
             else:
