@@ -7,6 +7,7 @@ from lahar import LaharError
 from lahar.protocol.offload import Offload
 from lahar.worker.gpu import store
 from lahar.worker.host import machine
+from lahar.worker.kernels.tuning import Tuner
 from support.gpu import (
     F32,
     RandomGraph,
@@ -135,3 +136,17 @@ def test_free_memory_is_within_every_cgroup_above_the_process(tmp_path, own, fil
         for name, value in zip(files, values, strict=True):
             (root / path / name).write_text(f"{value}\n")
     assert list(machine._cgroup_rooms(tmp_path / "own", tmp_path)) == [150]
+
+
+def test_tuning_leaves_the_cache_of_experts_whole(float_gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("LAHAR_CACHE", str(tmp_path))
+    graph, names = mixture("f16", 16, 8)
+    steps = list(trace(graph, [1] * EXPERTS))
+    for first, (_, inputs) in enumerate(steps, 1):
+        inputs["routes"][..., 0] = np.arange(first, first + ROUTES) % EXPERTS
+    tuning = narrowed(float_gpu)
+    tuning.tuner = Tuner(tuning.device.info)
+    tuning.tuner.measures = True
+    jobs = offloaded_steps(tuning, graph, steps, Offload(slots=dict.fromkeys(names, EXPERTS)))
+    assert tuning.tuner.timings_ns
+    assert_same_outputs(jobs, run_steps(None, graph, steps), F32)

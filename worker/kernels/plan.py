@@ -79,18 +79,25 @@ class Plan:
         return range(1, 1 + len(self.dispatches))
 
     def part(self, problem: str) -> tuple[list[Node], list[str]]:
-        """The first nodes that pose this problem, with any norm fused in, and their results."""
+        """The first nodes that pose this problem, with what must run too, and their results.
+
+        That is a norm which is fused in, and the other users of their cache of experts: a lookup
+        marks an expert as held, so each of its matrices has to be fetched.
+        """
         group = next(
             each.nodes for each in self.dispatches if each.problem == problem and each.nodes
         )
-        temps, ids = self._target.temps, {node.id for node in group}
-        fused = {name for node in group for name in node.inputs if name not in temps}
+        temps, caches = self._target.temps, self._target.host.caches
+        ids, read = {node.id for node in group}, {name for node in group for name in node.inputs}
+        shared = {caches[name] for name in read if name in caches}
         nodes = [
             node
             for node in self._nodes
-            if node.id in ids or (node.op is OpType.RMS_NORM_MUL and node.outputs[0] in fused)
+            if node.id in ids
+            or (node.op is OpType.RMS_NORM_MUL and node.outputs[0] in read - temps.keys())
+            or not shared.isdisjoint(map(caches.get, node.inputs))
         ]
-        return nodes, [node.outputs[0] for node in nodes if node.outputs[0] in temps]
+        return nodes, [node.outputs[0] for node in group if node.outputs[0] in temps]
 
     def result(self, name: str, download: Region, extents: Extents) -> Array:
         """A copy, without the rows of padding."""
