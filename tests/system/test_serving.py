@@ -90,7 +90,7 @@ async def test_sixteen_requests_give_what_each_gives_alone(
     assert (status.preemptions > 0) == bool(kv_tokens)
 
 
-@pytest.mark.parametrize("device", ["auto", "cpu"])
+@pytest.mark.parametrize("device", [pytest.param("auto", marks=pytest.mark.slow), "cpu"])
 async def test_penalties_biases_masks_and_logprobs_share_steps(tiny_folder, reference, device):
     prompt, bias = [5, 6, 7], {9: 7.0, 200: 6.0, 271: -100.0}
     steered = Sampling(presence_penalty=1.5, frequency_penalty=0.5, logit_bias=bias)

@@ -24,7 +24,7 @@ pairing = product if os.environ.get("LAHAR_THOROUGH") else zip
 @pytest.mark.parametrize(
     ("setup", "number"),
     [
-        pytest.param(setup, number, marks=() if setup in SETUPS[2:] else pytest.mark.slow)
+        pytest.param(setup, number, marks=() if setup == SETUPS[-1] else pytest.mark.slow)
         for setup, number in pairing(SETUPS, [2, 0, 1, 3])
     ],
     ids=str,
