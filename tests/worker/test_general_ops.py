@@ -88,8 +88,13 @@ class Chain(RandomGraph):
         return self.unary(self.apply("conv", x, *operands, groups=groups, **params))
 
     def pool(self, x):
+        """A window of only padding has no mean, so most of the padding becomes values first."""
         window, params = self.sliding(x)
-        return self.apply("pool", x, function="mean", window=window, **params)
+        before, after = params["pads"][: len(window)], params["pads"][len(window) :]
+        x = self.apply("pad", x, self.constant(1), before=(0,) * len(x.shape), after=(0, 0, *after))
+        return self.apply(
+            "pool", x, function="mean", window=window, **params | {"pads": before * 2}
+        )
 
 
 MOVES = [Chain.transpose, Chain.reshape, Chain.strided_slice, Chain.concat, Chain.pad, Chain.gather]
