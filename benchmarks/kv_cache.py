@@ -54,10 +54,7 @@ async def measure(gpu: Gpu, graph: Graph, depth: int, prompt: int, repeats: int)
     inputs = {name: rng.standard_normal((prompt, graph.buffers[name].width), "f") for name in "qkv"}
     limits = Limits(context=depth, kv_pages=pages_for(depth), step_tokens=prompt, step_rows=1)
     with Executor(gpu, graph.nodes, graph.buffers, limits) as executor:
-        for weight, offset, size in executor.pieces():
-            data = np.frombuffer(graph.inline_weights[weight.name], np.uint8, size, offset)
-            executor.write(weight, offset, data)
-        executor.finish_loading()
+        executor.load(graph.inline_weights)
 
         async def step_us(tokens: int, end: int) -> float:
             run = Run(position=end - tokens, count=tokens, pages=tuple(range(pages_for(end))))

@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Self
 
+import numpy as np
+
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph import Buffer, BufferKind, ExecDomain, Node, OpType
 from lahar.protocol.graph.drafter import without_drafter
@@ -113,6 +115,12 @@ class Executor:
 
     def finish_loading(self) -> None:
         self._loading.close()
+
+    def load(self, weights: Mapping[str, bytes]) -> None:
+        """Writes weights that are all at hand, by name, and finishes loading."""
+        for weight, offset, size in self.pieces():
+            self.write(weight, offset, np.frombuffer(weights[weight.name], np.uint8, size, offset))
+        self.finish_loading()
 
     async def launch(self, step: StageStep) -> Finish:
         """Runs every section but the last, and starts that one. A step that drafts runs whole."""

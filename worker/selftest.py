@@ -1,7 +1,6 @@
 """A check that a device computes what NumPy does, before its worker takes any work."""
 
 import hashlib
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -47,7 +46,7 @@ async def _run(gpu: "Gpu | None") -> list[StageStep]:
     graph, stored = _layer(quantised=gpu is not None)
     steps = []
     with Executor(gpu, graph.nodes, graph.buffers, _LIMITS) as executor:
-        await trio.to_thread.run_sync(_load, executor, {**graph.inline_weights, **stored})
+        await trio.to_thread.run_sync(executor.load, {**graph.inline_weights, **stored})
         for step, run in enumerate(_RUNS):
             tokens = np.arange(run.position, run.position + run.count, dtype=np.int32)
             steps.append(
@@ -56,12 +55,6 @@ async def _run(gpu: "Gpu | None") -> list[StageStep]:
             finish = await executor.launch(steps[-1])
             await finish()
     return steps
-
-
-def _load(executor: Executor, weights: Mapping[str, bytes]) -> None:
-    for weight, offset, size in executor.pieces():
-        executor.write(weight, offset, np.frombuffer(weights[weight.name], np.uint8, size, offset))
-    executor.finish_loading()
 
 
 def _layer(quantised: bool) -> tuple[Graph, dict[str, bytes]]:

@@ -151,10 +151,9 @@ def load(gpu, graph, stored=None, limits=LIMITS, offload=None):
     graph.validate()
     stored = stored or getattr(graph, "stored", {})
     with Executor(gpu, graph.nodes, graph.buffers, limits, offload) as executor:
-        for weight, offset, size in executor.pieces():
-            data = graph.inline_weights.get(weight.name) or stored[weight.sha256]
-            executor.write(weight, offset, np.frombuffer(data, np.uint8, size, offset))
-        executor.finish_loading()
+        executor.load(
+            {w.name: graph.inline_weights.get(w.name) or stored[w.sha256] for w in executor.weights}
+        )
         yield Loaded(executor, graph)
 
 

@@ -86,10 +86,7 @@ def loaded(
     gpu: "Gpu | None", graph: Graph, weights: Mapping[str, bytes], limits: Limits
 ) -> Iterator[Executor]:
     with Executor(gpu, graph.nodes, graph.buffers, limits) as executor:
-        for weight, offset, size in executor.pieces():
-            data = np.frombuffer(weights[weight.name], np.uint8, size, offset)
-            executor.write(weight, offset, data)
-        executor.finish_loading()
+        executor.load(weights)
         yield executor
 
 
