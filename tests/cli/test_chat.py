@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from support.commands import LAHAR, complaint, eventually, lahar, output
-from support.models import tiny_gguf
+from support.models import read_safetensors, tiny_gguf, write_safetensors
 from support.servers import thinking_checkpoint, tokenizer_of
 
 GREEDY = ["--device=cpu", "--temperature=0"]
@@ -52,10 +52,15 @@ def test_a_model_without_a_template_is_refused(tmp_path):
     assert "use --raw" in complaint(lahar("chat", tiny_gguf(tmp_path / "m.gguf"), *GREEDY))
 
 
-def test_at_a_terminal_lines_are_edited_and_ctrl_c_stops_only_the_answer(folder):
+def test_at_a_terminal_lines_are_edited_and_ctrl_c_stops_only_the_answer(tmp_path):
+    folder = thinking_checkpoint(tmp_path, context=32768)
+    weights = {name: w.copy() for name, w in read_safetensors(folder / "model.safetensors")}
+    # It never picks a stop token, so no answer ends before its Ctrl-C arrives.
+    weights["lm_head.weight"][[1, 3]] = 0
+    write_safetensors(folder / "model.safetensors", weights)
     ours, theirs = pty.openpty()
     adopt = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
-    command = [sys.executable, "-c", adopt, *LAHAR, "chat", folder, *GREEDY]
+    command = [sys.executable, "-c", adopt, *LAHAR, "chat", folder, *GREEDY, "-n999"]
     env = os.environ | {"TERM": "xterm", "NO_COLOR": ""}
     shown, edited = bytearray(), len(turns(folder, b"b")[0]["prompt_tokens"])
 
@@ -65,7 +70,8 @@ def test_at_a_terminal_lines_are_edited_and_ctrl_c_stops_only_the_answer(folder)
             return text in shown
 
         eventually(has_come)
-        del shown[: shown.index(text) + len(text)]
+        before, _, shown[:] = shown.partition(text)
+        return before
 
     def at_the_prompt(keys):
         wait_for(b"> ")
@@ -84,9 +90,9 @@ def test_at_a_terminal_lines_are_edited_and_ctrl_c_stops_only_the_answer(folder)
                 for _ in range(3):
                     wait_for(b"\x1b[2m")
                 os.write(ours, b"\x03")
-                wait_for(prompt_tokens)
+                assert b"999 tokens" not in wait_for(prompt_tokens)
             at_the_prompt(b"d\r")
-            wait_for(b"prompt")
+            assert b"999 tokens" in wait_for(b"prompt")
             at_the_prompt(b"\x04")
             assert process.wait(60) == 0
         finally:

@@ -7,7 +7,9 @@ import queue
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from types import FrameType
 
 import trio
 from anyio.from_thread import start_blocking_portal
@@ -24,48 +26,54 @@ class Terminal:
         self.is_interactive = bool(sys.stdin and sys.stdin.isatty())
         self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._to_task, self._lines = trio.open_memory_channel[str | None](1)
-        self._answer: trio.CancelScope | None = None
+        self._stop_answer: Callable[[], None] | None = None
 
     def run(self, task: Callable[[], Awaitable[None]]) -> None:
         lines = _typed_lines() if self.is_interactive else stdin_lines()
-        with _terminable(), start_blocking_portal("trio") as portal:
+        with (
+            # SIGTERM unwinds the command as Ctrl-C does, so that its reports are written.
+            _handling(TERMINATION, lambda number, _: sys.exit(128 + number)),
+            start_blocking_portal("trio") as portal,
+            _handling(signal.SIGINT, self._interrupt) if self.is_interactive else nullcontext(),
+        ):
             running = portal.start_task_soon(task)
             running.add_done_callback(lambda _: self._wanted.put(False))
             while True:
-                try:
+                with suppress(queue.Empty):
                     if not self._wanted.get(timeout=_POLL_S):
                         return running.result()
                     portal.call(self._to_task.send_nowait, next(filter(str.strip, lines), None))
-                except queue.Empty:
-                    continue
-                except KeyboardInterrupt:
-                    if not (self.is_interactive and (answer := self._answer)):
-                        raise
-                    portal.call(answer.cancel)
 
     async def next_line(self) -> str | None:
         """The next that is not blank, or None at the end."""
         self._wanted.put(True)
         line = await self._lines.receive()
         # Until now, a Ctrl-C was meant for the answer that had just ended.
-        self._answer = None
+        self._stop_answer = None
         return line
 
     @contextmanager
     def answering(self) -> Iterator[None]:
         """At a terminal, Ctrl-C ends this block and not the command."""
-        with trio.CancelScope() as self._answer:
+        with trio.CancelScope() as answer:
+            token = trio.lowlevel.current_trio_token()
+            self._stop_answer = partial(token.run_sync_soon, answer.cancel)
             yield
+
+    def _interrupt(self, *_: object) -> None:
+        """It runs between any two lines of `run`, where an exception could end the chat."""
+        if not (stop_answer := self._stop_answer):
+            raise KeyboardInterrupt
+        stop_answer()
 
 
 @contextmanager
-def _terminable() -> Iterator[None]:
-    """SIGTERM unwinds the command as Ctrl-C does, so that its reports are written."""
-    earlier = signal.signal(TERMINATION, lambda number, _: sys.exit(128 + number))
+def _handling(number: int, handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
+    earlier = signal.signal(number, handler)
     try:
         yield
     finally:
-        signal.signal(TERMINATION, earlier)
+        signal.signal(number, earlier)
 
 
 def _ask(prompt: str) -> str:
@@ -81,9 +89,10 @@ def _typed_lines() -> Iterator[str]:
         import readline  # noqa: F401 (importing it gives `input` editing and a history)
     while True:
         try:
-            line = _ask("> ")
-            while line.endswith("\\"):
-                line = f"{line[:-1]}\n{_ask('  ')}"
+            with _handling(signal.SIGINT, signal.default_int_handler):
+                line = _ask("> ")
+                while line.endswith("\\"):
+                    line = f"{line[:-1]}\n{_ask('  ')}"
         except EOFError:
             print(file=sys.stderr)
             return
