@@ -16,6 +16,7 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from typing import NamedTuple
 import engines
 import synth_gguf
 from engines import STREAM_PROMPT, STREAM_TOKENS, lahar_bench, llama_bench
+from loading import lahar_rates, workload
 
 from lahar import Model
 
@@ -35,10 +37,14 @@ class Case(NamedTuple):
     prefills: tuple[int, ...] = ()
     streams: tuple[int, ...] = ()
     at_depth: bool = False
+    disable: tuple[str, ...] = ()
+    """Fast paths that neither engine may use."""
 
 
+NO_MATRICES = ("cooperative_matrix",)
+PLAIN = (*NO_MATRICES, "int8_dot")
 CASES = {
-    "8B Q4_K_M": Case("llama-8b", "Q4_K_M", (512, 4096), (4, 8, 32), at_depth=True),
+    "8B Q4_K_M": Case("llama-8b", "Q4_K_M", (512, 4096, 16384), (4, 8, 32), at_depth=True),
     "8B Q4_0": Case("llama-8b", "Q4_0"),
     "8B F16": Case("llama-8b", "F16"),
     "1B Q4_K_M": Case("llama-1b", "Q4_K_M"),
@@ -50,11 +56,16 @@ CASES = {
     "Gemma 4 26B-A4B Q4_K_M": Case("gemma-4-26b-a4b", "Q4_K_M", (512,), at_depth=True),
     "Gemma 4 31B Q4_K_M": Case("gemma-4-31b", "Q4_K_M", (512,), at_depth=True),
     "GLM-4.7-Flash Q4_K_M": Case("glm-4.7-flash", "Q4_K_M", (512,), at_depth=True),
+    "8B Q4_K_M, no matrices": Case("llama-8b", "Q4_K_M", (512,), disable=NO_MATRICES),
+    "8B Q4_K_M, plain": Case("llama-8b", "Q4_K_M", (512,), disable=PLAIN),
+    "30B-A3B Q4_K_M, plain": Case("qwen3-30b-a3b", "Q4_K_M", (512,), disable=PLAIN),
 }
 DEFAULT_FILES = Path(tempfile.gettempdir(), "lahar-benchmark")
 MAIN, FEATURES = "8B Q4_K_M", "features"
 GROUPS = {"dense": [*list(CASES)[:4], FEATURES], "experts": ["30B-A3B Q4_K_M"]}
 TOKENS, DEPTH = 128, 8192
+# On such a prompt, llama.cpp is also tried with batches larger than its usual 512.
+LONG_PROMPT, LARGE_BATCH = 16384, 2048
 
 
 @dataclass(frozen=True)
@@ -123,40 +134,32 @@ def make_file(folder: Path, shape: str, mix: str) -> Path:
     return path
 
 
-def decode_and_prefills(name: str, path: Path, card: Card) -> Iterator[Row]:
-    first, *others = sizes = CASES[name].prefills or (0,)
-    ours = lahar_bench(path, "-p", first, "-n", TOKENS)
-    theirs = llama_bench(path, "-p", ",".join(map(str, sizes)), "-n", TOKENS)
-    work = f"{name}, decode {TOKENS}"
-    yield card.decode(work, path, ours["decode_runs"], theirs[0, TOKENS], 1, TOKENS // 2)
-    if first:
-        yield card.prefill(name, path, first, ours["prefill_runs"], theirs[first, 0])
-    for size in others:
-        rates = lahar_bench(path, "-p", size, "-n", 0)["prefill_runs"]
-        yield card.prefill(name, path, size, rates, theirs[size, 0])
-
-
-def decode_at_depth(name: str, path: Path, card: Card) -> Row:
-    ours = lahar_bench(path, "-p", 0, "-n", TOKENS, "--depth", DEPTH)["decode_runs"]
-    theirs = llama_bench(path, "-p", 0, "-n", TOKENS, "-d", DEPTH)[0, TOKENS]
-    work = f"{name}, decode at depth {DEPTH:,}"
-    return card.decode(work, path, ours, theirs, 1, DEPTH + TOKENS // 2)
-
-
-def batches(name: str, path: Path, card: Card) -> Iterator[Row]:
-    for streams, theirs in engines.llama_streams(path, CASES[name].streams).items():
-        flags = ("-p", 0, "-n", STREAM_TOKENS, "--depth", STREAM_PROMPT, "--streams", streams)
-        ours, depth = lahar_bench(path, *flags)["decode_runs"], STREAM_PROMPT + STREAM_TOKENS // 2
-        yield card.decode(f"{name}, {streams} streams", path, ours, theirs, streams, depth)
-
-
-def against_llama_cpp(files: dict[str, Path], card: Card) -> Iterator[Row]:
-    for name, path in files.items():
-        yield from decode_and_prefills(name, path, card)
-        if CASES[name].at_depth:
-            yield decode_at_depth(name, path, card)
-        if CASES[name].streams:
-            yield from batches(name, path, card)
+def against_llama_cpp(name: str, path: Path, card: Card) -> Iterator[Row]:
+    case = CASES[name]
+    depths = (0, DEPTH) if case.at_depth else (0,)
+    works = [
+        *(workload(tokens=TOKENS, depth=depth) for depth in depths),
+        *(workload(prompt=size) for size in case.prefills),
+        *(workload(0, STREAM_TOKENS, STREAM_PROMPT, streams) for streams in case.streams),
+    ]
+    ours = iter(lahar_rates(path, works, disable=case.disable))
+    peer = partial(llama_bench, path, disable=case.disable)
+    theirs = peer("-p", ",".join(map(str, case.prefills)) or 0, "-n", TOKENS)
+    yield card.decode(
+        f"{name}, decode {TOKENS}", path, next(ours), theirs[0, TOKENS], 1, TOKENS // 2
+    )
+    if case.at_depth:
+        deep = peer("-p", 0, "-n", TOKENS, "-d", DEPTH)[0, TOKENS]
+        work = f"{name}, decode at depth {DEPTH:,}"
+        yield card.decode(work, path, next(ours), deep, 1, DEPTH + TOKENS // 2)
+    for size in case.prefills:
+        tried = [theirs[size, 0]]
+        if size >= LONG_PROMPT:
+            tried.append(peer("-p", size, "-n", 0, "-ub", LARGE_BATCH)[size, 0])
+        yield card.prefill(name, path, size, next(ours), max(tried, key=median))
+    for streams, rates in engines.llama_streams(path, case.streams).items():
+        depth = STREAM_PROMPT + STREAM_TOKENS // 2
+        yield card.decode(f"{name}, {streams} streams", path, next(ours), rates, streams, depth)
 
 
 def against_itself(path: Path) -> Iterator[Row]:
@@ -181,7 +184,7 @@ def launch(path: Path) -> Row:
     return Row("Seconds from launch to the first token", ours, theirs)
 
 
-def memory(path: Path) -> dict[str, int | None]:
+def memory(path: Path) -> dict[str, int]:
     gpu_bytes, host_bytes = engines.peak_memory(engines.lahar_run(path, "a" * 1000, 256))
     needed_bytes = path.stat().st_size + state_bytes(path, engines.CONTEXT)
     return {
@@ -227,8 +230,11 @@ def main() -> None:
     for folder in (args.out, args.files):
         folder.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor() as pool:
-        made = {name: pool.submit(make_file, args.files, *CASES[name][:2]) for name in names}
-        files = {name: future.result() for name, future in made.items()}
+        made = {
+            kind: pool.submit(make_file, args.files, *kind)
+            for kind in {CASES[name][:2] for name in names}
+        }
+        files = {name: made[CASES[name][:2]].result() for name in names}
 
     lines: list[str] = []
     rows: list[Row] = []
@@ -249,7 +255,7 @@ def main() -> None:
     say(f"{card.name}: {card.bytes_per_s / 1e9:,.0f} GB/s{arithmetic}. Medians, with the range.")
     table(
         "Tokens a second | Lahar | llama.cpp | Ratio | Share of the limit",
-        against_llama_cpp(files, card),
+        (row for name, path in files.items() for row in against_llama_cpp(name, path, card)),
     )
     used = {}
     if FEATURES in wanted:

@@ -6,9 +6,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ STREAM_PROMPT, STREAM_TOKENS = 128, 64
 CONTEXT = 4096
 
 _POLL_SECONDS = 0.05
+_LLAMA_PATHS = {"cooperative_matrix": ("COOPMAT", "COOPMAT2"), "int8_dot": ("INTEGER_DOT_PRODUCT",)}
 _PEAK_FLOPS = """
 import torch
 a, b = torch.randn(2, 8192, 8192, dtype=torch.float16, device="cuda")
@@ -34,8 +36,10 @@ print(200 * 2 * 8192**3 / (start.elapsed_time(end) / 1000))
 """
 
 
-def output_of(*command: object) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+def output_of(*command: object, env: Mapping[str, str] | None = None) -> str:
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, errors="replace", env=env
+    )
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))[:200]} failed:\n{done.stderr[-2000:]}")
     return done.stdout
@@ -62,15 +66,20 @@ def peak_flops() -> float | None:
     return None if done.returncode else float(done.stdout)
 
 
-def llama_bench(model: Path, *flags: object) -> dict[tuple[int, int], list[float]]:
+def llama_bench(
+    model: Path, *flags: object, disable: Sequence[str] = ()
+) -> dict[tuple[int, int], list[float]]:
     """Rates by prompt and decoded tokens. A first run, which compiles pipelines, is dropped."""
     command = ("llama-bench", "-m", model, "-ngl", 99, "-fa", 1, "-r", RUNS + 1, "-o", "json")
-    cases = json.loads(output_of(*command, *flags))
+    off = {f"GGML_VK_DISABLE_{name}": "1" for path in disable for name in _LLAMA_PATHS[path]}
+    cases = json.loads(output_of(*command, *flags, env=os.environ | off))
     return {(case["n_prompt"], case["n_gen"]): case["samples_ts"][1:] for case in cases}
 
 
 def llama_streams(model: Path, counts: Sequence[int]) -> dict[int, list[float]]:
     """Decode rates by the number of streams. A first run of each is dropped."""
+    if not counts:
+        return {}
     text = output_of(
         *("llama-batched-bench", "-m", model, "-ngl", 99, "-fa", "on", "-c", 16384),
         *("-npp", STREAM_PROMPT, "-ntg", STREAM_TOKENS, "--output-format", "jsonl"),
@@ -118,20 +127,34 @@ def seconds_to_first_token(command: Sequence[object]) -> list[float]:
     return times[1:]
 
 
-def peak_memory(command: Sequence[object]) -> tuple[int | None, int]:
-    """The most GPU memory, if nvidia-smi is there, and the most private host memory."""
-    idle_bytes = _gpu_bytes()
-    gpu_bytes = host_bytes = 0
-    with _start(command, subprocess.DEVNULL) as process:
+class GpuPeak(AbstractContextManager["GpuPeak"]):
+    """The most GPU memory that was added during the block, by nvidia-smi. 0 without that."""
+
+    def __enter__(self) -> "GpuPeak":
+        self.bytes, self._idle_bytes, self._ended = 0, gpu_bytes() or 0, threading.Event()
+        threading.Thread(target=self._watch).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+
+    def _watch(self) -> None:
+        while not self._ended.wait(_POLL_SECONDS):
+            self.bytes = max(self.bytes, (gpu_bytes() or 0) - self._idle_bytes)
+
+
+def peak_memory(command: Sequence[object]) -> tuple[int, int]:
+    """The most GPU memory, and the most private host memory."""
+    host_bytes = 0
+    with GpuPeak() as peak, _start(command, subprocess.DEVNULL) as process:
         parent = psutil.Process(process.pid)
         while process.poll() is None:
-            gpu_bytes = max(gpu_bytes, _gpu_bytes() or 0)
             with suppress(psutil.Error, OSError):
                 host_bytes = max(host_bytes, sum(map(_private_bytes, [parent, *parent.children()])))
             time.sleep(_POLL_SECONDS)
     if process.returncode:
         sys.exit(f"{command[0]} failed")
-    return None if idle_bytes is None else gpu_bytes - idle_bytes, host_bytes
+    return peak.bytes, host_bytes
 
 
 def _start(command: Sequence[object], stdout: int) -> subprocess.Popen[bytes]:
@@ -140,7 +163,7 @@ def _start(command: Sequence[object], stdout: int) -> subprocess.Popen[bytes]:
     )
 
 
-def _gpu_bytes() -> int | None:
+def gpu_bytes() -> int | None:
     if not shutil.which("nvidia-smi"):
         return None
     used = output_of("nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits")
