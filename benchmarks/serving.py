@@ -28,7 +28,9 @@ from engines import LAHAR
 CLIENTS, PROMPT, OUTPUT = 32, 512, 128
 PREFIX, SUFFIX = 4096, 16
 WARM_UPS, RUNS = 3, 5
-_IDS = range(300, 100_000)
+IDS = range(300, 100_000)
+NO_HIGH_BYTES = dict.fromkeys(range(3 + 128, 3 + 256), -100)
+"""A bias against the bytes above 127. llama-server fails an answer that is not valid UTF-8."""
 _START_SECONDS = 300
 
 
@@ -65,9 +67,7 @@ def is_healthy(port: int) -> bool:
 def complete(port: int, prompt: list[int], tokens: int) -> float:
     """Streams one completion. Returns the seconds to its first chunk."""
     body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    # These ids are bytes above 127. llama-server fails an answer that is not valid UTF-8.
-    body["logit_bias"] = dict.fromkeys(range(3 + 128, 3 + 256), -100)
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    body |= {"logit_bias": NO_HIGH_BYTES, "stream": True, "stream_options": {"include_usage": True}}
     with closing(HTTPConnection("127.0.0.1", port)) as connection:
         started = time.perf_counter()
         connection.request(
@@ -89,7 +89,7 @@ def bursts(port: int) -> tuple[list[float], list[float]]:
     rng, rates, waits = random.Random(0), [], []
     with ThreadPoolExecutor(CLIENTS) as clients:
         for _ in range(WARM_UPS + RUNS):
-            prompts = [rng.choices(_IDS, k=PROMPT) for _ in range(CLIENTS)]
+            prompts = [rng.choices(IDS, k=PROMPT) for _ in range(CLIENTS)]
             started = time.perf_counter()
             waits.append(
                 median(clients.map(lambda prompt: complete(port, prompt, OUTPUT), prompts))
@@ -103,9 +103,9 @@ def prefix_waits(port: int) -> tuple[list[float], list[float]]:
     """Seconds to the first token when a prefix is new, and then when it is cached."""
     rng, new, cached = random.Random(1), [], []
     for _ in range(WARM_UPS + RUNS):
-        prefix = rng.choices(_IDS, k=PREFIX)
+        prefix = rng.choices(IDS, k=PREFIX)
         for waits in (new, cached):
-            waits.append(complete(port, prefix + rng.choices(_IDS, k=SUFFIX), 1))
+            waits.append(complete(port, prefix + rng.choices(IDS, k=SUFFIX), 1))
     return new[WARM_UPS:], cached[WARM_UPS:]
 
 

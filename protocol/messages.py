@@ -54,6 +54,8 @@ class Load(Request):
     """A served model's context does not shrink."""
     takes_turns: bool = False
     """Other models are served too, and it may have to give way to them."""
+    warms_up: bool = False
+    """Loading takes longer, so that no stream has to wait for a compile."""
     shared: bool = False
     """Other clients may attach to it by the graph's name, and run steps."""
 
@@ -329,6 +331,8 @@ class BeginStage(StageMessage):
     is_from_client: bool
     """Whether the weights are. Then even the scheduler's own worker checks them."""
     offload: Offload = Offload()
+    warm_outputs: tuple[str, ...] = ()
+    """If the stage is to prepare its steps ahead of time, all the outputs that they may ask for."""
 
 
 class WantBatches(StageMessage):

@@ -64,7 +64,7 @@ void transform(const uint part, const uint width, const uint steps, uint group) 
         if (turns[i]) pairs[i] = scale * rotate(pairs[i], token.position, speeds[i]);
         if (wanted[i]) UNROLLED(j, 2) {
             if ((steps & CACHE) == 0) STORE(result, long_y() * width + columns[i][j], pairs[i][j])
-            else if (token.live != 0) STORE(cache, token.slot * width + columns[i][j], float16_t(within_f16(pairs[i][j])))
+            else if (token.live == STORED) STORE(cache, token.slot * width + columns[i][j], float16_t(within_f16(pairs[i][j])))
         }
     }
 }

@@ -77,6 +77,6 @@ void main() {
         if (head >= heads) return;
         const Token token = tokens[head / HEADS_PER_TOKEN];
         const uint record = token.slot * HEADS_PER_TOKEN + head % HEADS_PER_TOKEN;
-        if (token.live != 0) result_words[record * RECORD_WORDS + word] = record_word(h, word);
+        if (token.live == STORED) result_words[record * RECORD_WORDS + word] = record_word(h, word);
     }
 }

@@ -44,6 +44,8 @@ class DraftLoop:
         self._tokens = drafter.start.outputs[0]
         logits, self._next_hidden = drafter.end.inputs
         self._guess = f"{self.result}.guess"
+        self.exported = self.sampled, self.hidden, self._guess, self._next_hidden
+        """What it takes from the model and from the drafter."""
         self.buffers = {
             **buffers,
             self._guess: buffers[self.sampled].model_copy(update={"name": self._guess}),

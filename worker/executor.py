@@ -18,6 +18,8 @@ from lahar.worker.steps import PIECE_BYTES, Finish, Section, Segment, StageStep,
 
 if TYPE_CHECKING:
     from lahar.worker.gpu.backend import Gpu
+    from lahar.worker.gpu.segment import GpuSegment
+    from lahar.worker.gpu.warm_up import WarmUp
 
 
 def sections_of(
@@ -75,20 +77,20 @@ class Executor:
         self._host = HostStore((buffers[name] for name in on_host), limits)
         self._writers = [self._host.write]
         with ExitStack() as stack:
-            gpu_segments: Iterator[Segment] = iter(())
+            self._on_gpu: list[GpuSegment] = []
             self._loading = ExitStack()
             if gpu and on_gpu:
                 # A worker without a GPU may have no Vulkan loader.
                 from lahar.worker.kernels.custom import compile_custom
 
                 compile_custom(gpu.device, nodes, buffers, limits, stack)
-                prepared, uploader = gpu.prepare(
+                self._on_gpu, uploader = gpu.prepare(
                     on_gpu, buffers, limits, offload or Offload(), stack
                 )
-                gpu_segments = iter(prepared)
                 self._writers.append(self._loading.enter_context(uploader).write)
             stack.enter_context(self._loading)
-            self._segments = [
+            gpu_segments = iter(self._on_gpu)
+            self._segments: list[Segment] = [
                 HostSegment(section, self._host) if section.on_host else next(gpu_segments)
                 for section in sections
             ]
@@ -121,6 +123,13 @@ class Executor:
         for weight, offset, size in self.pieces():
             self.write(weight, offset, np.frombuffer(weights[weight.name], np.uint8, size, offset))
         self.finish_loading()
+
+    def warm_ups(self, wanted: Collection[str]) -> list["WarmUp"]:
+        """For a server, whose steps ask for some of `wanted`."""
+        from lahar.worker.gpu.warm_up import WarmUp
+
+        wanted = {*wanted, *(self._drafting.exported if self._drafting else ())}
+        return [WarmUp(segment, wanted) for segment in self._on_gpu if segment.recorder.pads]
 
     async def launch(self, step: StageStep) -> Finish:
         """Runs every section but the last, and starts that one. A step that drafts runs whole."""

@@ -1,6 +1,7 @@
 """A worker's whole life: opens its device, checks it, measures it, and serves."""
 
 import os
+import sys
 
 import trio
 from threadpoolctl import threadpool_limits
@@ -11,6 +12,9 @@ from lahar.worker.host.machine import blas_threads
 from lahar.worker.selftest import self_test
 from lahar.worker.service import Identity, serve
 
+# While a thread lowers a plan, each step waits this long for the interpreter, many times over.
+_SWITCH_SECONDS = 0.0002
+
 
 def run_worker(identity: Identity, turn: int = 0, *, measures: bool = True) -> None:
     """A parent numbers its workers by `turn`, so that they spread over the devices."""
@@ -19,6 +23,7 @@ def run_worker(identity: Identity, turn: int = 0, *, measures: bool = True) -> N
         if gpu and gpu.device.info.kind == "software" and config.device == "auto" and not turn:
             log.warning(SOFTWARE_ONLY, device=gpu.device.info.name)
         if gpu:
+            sys.setswitchinterval(_SWITCH_SECONDS)
             trio.run(self_test, gpu)
         elif "OPENBLAS_NUM_THREADS" not in os.environ:
             threadpool_limits(blas_threads())

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import trio
 
 from lahar.protocol import messages as m
+from lahar.protocol.errors import sole_error
 from lahar.protocol.graph import ExecDomain, OpType
 from lahar.protocol.narrowing import narrowed, widened
 from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, feed_source
@@ -24,8 +25,11 @@ from lahar.worker.steps import Finish, StageStep
 
 if TYPE_CHECKING:
     from lahar.worker.gpu.backend import Gpu
+    from lahar.worker.gpu.warm_up import WarmUp
 
 _FIRST_STEPS_TIMED = 3
+# Before a server is ready. What is left waits until it is idle.
+_TUNING_SECONDS = 15
 _POLLING_NS, _POLLING_SLICE_NS = 10_000_000, 300_000
 
 
@@ -68,6 +72,11 @@ class _LaunchedStep:
     sent_tokens: int = 0
 
 
+def _size_of(step: m.Step) -> Hashable:
+    tokens = sum(run.count for run in step.runs) * math.prod((step.runs[0].sizes or {}).values())
+    return (tokens - 1).bit_length(), step.runs[-1].sampled > 0
+
+
 class Stage:
     def __init__(self, spec: m.BeginStage, gpu: "Gpu | None", links: StageLinks) -> None:
         self.steps_done = 0
@@ -76,8 +85,9 @@ class Stage:
         self._spec = spec
         self._gpu = gpu
         self._links = links
+        self._is_real_gpu = gpu is not None and gpu.device.info.kind != "software"
         # The host and a software device need the cores themselves.
-        self._polling_ns = _POLLING_NS if gpu and gpu.device.info.kind != "software" else 0
+        self._polling_ns = _POLLING_NS if self._is_real_gpu else 0
         self._was_quick = True
         self._ids: dict[str, Any] = {"epoch": spec.epoch, "stage": spec.stage}
         self._routed = frozenset(name for route in spec.routes for name in route.buffers)
@@ -124,17 +134,34 @@ class Stage:
             Executor, self._gpu, nodes, buffers, limits, self._spec.offload
         )
         try:
-            await self._download.weights(executor)
+            warm_ups = await self._load(executor)
             self._links.to_scheduler(m.StageReady(**self._ids))
             launched, to_retire = trio.open_memory_channel[_LaunchedStep](MAX_STEPS_IN_FLIGHT)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._retire_steps, to_retire)
+                for warm_up in warm_ups:
+                    nursery.start_soon(warm_up.run)
                 while True:
                     await launched.send(await self._launch_next(executor))
         finally:
             # Closing waits for the steps in flight, and heartbeats must go on meanwhile.
             with trio.CancelScope(shield=True):
                 await trio.to_thread.run_sync(executor.__exit__)
+
+    async def _load(self, executor: Executor) -> list["WarmUp"]:
+        warm_ups = []
+        # A software device compiles on the cores that its steps need.
+        if self._spec.warm_outputs and self._is_real_gpu and self._spec.limits.kv_pages:
+            warm_ups = executor.warm_ups(self._routed.union(self._spec.warm_outputs))
+        with sole_error():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._download.weights, executor)
+                for warm_up in warm_ups:
+                    await trio.to_thread.run_sync(warm_up.prepare)
+        deadline_s = time.monotonic() + _TUNING_SECONDS
+        for warm_up in warm_ups:
+            await warm_up.tune(deadline_s)
+        return warm_ups
 
     def _is_due(self, step: int) -> bool:
         return 0 <= step - self._next_step <= MAX_STEPS_IN_FLIGHT
@@ -174,10 +201,12 @@ class Stage:
         del self._arrivals[self._next_step]
         self._next_step += 1
         wanted = self._routed.union(order.outputs)
-        step = StageStep(order.step, order.runs, values, wanted, self._should_time(order))
+        size = _size_of(order)
+        step = StageStep(order.step, order.runs, values, wanted, due := self._is_timing_due(size))
         if any(run.steering and run.steering.awaits_mask for run in order.runs):
             step.masks = partial(self._masks_of, order.step)
         finish = await executor.launch(step)
+        self._seen[size] += step.timed == due  # A step on a stand-in shape passes its turn on.
         return _LaunchedStep(
             step, finish, order.outputs, arrivals, started_ns, time.perf_counter_ns()
         )
@@ -204,17 +233,10 @@ class Stage:
                 arrivals.arrived_ns, arrivals.source, arrivals.fed_by = arrived_ns, None, step
         return resolved
 
-    def _should_time(self, step: m.Step) -> bool:
-        """The first few steps of each size, and then one in `sample_every`."""
-        every = self._links.sample_every
-        tokens = sum(run.count for run in step.runs) * math.prod(
-            (step.runs[0].sizes or {}).values()
-        )
-        size = (tokens - 1).bit_length(), step.runs[-1].sampled > 0
-        self._seen[size] += 1
-        return every > 0 and (
-            self._seen[size] <= _FIRST_STEPS_TIMED or self._seen[size] % every == 0
-        )
+    def _is_timing_due(self, size: Hashable) -> bool:
+        """For the first few steps of each size, and then one in `sample_every`."""
+        every, number = self._links.sample_every, self._seen[size] + 1
+        return every > 0 and (number <= _FIRST_STEPS_TIMED or number % every == 0)
 
     async def _retire_steps(self, steps: trio.MemoryReceiveChannel[_LaunchedStep]) -> None:
         async for launched in steps:
@@ -291,7 +313,7 @@ class Stage:
             expert_misses=step.expert_misses,
             sent_bytes=launched.sent_bytes,
             recording=recording,
-            dispatch_ns=tuple(step.dispatch_ns),
+            dispatch_ns=tuple(step.dispatch_ns) if step.timed else (),
             gpu_runs=tuple(step.gpu_runs),
             arrived_ns=launched.arrivals.arrived_ns,
             source=launched.arrivals.source,

@@ -83,6 +83,8 @@ class StageStep:
     timed: bool = False
     masks: Callable[[], Awaitable[Mapping[int, Array]]] | None = None
     """Waits for the masks that its runs await. They are keyed by the index of the run."""
+    is_rehearsal: bool = False
+    """Then a GPU stores none of its keys, values or sampled tokens."""
     gpu_ns: int | None = None
     gpu_runs: list[GpuRun] = field(default_factory=list)
     host_ns: int = 0

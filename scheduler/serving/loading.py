@@ -49,7 +49,8 @@ class Loader:
         self._sent_bytes = self._reported_bytes = 0
         self._started_ns = time.perf_counter_ns()
 
-    def begin(self, loop: TokenLoop | None) -> None:
+    def begin(self, loop: TokenLoop | None, warms_up: bool) -> None:
+        outputs = (loop.sampled, loop.logprobs, loop.drafts) if loop and warms_up else ()
         for stage in self._placement.stages:
             feed = self._placement.feed if loop and loop.sampled in stage.writes else None
             self._to_stage(
@@ -63,6 +64,7 @@ class Loader:
                     feed=feed,
                     is_from_client=self._library is None,
                     offload=stage.offloading.offload if stage.offloading else Offload(),
+                    warm_outputs=tuple(filter(None, outputs)),
                 )
             )
 

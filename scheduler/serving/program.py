@@ -72,7 +72,7 @@ class LoadedProgram:
         self.is_parked = False
         """Whether it gave way to another model, and nothing has asked for it since."""
         self.last_used_s = self._turn_ends_s = time.perf_counter()
-        self._demand = demand_of(load)
+        self._demand, self._warms_up = demand_of(load), load.warms_up
         self._outlets = outlets
         self._to_owner = partial(outlets.send, owner)
         self._holders = {(owner, load.request): load.wants_timing}
@@ -160,7 +160,7 @@ class LoadedProgram:
             epoch.to_stage,
             self._to_owner,
         )
-        epoch.loader.begin(self._interface.loop)
+        epoch.loader.begin(self._interface.loop, self._warms_up)
 
     def interrupt(self, reason: str) -> None:
         """Drops its stages. Requests wait for the next `start`."""

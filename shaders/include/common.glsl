@@ -21,8 +21,10 @@ const float LOWEST = -3.0e38;
 const float F16_MAX = 65504.0;
 const uint PAGE_TOKENS = 64;
 
-// One token of a step. `pages` is where its sequence's page table starts.
+// One token of a step. `pages` is where its sequence's page table starts. `live` is 0 for padding.
 struct Token { uint position; uint slot; uint pages; uint live; };
+// Any other live token is part of a rehearsal, and stays out of the KV cache.
+const uint STORED = 1;
 
 // An axis holds only 65,535 workgroups, so a long one continues along z.
 uint long_x() { return gl_WorkGroupID.x + gl_WorkGroupID.z * gl_NumWorkGroups.x; }

@@ -98,7 +98,7 @@ void finish(uint part, Tail tail, vec2 pair) {
             if (part == 1) key_rows[tail.at[i]] = pair[i];
             else value_rows[tail.at[i]] = pair[i];
         }
-    } else if (tail.token.live != 0) {
+    } else if (tail.token.live == STORED) {
         const uvec2 at = tail.at + tail.token.slot * ROWS1;
         UNROLLED(i, 2) {
             if (part == 1) keys[at[i]] = float16_t(within_f16(pair[i]));

@@ -52,6 +52,9 @@ class Forced:
         self.number = number
         self.offered = {}
 
+    def known(self, lower):
+        return lower(self._choose), True
+
     def plan(self, lower, trials):
         return lower(self._choose)
 

@@ -8,7 +8,7 @@ from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import ExecDomain
 from lahar.worker import executor
 from lahar.worker.executor import sections_of
-from lahar.worker.gpu import segment
+from lahar.worker.gpu import recorder
 from lahar.worker.vulkan import recording
 from support.gpu import (
     F32,
@@ -121,8 +121,7 @@ def test_steps_of_one_shape_replay_their_recording(gpu):
 
 
 def test_forgotten_plans_and_recordings_are_made_again(gpu, monkeypatch):
-    monkeypatch.setattr(segment, "_MAX_PLANS", 1)
-    monkeypatch.setattr(segment, "_MAX_REPLAYS_PER_SLOT", 1)
+    monkeypatch.setattr(recorder, "_MAX_SHAPES", 1)
     graph = doubling()
     compare(gpu, graph, [(count, {"x": graph.normal(count, 5)}) for count in (1, 2) * 6], 0)
 

@@ -12,6 +12,7 @@ from lahar.protocol.offload import Offload
 from lahar.protocol.steps import Limits
 from lahar.worker.gpu.ceilings import Ceilings
 from lahar.worker.gpu.probes import bandwidth_gbps, bus_gbps, fragments_work
+from lahar.worker.gpu.recorder import Recorder
 from lahar.worker.gpu.segment import GpuSegment
 from lahar.worker.gpu.store import GpuStore, Uploader
 from lahar.worker.host.machine import free_host_bytes, machine_id, spare_host_bytes
@@ -31,6 +32,7 @@ class Gpu:
         self.bandwidth_gbps = bandwidth_gbps(device)
         self.bus_gbps = bus_gbps(device)
         self.ceilings = Ceilings.of(device)
+        self.last_step_s = 0.0
 
     def untuned(self) -> "Gpu":
         """The same device, for work that is not worth measuring."""
@@ -74,10 +76,8 @@ class Gpu:
     ) -> tuple[list[GpuSegment], Uploader]:
         """A segment for each section, which `stack` owns, and the way to their weights."""
         store = stack.enter_context(GpuStore(self.device, sections, buffers, limits, offload))
-        segments = [
-            stack.enter_context(GpuSegment(self, section, buffers, store, limits))
-            for section in sections
-        ]
+        recorders = (Recorder(self, section, buffers, store, limits) for section in sections)
+        segments = [GpuSegment(stack.enter_context(each)) for each in recorders]
         return segments, Uploader(self.device, store)
 
 

@@ -1,4 +1,4 @@
-"""Times and checks kernel variants, in the step that first needs them."""
+"""Times and checks kernel variants, on a step that needs them."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from lahar.protocol.graph import Node
+from lahar.protocol.graph import Extents, Node, TensorType
 from lahar.protocol.values import Array
 from lahar.worker.checks.tolerance import is_close
 from lahar.worker.kernels.dispatch import Chooser
@@ -22,11 +22,14 @@ from lahar.worker.vulkan.recording import Recording
 
 # Of the random inputs. Larger queries would make attention on trained keys depend on rounding.
 _SPREAD = 0.1
+_IDS = 2**15
 
 Lower = Callable[[DeviceInfo, Sequence[Node], Collection[str], Chooser], Plan]
 
 
 class Recorder(Protocol):
+    keeps_arenas: bool
+
     def arena_of(self, size: int) -> Region: ...
 
     def recording(
@@ -36,10 +39,21 @@ class Recorder(Protocol):
     def fill(self, plan: Plan, upload: Region, step: StageStep) -> None: ...
 
 
+def random_inputs(plan: Plan, extents: Extents) -> dict[str, Array]:
+    """Kernels clamp an index that is out of range."""
+    rng = np.random.default_rng(0)
+    return {
+        name: rng.integers(0, _IDS, buffer.sized(extents), np.int32)
+        if (buffer := plan.buffers[name]).type is TensorType.I32
+        else rng.standard_normal(buffer.sized(extents), np.float32) * _SPREAD
+        for name in plan.imports
+    }
+
+
 class StepTrials:
     """Trials write only the step's own keys and values, which the real step then writes again.
 
-    Recurrent state would move on with each trial, so they do not save it.
+    A rehearsal writes none. Recurrent state would move on with each trial, so they never save it.
     """
 
     def __init__(
@@ -49,9 +63,10 @@ class StepTrials:
         lower: Lower,
         whole: tuple[Sequence[Node], Collection[str]],
         step: StageStep,
+        submit: Callable[[Recording], None],
     ) -> None:
         self._device, self._recorder, self._lower, self._whole = device, recorder, lower, whole
-        self._step = step
+        self._step, self._submit = step, submit
         self._plainest = replace(device.info, int8_dot=False, tile=0)
 
     @contextmanager
@@ -59,10 +74,13 @@ class StepTrials:
         step = self._without_saves()
 
         def run(plan: Plan, recording: Recording) -> list[int]:
-            self._recorder.fill(plan, upload, step)
-            recording.run()
+            self._run(plan, recording, upload, step)
             return recording.intervals_ns()[1:-1]
 
+        # The checks will need the reference's kernels, and compiles run in parallel.
+        self._device.pipelines.compile(
+            k for plan in (*plans, self.reference()) for k in plan.kernels
+        )
         with self._recorded(plans) as (recordings, upload, _):
             yield [partial(run, *pair) for pair in zip(plans, recordings, strict=True)]
 
@@ -70,22 +88,22 @@ class StepTrials:
         part = plan.part(problem)
         tried = self._lower(self._device.info, *part, choose)
         reference = self._lower(self._plainest, *part, Trial({}, 0))
-        rng, extents = np.random.default_rng(0), self._step.extents
-        inputs = {
-            name: rng.standard_normal(tried.buffers[name].sized(extents), np.float32) * _SPREAD
-            for name in tried.imports
-        }
+        inputs = random_inputs(tried, extents := self._step.extents)
         step, results = replace(self._without_saves(), values=inputs), list[list[Array]]()
         # The reference runs second, or a variant that writes nothing could pass on its results.
         with self._recorded([tried, reference]) as (recordings, upload, download):
             for each, recording in zip((tried, reference), recordings, strict=True):
-                self._recorder.fill(each, upload, step)
-                recording.run()
+                self._run(each, recording, upload, step)
                 results.append([each.result(name, download, extents) for name in part[1]])
         return all(map(is_close, *results))
 
     def reference(self) -> Plan:
         return self._lower(self._plainest, *self._whole, Trial({}, 0))
+
+    def _run(self, plan: Plan, recording: Recording, upload: Region, step: StageStep) -> None:
+        self._recorder.fill(plan, upload, step)
+        self._submit(recording)
+        recording.wait()
 
     def _without_saves(self) -> StageStep:
         runs = [run.model_copy(update={"saves": ()}) for run in self._step.runs]
@@ -94,10 +112,12 @@ class StepTrials:
     @contextmanager
     def _recorded(self, plans: Sequence[Plan]) -> Iterator[tuple[list[Recording], Region, Region]]:
         """They share one upload and one download."""
-        kernels = (each.kernel for plan in plans for each in plan.dispatches if each.kernel)
-        self._device.pipelines.compile(kernels)
-        arena = self._recorder.arena_of(max(plan.arena_bytes for plan in plans))
+        self._device.pipelines.compile(kernel for plan in plans for kernel in plan.kernels)
         with ExitStack() as stack:
+            size = max(plan.arena_bytes for plan in plans)
+            arena = self._recorder.arena_of(0 if self._recorder.keeps_arenas else size)
+            if arena.size < size:
+                arena = stack.enter_context(Pool(self._device.memory, Home.DEVICE)).region(size)
             sizes = zip(*((plan.upload_bytes, plan.download_bytes) for plan in plans), strict=True)
             pool = stack.enter_context(Pool(self._device.memory, Home.HOST))
             upload, download = pool.regions([max(each) + 4 for each in sizes])

@@ -25,6 +25,8 @@ from lahar.worker.vulkan.info import DeviceInfo
 
 _MIN_KEYS_PER_SPLIT = 64
 _MAX_SPLITS = 64
+DEEPEST_TUNED = _MIN_KEYS_PER_SPLIT * _MAX_SPLITS
+"""Deeper steps have the same variants, and take the same winner."""
 
 # Threads, the most query heads in a workgroup, workgroups per compute unit to aim for, unroll.
 SPREADS = ((256, 4, 2, 4), (1024, 1, 0, 2), (512, 2, 0, 4), (256, 1, 2, 4), (256, 2, 0, 2))
@@ -206,9 +208,8 @@ def _one_at_a_time(
     attention: Attention, bindings: dict[str, Operand], target: Target
 ) -> Iterator[Dispatch]:
     tokens, lanes = target.shape.lone, target.lanes
-    problem = (
-        f"attention {tuple(attention)} tokens={tokens} depth={attention.reach(target.shape.depth)}"
-    )
+    depth = min(attention.reach(target.shape.depth), DEEPEST_TUNED)
+    problem = f"attention {tuple(attention)} tokens={tokens} depth={depth}"
     spread = target.choose(problem, list(dict.fromkeys(_spreads(attention, target))))
     partials = Temp(tokens * attention.QUERY_HEADS * spread.splits * (attention.VALUE_DIM + 4) * 4)
     yield Dispatch(

@@ -18,6 +18,7 @@ from lahar.worker.kernels.dispatch import Operand, Target, Temp
 from lahar.worker.kernels.lowering import lower
 from lahar.worker.vulkan.commands import Command, Copy, in_pieces
 from lahar.worker.vulkan.memory import Region, round_up
+from lahar.worker.vulkan.pipelines import Kernel
 
 # Windows and amdgpu reset a GPU after about two seconds in one submission.
 SUBMISSION_SECONDS = 0.25
@@ -72,6 +73,15 @@ class Plan:
     @cached_property
     def infos(self) -> list[DispatchInfo]:
         return [dispatch.info() for dispatch in self.dispatches]
+
+    @property
+    def kernels(self) -> set[Kernel]:
+        return {dispatch.kernel for dispatch in self.dispatches if dispatch.kernel}
+
+    @property
+    def fetches(self) -> bool:
+        """Whether any weight is in the host's memory."""
+        return bool(self._target.host.names)
 
     @property
     def dispatch_range(self) -> range:

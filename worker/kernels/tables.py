@@ -12,13 +12,15 @@ from lahar.protocol.graph import Extents
 from lahar.protocol.steps import PAGE_TOKENS, Limits, Run, feed_index
 from lahar.worker.host.sampling import MIN_TEMPERATURE
 from lahar.worker.kernels.steering import has_masks, steering_table, steering_words
-from lahar.worker.steps import sampled_rows
+from lahar.worker.steps import StageStep, sampled_rows
 
 TILE_RUN_TOKENS = 64
 
 _MIN_TILED_TOKENS = 16
 _MIN_DEPTH = 256
-_MIN_STEERING_WORDS = 4096
+_MIN_STEERING_WORDS, _WIDEST_STEERING_WORDS = 4096, 65536
+_STORED, _REHEARSED = 1, 2
+"""What a token's `live` may be, besides 0."""
 _RECORD = struct.Struct("<4I")
 _ROW = struct.Struct("<4I3fI")
 _NO_SLOT = _NO_FEED = 0xFFFFFFFF
@@ -56,6 +58,11 @@ class StepShape(NamedTuple):
             "slots": self.depth,
             **dict(self.sizes),
         }
+
+    def covers(self, other: "StepShape") -> bool:
+        """Whether its recording can run a step of the other shape."""
+        counts = zip(self[:-1], other[:-1], strict=True)
+        return self.sizes == other.sizes and all(ours >= theirs for ours, theirs in counts)
 
     def table_bytes(self) -> dict[str, int]:
         return {
@@ -107,6 +114,18 @@ def shape_of(runs: Sequence[Run], limits: Limits, can_tile: bool) -> StepShape:
     )
 
 
+def widest(shape: StepShape, limits: Limits) -> StepShape:
+    """Covers as much as a shape of so many tokens can, but long runs only if `shape` has some."""
+    return shape._replace(
+        sampled=min(shape.tokens, limits.step_rows),
+        depth=max(_MIN_DEPTH, bucket(limits.context)),
+        lone=shape.tokens,
+        tiled=shape.tiled and bucket(shape.tokens // _MIN_TILED_TOKENS),
+        steering=_WIDEST_STEERING_WORDS,
+        has_masks=True,
+    )
+
+
 def exact_shape_of(runs: Sequence[Run], limits: Limits, can_tile: bool) -> StepShape:
     """Without padding, which general ops would take for data."""
     return shape_of(runs, limits, can_tile)._replace(
@@ -117,18 +136,19 @@ def exact_shape_of(runs: Sequence[Run], limits: Limits, can_tile: bool) -> StepS
 
 
 def fill_tables(
-    wanted: Collection[Table], step: int, runs: Sequence[Run], shape: StepShape, limits: Limits
+    wanted: Collection[Table], step: StageStep, shape: StepShape, limits: Limits
 ) -> dict[Table, bytes]:
     """The wanted tables, each padded to its size."""
+    runs, live = step.runs, _REHEARSED if step.is_rehearsal else _STORED
     by_window = {
-        window: _token_tables([run.in_window(window) for run in runs], shape)
+        window: _token_tables([run.in_window(window) for run in runs], shape, live)
         for window in {table.window for table in wanted}
     }
 
     def content(name: str, window: int | None) -> bytes:
         match name:
             case "rows":
-                return _rows(step, runs, shape, limits)
+                return _rows(step, shape, limits)
             case "steering":
                 return steering_table(runs, shape.sampled)
             case "runs":
@@ -141,7 +161,7 @@ def fill_tables(
     return {table: content(*table).ljust(sizes[table.name], b"\0") for table in wanted}
 
 
-def _token_tables(runs: Sequence[Run], shape: StepShape) -> dict[str, bytes | bytearray]:
+def _token_tables(runs: Sequence[Run], shape: StepShape, live: int) -> dict[str, bytes | bytearray]:
     tokens, lone, tiled = bytearray(), bytearray(), bytearray()
     pages: list[int] = []
     for run in runs:
@@ -150,7 +170,7 @@ def _token_tables(runs: Sequence[Run], shape: StepShape) -> dict[str, bytes | by
         for position in range(run.position, run.position + run.count):
             page, offset = divmod(position, PAGE_TOKENS)
             slot = run.pages[page] * PAGE_TOKENS + offset if run.pages else 0
-            tokens += _RECORD.pack(position, slot, table, True)
+            tokens += _RECORD.pack(position, slot, table, live)
         if shape.tiled and run.count >= _MIN_TILED_TOKENS:
             # Later tokens see more keys, so they start first.
             for i in reversed(range(0, run.count, TILE_RUN_TOKENS)):
@@ -185,13 +205,13 @@ def _source(run: Run) -> int:
     return _NO_SLOT if run.source is None else run.source
 
 
-def _rows(step: int, runs: Sequence[Run], shape: StepShape, limits: Limits) -> bytes:
-    records = []
-    for index, row in enumerate(sampled_rows(runs)):
+def _rows(step: StageStep, shape: StepShape, limits: Limits) -> bytes:
+    records, feeds = [], not (step.is_rehearsal or step.runs[0].is_draft)
+    for index, row in enumerate(sampled_rows(step.runs)):
         how = row.sampling
         is_random = how.temperature >= MIN_TEMPERATURE
         keys = row.noise_keys() if is_random else (0, 0)
         filters = (how.temperature if is_random else 0, how.top_p, how.min_p, how.top_k)
-        feed = _NO_FEED if runs[0].is_draft else feed_index(step, index, limits)
+        feed = feed_index(step.number, index, limits) if feeds else _NO_FEED
         records.append(_ROW.pack(row.token, feed, *keys, *filters))
     return b"".join(records) + _PADDING_ROW * (shape.sampled - len(records))

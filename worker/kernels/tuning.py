@@ -78,6 +78,11 @@ class Tuner:
         self._cache_name = f"winners/{cache_key(device)}.json"
         self._winners = self._read()
 
+    def known(self, lower: Callable[[Chooser], Plan]) -> tuple[Plan, bool]:
+        """The best plan without measuring, and whether measuring would leave it as it is."""
+        plan = lower(first := Trial(self._winners, 0))
+        return plan, not (self.measures and first.open)
+
     def plan(self, lower: Callable[[Chooser], Plan], trials: Trials) -> Plan:
         """The best plan that `lower` makes, or the reference if a problem has no right variant."""
         first = Trial(self._winners, 0)

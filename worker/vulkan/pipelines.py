@@ -111,10 +111,11 @@ class Pipelines:
 
     def compile(self, kernels: Iterable[Kernel]) -> None:
         """Makes `kernels` available, in parallel. Safe to call from any thread."""
+        # A caller that needs nothing new must not wait for another's compile.
+        if not (missing := {kernel for kernel in kernels if kernel not in self._pipelines}):
+            return
         with self._lock, translated("compiling kernels"):
-            missing = {kernel for kernel in kernels if kernel not in self._pipelines}
-            if not missing:
-                return
+            missing -= self._pipelines.keys()
             for name in {kernel.name for kernel in missing} - self._layouts.keys():
                 self._layouts[name] = self._create_layout(shaders()[name], shaders()[name].code())
             with ThreadPoolExecutor(os.cpu_count()) as threads:

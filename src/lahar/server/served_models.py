@@ -154,6 +154,7 @@ async def load_served(
         sequences=config.sequences,
         kv_tokens=config.kv_tokens,
         takes_turns=scheduler.catalog.has_several,
+        warms_up=True,
     )
 
 

@@ -1,0 +1,180 @@
+"""Keeps a server's steps from waiting for a compile, a tuning or a recording.
+
+A few *covering* shapes, which can run nearly any step, are prepared while the model loads. A step
+of a new shape runs on the smallest prepared one that covers it, while a thread prepares its own.
+Tuning waits until the device is idle.
+"""
+
+import gc
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from itertools import product
+
+import trio
+
+from lahar.protocol.errors import LaharError
+from lahar.protocol.logs import stderr_logger
+from lahar.protocol.steps import Run, lone_run
+from lahar.worker.gpu.recorder import SLOTS, Key, Prepared
+from lahar.worker.gpu.segment import GpuSegment
+from lahar.worker.gpu.trials import random_inputs
+from lahar.worker.kernels.attention import DEEPEST_TUNED
+from lahar.worker.kernels.tables import widest
+from lahar.worker.steps import StageStep
+from lahar.worker.vulkan.recording import Recording
+
+IDLE_SECONDS = 0.5
+_FEW_TOKENS = 8
+_DECODES_BESIDE_A_PROMPT = 4
+
+
+class _BusyError(Exception):
+    """A step has come, and the tuner gives way."""
+
+
+class WarmUp:
+    """Call `prepare`, then `tune` once the weights are loaded, and then `run` beside the steps."""
+
+    def __init__(self, segment: GpuSegment, wanted: Collection[str]) -> None:
+        """`wanted` is all that a step might ask for."""
+        self._segment, self._recorder = segment, segment.recorder
+        limits = self._recorder.limits
+        self._depth = min(limits.context, DEEPEST_TUNED)
+        self._covers: dict[Key, Sequence[Run]] = {}
+        for runs in self._typical_steps():
+            shape, exported = self._recorder.key_of(runs, wanted)
+            self._covers[Key(widest(shape, limits), exported)] = runs
+        self._examples = dict(self._covers)
+        """For each shape that is yet to be prepared or tuned, the runs of one of its steps."""
+        self._misses = Counter[Key]()
+        self._failed: set[Key] = set()
+        self._news = trio.lowlevel.ParkingLot()
+
+    def prepare(self) -> None:
+        """It reads no weight."""
+        made = {key: self._recorder.untuned(key) for key in self._covers}
+        self._recorder.gpu.device.pipelines.compile(
+            kernel for each in made.values() for kernel in each.plan.kernels
+        )
+        for key, prepared in made.items():
+            prepared.is_pinned = True
+            self._recorder.keep(key, prepared)
+        self._record_covers()
+
+    async def tune(self, deadline_s: float) -> None:
+        """Starts no more after the deadline. It overwrites state, so no sequence may have any."""
+        recorder = self._recorder
+        if untuned := [key for key in self._covers if not recorder.prepared[key].is_tuned]:
+            await self._fill_caches()
+        for key in untuned:
+            if time.monotonic() < deadline_s:
+                step = self._example(key)
+                recorder.keep(key, await trio.to_thread.run_sync(recorder.tuned, key, step))
+        await trio.to_thread.run_sync(self._record_covers)
+        recorder.keeps_arenas, self._segment.stand_in = True, self._stand_in
+
+    async def run(self) -> None:
+        while True:
+            prepared = self._recorder.prepared
+            self._examples = {
+                key: runs
+                for key, runs in self._examples.items()
+                if key in self._misses or (key in prepared and not prepared[key].is_tuned)
+            }
+            untuned = next((key for key in self._examples if key not in self._failed), None)
+            if self._misses:
+                ((key, _),) = self._misses.most_common(1)
+                await self._install(key, self._recorder.untuned)
+                del self._misses[key]
+            elif untuned and self._is_idle():
+                await self._install(untuned, self._tuned)
+            else:
+                with trio.move_on_after(IDLE_SECONDS):
+                    await self._news.park()
+
+    def _typical_steps(self) -> list[list[Run]]:
+        """In the order of their worth to a server."""
+        limits, depth = self._recorder.limits, self._depth
+
+        def decodes(count: int) -> list[Run]:
+            return [lone_run(depth - 1, 1, limits, sampled=1)] * min(count, limits.step_rows)
+
+        beside = decodes(min(_DECODES_BESIDE_A_PROMPT, limits.step_rows - 1))
+        length = min(limits.step_tokens - len(beside), depth)
+        prompt = [*beside, lone_run(depth - length, length, limits, sampled=1)]
+        return [decodes(limits.step_rows), prompt, decodes(1), decodes(_FEW_TOKENS)]
+
+    def _record_covers(self) -> None:
+        covers = [self._recorder.prepared[key] for key in self._covers]
+        self._recorder.arena_of(max(each.plan.arena_bytes for each in covers))
+        for prepared, slot in product(covers, range(SLOTS)):
+            if not self._recorder.replay(prepared, slot, timed=False):
+                self._recorder.record(prepared, slot, timed=False)
+
+    async def _fill_caches(self) -> None:
+        """Runs a long prompt, so that trials find keys and values and not stale memory."""
+        limits, prepared = self._recorder.limits, self._recorder.prepared
+        largest = max(self._covers, key=lambda key: (key.shape.tokens, key.shape.tiled))
+        self._segment.stand_in = lambda *_: largest
+        for position in range(0, self._depth, most := largest.shape.tokens):
+            run = lone_run(position, min(most, self._depth - position), limits)
+            step = StageStep(0, [run], {}, frozenset())
+            step.values = random_inputs(prepared[largest].plan, step.extents)
+            await (await self._segment.launch(step))()
+
+    def _example(self, key: Key, *, is_rehearsal: bool = False) -> StageStep:
+        step = StageStep(0, self._examples[key], {}, key.exported, is_rehearsal=is_rehearsal)
+        step.values = random_inputs(self._recorder.prepared[key].plan, step.extents)
+        return step
+
+    def _stand_in(self, key: Key, step: StageStep) -> Key:
+        """The key itself if nothing covers it, and then the step has to wait."""
+        self._examples[key] = step.runs
+        covering = [each for each in self._recorder.prepared if each.covers(key)]
+        if covering and key not in self._failed:
+            self._misses[key] += 1
+            self._news.unpark_all()
+        return min(covering, key=lambda each: each.shape, default=key)
+
+    async def _install(self, key: Key, make: Callable[[Key], Prepared]) -> None:
+        def recorded() -> Prepared:
+            prepared = make(key)
+            try:
+                for slot, timed in product(range(SLOTS), (False, True)):
+                    self._recorder.record(prepared, slot, timed)
+            except BaseException:
+                prepared.close()
+                raise
+            return prepared
+
+        try:
+            with suppress(_BusyError):
+                prepared = await trio.to_thread.run_sync(recorded)
+                if key in self._recorder.prepared and not self._segment.is_idle:
+                    prepared.close()
+                else:
+                    self._recorder.keep(key, prepared)
+        except LaharError as error:
+            self._failed.add(key)
+            stderr_logger().warning("some steps will run more slowly", reason=str(error))
+        # Plans are many small objects, and a collection that walked them all would pause streams.
+        gc.freeze()
+
+    def _tuned(self, key: Key) -> Prepared:
+        def submit(recording: Recording) -> None:
+            if not self._is_idle():
+                raise _BusyError
+            recording.submit()
+
+        def between_steps(recording: Recording) -> None:
+            """On the thread that launches steps, since they use the same arena."""
+            trio.from_thread.check_cancelled()
+            trio.from_thread.run_sync(submit, recording)
+
+        return self._recorder.tuned(key, self._example(key, is_rehearsal=True), between_steps)
+
+    def _is_idle(self) -> bool:
+        since_s = time.monotonic() - self._recorder.gpu.last_step_s
+        return self._segment.is_idle and since_s >= IDLE_SECONDS
