@@ -3,7 +3,7 @@
 import keyword
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,9 @@ _FOLDED_OPS = {"Mod"}
 # Until inputs tell. The first axis is taken for a batch of one.
 _ASSUMED_SIZE, _ASSUMED_SIDE = 128, 224
 _MAX_FOLDED_BYTES = 2**33
+_MAX_AXES = 4096
+# Converters write these for any open axis, and do not mean that two such axes are equal.
+_UNNAMED = ("", "?", "-1", "None")
 
 
 def import_graph(path: Path, sizes: Mapping[str, int]) -> Graph:
@@ -75,7 +78,9 @@ class _Importer:
         return self._graph
 
     def _add_inputs(self, inputs: Sequence[onnx.ValueInfoProto]) -> None:
-        names: set[str] = set()
+        if sum(len(each.type.tensor_type.shape.dim) for each in inputs) > _MAX_AXES:
+            raise GraphError(f"its inputs have more than {_MAX_AXES:,} axes in all")
+        names: dict[str, str] = {}
         for each in inputs:
             kind = each.type.tensor_type
             if kind.elem_type not in (*FLOAT_TYPES, *WHOLE_TYPES) or not kind.HasField("shape"):
@@ -85,8 +90,8 @@ class _Importer:
                 )
             shape: list[Size] = []
             for axis, dim in enumerate(kind.shape.dim):
-                given = dim.dim_param or f"{each.name}_{axis}"
-                names |= {given, name := _identifier(given)}
+                given = f"{each.name}_{axis}" if dim.dim_param in _UNNAMED else dim.dim_param
+                name = names.setdefault(given, _identifier(given, names.values()))
                 fixed = max(0, dim.dim_value) or self._sizes.get(given, self._sizes.get(name))
                 shape.append(name if fixed is None else fixed)
             new = [(at, n) for at, n in enumerate(shape) if n not in self._graph.assumed_sizes]
@@ -96,8 +101,11 @@ class _Importer:
             if assumed := {n: usual if at else 1 for at, n in new if isinstance(n, str)}:
                 self._graph.set_assumed_sizes(assumed)
             self._known[each.name] = Tensor(buffer, tuple(shape))
-        if unknown := self._sizes.keys() - names:
-            raise GraphError(f"no input has a dimension named {min(unknown)!r}")
+        if unknown := self._sizes.keys() - {*names, *names.values()}:
+            listed = ", ".join(self._graph.assumed_sizes)[:200] or "none"
+            raise GraphError(
+                f"no input has a dimension named {min(unknown)!r}; those left open are: {listed}"
+            )
 
     def _convert(self, node: onnx.NodeProto, reader: onnx.NodeProto | None) -> None:
         self._writer.prefix, outputs = node.name or node.output[0], node.output
@@ -155,8 +163,11 @@ def _refuse_unsupported(nodes: Sequence[onnx.NodeProto]) -> None:
         raise GraphError(f"these ops are not supported: {listed}")
 
 
-def _identifier(name: str) -> str:
+def _identifier(name: str, taken: Collection[str]) -> str:
     """Files name their dimensions freely, and formulas cannot."""
     plain = re.sub(r"\W+", "_", name, flags=re.ASCII)[:40]
     is_free = plain.isidentifier() and not keyword.iskeyword(plain) and plain not in AXES
-    return plain if is_free else f"_{plain}"
+    found = plain if is_free else f"_{plain}"
+    while found in taken:
+        found += f"_{len(taken)}"
+    return found
