@@ -101,12 +101,12 @@ class Buffer(Frozen):
         sizes = self.shape[self.axis is not None :]
         return {name for size in sizes if isinstance(size, str) for name in names_in(size)}
 
-    def at(self, sizes: Extents) -> Self:
+    def at(self, sizes: Extents, least: int = 0) -> Self:
         """With numbers for its named dimensions."""
         first = int(self.axis is not None)
         if all(isinstance(size, int) for size in self.shape[first:]):
             return self
-        rest = (value_of(size, sizes) for size in self.shape[first:])
+        rest = (max(least, value_of(size, sizes)) for size in self.shape[first:])
         return self.model_copy(update={"shape": (*self.shape[:first], *rest)})
 
     @property

@@ -389,10 +389,10 @@ class Graph:
         return self.from_document(self.to_document(), self._inline_weights)
 
     def at_assumed_sizes(self) -> Self:
-        """With numbers in place of the named dimensions of its buffers."""
+        """With numbers in place of the named dimensions of its buffers, each at least 1."""
         if not (sizes := self.assumed_sizes):
             return self
-        buffers = tuple(buffer.at(sizes) for buffer in self._buffers.values())
+        buffers = tuple(buffer.at(sizes, least=1) for buffer in self._buffers.values())
         return self.from_document(self.to_document().model_copy(update={"buffers": buffers}))
 
     @classmethod

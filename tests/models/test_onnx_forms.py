@@ -46,3 +46,12 @@ def assert_as_reference(client, path, *shapes):
 )
 def test_axes_with_odd_names_stay_apart(client, written, axes):
     assert_as_reference(client, written("y = Relu(x)", axes), (2, 3))
+
+
+def test_a_graph_that_is_empty_at_its_assumed_sizes_loads(client, written):
+    assert_as_reference(client, written("y = Slice(x, a, b)", ["n"], a=[0], b=[-1]), 5)
+
+
+def test_the_assumed_channels_are_those_of_the_filters(written):
+    path = written("y = Conv(x, w)", ["b", "c", "h", "v"], w=np.ones((2, 3, 1, 1), "f"))
+    assert Graph.from_onnx(path).assumed_sizes == {"b": 1, "c": 3, "h": 224, "v": 224}

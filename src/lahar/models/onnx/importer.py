@@ -20,9 +20,10 @@ from lahar.models.onnx.movement import MOVEMENT
 from lahar.models.onnx.reading import array_of, needed_nodes, opset_of, read_model
 from lahar.models.tensors import Tensor, Value, Writer
 from lahar.protocol.errors import GraphError
-from lahar.protocol.graph import Graph
+from lahar.protocol.graph import Graph, OpType
 from lahar.protocol.graph.buffers import AXES
-from lahar.protocol.graph.sizes import Size
+from lahar.protocol.graph.signatures import params_of
+from lahar.protocol.graph.sizes import Size, product
 
 _CONVERTERS = {**ARITHMETIC, **MOVEMENT, **LAYERS}
 CLAIMED_OPS = frozenset(_CONVERTERS)
@@ -74,6 +75,7 @@ class _Importer:
         for name in dict.fromkeys(output.name for output in self._source.output):
             source = self._writer.buffer(self._value(name))
             self._graph.output(self._graph.apply("reshape", source, name=name, shape=source.shape))
+        self._graph.set_assumed_sizes(_set_by_weights(self._graph))
         assign_layers(self._graph)
         return self._graph
 
@@ -154,6 +156,20 @@ class _Importer:
         if isinstance(value, onnx.TensorProto):
             return array_of(value, self._path)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _set_by_weights(graph: Graph) -> dict[str, int]:
+    """Exporters leave open some axes that can have only one size, such as a picture's channels."""
+    found = {}
+    for node in (node for node in graph.nodes if node.op in (OpType.CONV, OpType.BATCHED_MATMUL)):
+        (x, weight, *_), params = (graph.buffers[n].shape for n in node.inputs), params_of(node)
+        if node.op is OpType.CONV:
+            name, size = x[1], product([weight[1], params["groups"]])
+        else:
+            name, size = x[-1], weight[-1 if params["transposed"] else -2]
+        if name in graph.assumed_sizes and isinstance(size, int):
+            found[str(name)] = size
+    return found
 
 
 def _refuse_unsupported(nodes: Sequence[onnx.NodeProto]) -> None:
