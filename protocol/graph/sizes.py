@@ -1,7 +1,7 @@
 """Sizes that depend on named dimensions, such as `batch*length` or `(height+1)//2`.
 
 Each has one canonical text, so that two ways to reach a size usually compare equal. They are
-polynomials, whose variables are names and the quotients that do not simplify.
+polynomials, whose variables are names, and the quotients and minima that do not simplify.
 """
 
 import ast
@@ -34,7 +34,15 @@ class _Quotient(NamedTuple):
         return f"(({self.dividend})//({self.divisor}))"
 
 
-_Product: TypeAlias = tuple[str | _Quotient, ...]
+@dataclass(frozen=True)
+class _Minimum:
+    sizes: tuple["Formula", ...]
+
+    def __str__(self) -> str:
+        return f"min({','.join(map(str, self.sizes))})"
+
+
+_Product: TypeAlias = tuple[str | _Quotient | _Minimum, ...]
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,11 @@ class Formula:
         if any(product for product, _ in self.terms):
             return str(self)
         return sum(factor for _, factor in self.terms)
+
+    @property
+    def is_negative(self) -> bool:
+        """Whether it is minus a formula that has no minus in it, and so cannot be positive."""
+        return bool(self.terms) and "-" not in str(self * -1)
 
     def __str__(self) -> str:
         def text(product: _Product, factor: int) -> str:
@@ -85,10 +98,17 @@ class Formula:
                 return whole + (inner + dict(rest.terms).get((), 0) * first) // (first * by)
         return whole + _sum([((_Quotient(rest, Formula.of(by)),), 1)])
 
+    def at_most(self, other: "Size | Formula") -> "Formula":
+        if isinstance(excess := (self - other).size, int):
+            return self - max(0, excess)
+        return _sum([((_Minimum(tuple(sorted([self, Formula.of(other)], key=str))),), 1)])
+
     def at(self, sizes: Mapping[str, int]) -> int:
-        def value(part: str | _Quotient) -> int:
+        def value(part: str | _Quotient | _Minimum) -> int:
             if isinstance(part, str):
                 return sizes[part]
+            if isinstance(part, _Minimum):
+                return min(each.at(sizes) for each in part.sizes)
             return part.dividend.at(sizes) // (part.divisor.at(sizes) or 1)
 
         return sum(factor * math.prod(map(value, product)) for product, factor in self.terms)
@@ -105,7 +125,7 @@ def value_of(size: Size, sizes: Mapping[str, int]) -> int:
 
 
 def names_in(size: Size) -> set[str]:
-    tree = ast.parse(str(canonical(size)), mode="eval")
+    tree = ast.parse(str(canonical(size)).replace("min(", "("), mode="eval")
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
@@ -140,6 +160,8 @@ def _parsed(text: str) -> Formula:
                 return formula(operand) * -1
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 return Formula.of(_OPERATORS[type(op)](formula(left), formula(right)))
+            case ast.Call(ast.Name("min"), [left, right], []):
+                return formula(left).at_most(formula(right))
         raise SyntaxError
 
     try:

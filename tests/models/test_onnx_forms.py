@@ -55,3 +55,36 @@ def test_a_graph_that_is_empty_at_its_assumed_sizes_loads(client, written):
 def test_the_assumed_channels_are_those_of_the_filters(written):
     path = written("y = Conv(x, w)", ["b", "c", "h", "v"], w=np.ones((2, 3, 1, 1), "f"))
     assert Graph.from_onnx(path).assumed_sizes == {"b": 1, "c": 3, "h": 224, "v": 224}
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "step"),
+    [(0, 5, 1), (1, 6, 2), (-4, 2**62, 1), (-4, -1, 2), (5, 0, -1), (-1, -5, -2), (1, 2, 1)],
+)
+def test_a_slice_ends_where_a_short_input_does(client, written, start, end, step):
+    path = written("y = Slice(x, a, b, c, d)", a=[start], b=[end], c=[1], d=[step])
+    assert_as_reference(client, path, *((2, n) for n in (2, 4, 5, 9)))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_padding_an_axis_of_any_size(client, written, mode):
+    path = written(f'y = Pad<mode="{mode}">(x, pads)', pads=[1, 2, 0, 3])
+    assert_as_reference(client, path, (2, 4), (3, 7))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "m = Neg(n) y = Slice(w, m, end)",
+        "m = Neg(n) h = Div(m, two) y = Slice(w, h, end)",
+        "k = Neg(two) m = Mod(k, n) y = Slice(w, m, end)",
+        "m = Min(n, four) y = Slice(w, m, end)",
+        "m = Max(n, four, two) y = Slice(w, m, end)",
+        "m = Squeeze(n) f = Cast<to=1>(m) r = Range(zero, f, one) y = Add(x, r)",
+    ],
+)
+def test_arithmetic_on_sizes(client, written, nodes):
+    constants = {"w": np.arange(200, dtype="f"), "end": [2**62], "two": [2], "four": [4]}
+    floats = {"zero": np.float32(0), "one": np.float32(1)}
+    path = written(f"n = Shape<start=1>(x) {nodes}", **constants, **floats)
+    assert_as_reference(client, path, (2, 3), (1, 7))

@@ -7,7 +7,7 @@ from functools import partial, reduce
 import numpy as np
 import onnx
 
-from lahar.models.onnx.calls import Call, Converter, normalised
+from lahar.models.onnx.calls import Call, Converter, FloatSizes, normalised
 from lahar.models.tensors import Value, Writer, is_float
 from lahar.protocol.errors import GraphError
 
@@ -67,6 +67,8 @@ def _pow(call: Call) -> Value:
 
 def _cast(call: Call) -> Value:
     w, x, to = call.writer, call[0], call.get("to")
+    if to in FLOAT_TYPES and isinstance(x, np.ndarray) and x.dtype == object:
+        return FloatSizes(w.buffer(w.floats(x)), x.shape, x)
     if to in FLOAT_TYPES:
         return w.floats(x)
     if to not in WHOLE_TYPES:

@@ -1,7 +1,7 @@
 """One ONNX node, as its converter sees it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +10,13 @@ from lahar.models.tensors import Tensor, Value, Writer
 from lahar.protocol.errors import GraphError
 from lahar.protocol.graph.sizes import Size, canonical
 from lahar.protocol.values import Array
+
+
+@dataclass(frozen=True)
+class FloatSizes(Tensor):
+    """Sizes that were cast to floats, as the ends of a range of floats are."""
+
+    sizes: Array = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -37,8 +44,13 @@ class Call:
         return self.attributes.get(name, default)
 
     def constant(self, index: int) -> Array:
-        if isinstance(value := self[index], Tensor):
-            raise GraphError(f"its input {index} must follow from constants and shapes alone")
+        if isinstance(value := self[index], FloatSizes):
+            return value.sizes
+        if isinstance(value, Tensor):
+            raise GraphError(
+                f"its input {index} must follow from constants and shapes alone; "
+                "if it does, fix the sizes with --size (in Python, sizes=)"
+            )
         return value
 
     def sizes(self, index: int, name: str = "") -> list[Size] | None:

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,9 @@ _ARITHMETIC: Mapping[str, Any] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
-    "Div": operator.floordiv,
+    "Div": lambda a, b: a * -1 // b * -1 if a.is_negative else a // b,
+    "Min": Formula.at_most,
+    "Max": lambda a, b: a + b - a.at_most(b),
     "Mod": lambda a, b: a - a // b * b,
 }
 _INTEGER_TYPES = (onnx.TensorProto.INT64, onnx.TensorProto.INT32)
@@ -81,11 +84,12 @@ def _on_sizes(node: onnx.NodeProto, call: Call, arrays: Sequence[Array]) -> list
         return [as_sizes(np.where(arrays[0], *(array.astype(object) for array in arrays[1:])))]
     if call.op == "ReduceProd" and arrays[0].ndim == 1:
         return [as_sizes(product(arrays[0].tolist())).reshape([1] * call.get("keepdims", 1))]
+    op, operands = ("Sub", [np.array(0), *arrays]) if call.op == "Neg" else (call.op, arrays)
     with suppress(_Unknown):
-        if call.op in (*_ARITHMETIC, "Equal"):
-            each = np.frompyfunc(lambda a, b: _combined(call.op, a, b), 2, 1)
-            found = as_sizes(each(*(array.astype(object) for array in arrays)))
-            return [found.astype(bool) if call.op == "Equal" else found]
+        if op in (*_ARITHMETIC, "Equal"):
+            each = np.frompyfunc(partial(_combined, op), 2, 1)
+            found = as_sizes(reduce(each, (array.astype(object) for array in operands)))
+            return [found.astype(bool) if op == "Equal" else found]
     return None
 
 
@@ -97,7 +101,8 @@ def _combined(op: str, a: Size, b: Size) -> Size:
     if op != "Equal":
         return Formula.of(_ARITHMETIC[op](Formula.of(a), Formula.of(b))).size
     # Exporters compare sizes with -1, and a dimension is positive.
-    is_negative = any(isinstance(size, int) and size < 0 for size in (a, b))
+    signs_differ = Formula.of(a).is_negative != Formula.of(b).is_negative
+    is_negative = signs_differ and any(isinstance(size, int) and size < 0 for size in (a, b))
     if a != b and (isinstance(a, str) or isinstance(b, str)) and not is_negative:
         raise _Unknown
     return int(a == b)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -37,6 +38,11 @@ def _expanded(call: Call, x: Value, shape: list[Size]) -> Value:
 
 def _range(call: Call) -> Value:
     w, (start, end, step) = call.writer, (call.constant(at).item() for at in range(3))
+    if is_float(call[0]) and (isinstance(start, str) or isinstance(end, str)):
+        if any(isinstance(each, float) and each % 1 for each in (start, end, step)):
+            raise GraphError("a range of fractions needs fixed sizes")
+        whole = [as_sizes(n if isinstance(n, str) else int(n)) for n in (start, end, step)]
+        return w.floats(_range(replace(call, inputs=whole)))
     if not is_float(call[0]):
         reach = (Formula.of(end) - start) * (1 if step > 0 else -1)
         count = ((reach + abs(step) - 1) // abs(step)).size
@@ -77,18 +83,27 @@ def _unsqueeze(call: Call) -> Value:
 
 
 def _span(size: Size, start: Size, end: Size, step: int) -> tuple[Size, Size]:
-    """The first entry, and how many. Where a formula is involved, the ends must lie within."""
+    """The first entry, and how many. An end that is a formula must lie within."""
     if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
         taken = range(size)[start:end:step]
         return taken.start, len(taken)
 
+    whole, is_backward = Formula.of(size), step < 0
+
     def place(index: Size) -> Formula:
         if isinstance(index, int) and abs(index) >= _NO_END:
-            return Formula.of(size if index > 0 else 0) - (step < 0)
-        return Formula.of(index) + (size if isinstance(index, int) and index < 0 else 0)
+            return Formula.of(size if index > 0 else 0) - is_backward
+        return Formula.of(index) + (size if Formula.of(index).is_negative else 0)
 
-    reach = (place(end) - place(start)) * (1 if step > 0 else -1)
-    return place(start).size, ((reach + abs(step) - 1) // abs(step)).size
+    # From the lowest entry to just past the highest, whichever way it runs.
+    lower, upper = (end, start) if is_backward else (start, end)
+    low, high = place(lower) + is_backward, place(upper) + is_backward
+    if (high - low).size != 1:
+        if isinstance(lower, int) and -_NO_END < lower < -1:
+            low = whole - (whole - low).at_most(whole)
+        if isinstance(upper, int) and 0 <= upper < _NO_END and high.size != 1:
+            high = high.at_most(whole)
+    return (high - 1 if is_backward else low).size, ((high - low - 1) // abs(step) + 1).size
 
 
 def _slice(call: Call) -> Value:
@@ -196,10 +211,27 @@ def _pad(call: Call) -> Value:
     for axis, pair in edges.items():
         sizes = [size for size in (x.shape[axis], *pair) if isinstance(size, int) and size < 2**24]
         if any(pair) and len(sizes) < 3:
-            raise GraphError(f"the mode {mode} needs fixed sizes")
-        if any(pair):
+            x = _with_borders(call, x, axis, *pair)
+        elif any(pair):
             x = w.apply("gather", x, np.pad(np.arange(sizes[0]), sizes[1:], mode), axis=axis)
     return x
+
+
+def _with_borders(call: Call, x: Value, axis: int, before: Size, after: Size) -> Value:
+    """Each is cut from `x`, and so cannot be longer than it."""
+    w, size, mode = call.writer, Formula.of(x.shape[axis]), call.get("mode")
+    call.refuse_unless("mode", "edge", "reflect", "wrap")
+
+    def border(count: Size, is_first: bool) -> Value:
+        if mode == "reflect":
+            return w.slice(x, axis, count if is_first else (size - 2).size, count, -1)
+        if mode == "wrap":
+            return w.slice(x, axis, (size - count).size if is_first else 0, count)
+        edge = w.slice(x, axis, 0 if is_first else (size - 1).size, 1)
+        return w.expand(edge, [*x.shape[:axis], count, *x.shape[axis + 1 :]])
+
+    first = [border(before, True)] if before else []
+    return w.concat([*first, x, *([border(after, False)] if after else [])], axis)
 
 
 def _trilu(call: Call) -> Value:
