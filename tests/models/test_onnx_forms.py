@@ -8,6 +8,7 @@ from onnx.reference import ReferenceEvaluator
 
 import lahar
 from lahar import Graph, GraphError
+from support import commands
 
 HEADER = '<ir_version: 9, opset_import: ["" : 19]>'
 
@@ -88,3 +89,14 @@ def test_arithmetic_on_sizes(client, written, nodes):
     floats = {"zero": np.float32(0), "one": np.float32(1)}
     path = written(f"n = Shape<start=1>(x) {nodes}", **constants, **floats)
     assert_as_reference(client, path, (2, 3), (1, 7))
+
+
+def test_the_commands_fix_sizes_and_take_any_input_name(written, tmp_path):
+    path, saved = written("y = Relu(x)", input="a=b"), tmp_path / "m.json"
+    commands.output(commands.lahar("graph", path, "-o", saved, "--size", "rows=5"))
+    assert Graph.load(saved).buffers["y"].shape == (5, "n")
+    assert "n, rows" in commands.complaint(commands.lahar("analyze", path, "--size", "row=5"))
+    assert "positive" in commands.complaint(commands.lahar("analyze", path, "--size", "rows=0"))
+    np.save(tmp_path / "x.npy", np.ones((2, 3)))
+    flags = "--input", f"a=b={tmp_path}/x.npy", "--size", "rows=5"
+    assert "needs float32 [5, 3]" in commands.complaint(commands.lahar("submit", path, *flags))

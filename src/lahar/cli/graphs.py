@@ -1,6 +1,7 @@
 """`lahar graph` and `lahar analyze`."""
 
 import gc
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -33,8 +34,18 @@ _WRITERS: dict[Format, Callable[[GraphAnalysis], str]] = {
 }
 
 
-def is_onnx(path: str | Path) -> bool:
-    return Path(path).suffix.lower() == ".onnx"
+def imported(path: str | Path, pairs: list[str] | None) -> Graph | None:
+    """The graph of an ONNX file, with the sizes that `--size` gave. None for any other file."""
+    sizes = {}
+    for pair in pairs or ():
+        if not (found := re.fullmatch(r"(.+)=([1-9][0-9]{0,8})", pair)):
+            raise LaharError(f"--size takes a name and a positive number, as batch=8, not {pair!r}")
+        sizes[found[1]] = int(found[2])
+    if Path(path).suffix.lower() == ".onnx":
+        return Graph.from_onnx(path, sizes=sizes)
+    if sizes:
+        raise LaharError("--size applies only to an .onnx file")
+    return None
 
 
 def _what_if(metavar: str, help: str) -> object:
@@ -49,13 +60,10 @@ def graph(
         Option(metavar="N", min=1, help="The KV depth that analysis assumes.", show_default="2048"),
     ] = None,
     kv_cache: options.KvCache = None,
+    sizes: options.Sizes = None,
 ) -> None:
     """Save a model's decode graph, without its weights, or an .onnx file's graph, with them."""
-    saved = (
-        Graph.from_onnx(source)
-        if is_onnx(source)
-        else Model(source, kv_cache=kv_cache or "f16").graph
-    )
+    saved = imported(source, sizes) or Model(source, kv_cache=kv_cache or "f16").graph
     if context:
         saved.set_assumed_decode_seq_len(context)
     saved.save(output)
@@ -72,12 +80,13 @@ def analyze(
     bandwidth: Annotated[float | None, _what_if("GB/S", "Assume this memory bandwidth.")] = None,
     compute_units: Annotated[int | None, _what_if("N", "Assume this many compute units.")] = None,
     wave_size: Annotated[int | None, _what_if("N", "Assume this many threads a wave.")] = None,
+    sizes: options.Sizes = None,
 ) -> None:
     """Find a graph's critical path, hotspots and likely bottlenecks, without running it."""
     figures = {"bandwidth_gbps": bandwidth, "compute_units": compute_units, "wave_size": wave_size}
     given = {name: value for name, value in figures.items() if value is not None}
     with _without_collection():
-        found = Graph.from_onnx(path) if is_onnx(path) else read_graph(path)
+        found = imported(path, sizes) or read_graph(path)
         try:
             found.set_hardware_context(HardwareInfo.model_validate(vars(found.hardware) | given))
         except ValidationError as error:

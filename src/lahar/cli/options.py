@@ -43,6 +43,10 @@ Context = Annotated[
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="Write the timing log and the reports here.")
 ]
+Sizes = Annotated[
+    list[str] | None,
+    Option("--size", metavar="NAME=N", help="Fix a dynamic axis of an .onnx file."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Raw = Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")]
 MaxTokens = Annotated[

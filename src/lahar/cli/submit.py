@@ -3,7 +3,7 @@
 import json
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from tokenize import TokenError
 from typing import Annotated
@@ -13,7 +13,7 @@ import trio
 from typer import Argument, Option
 
 from lahar.cli import options
-from lahar.cli.graphs import is_onnx
+from lahar.cli.graphs import imported
 from lahar.cli.session import Room, Where, open_session
 from lahar.models import Model
 from lahar.protocol.client.arrays import input_arrays, sized_for, weight_bytes
@@ -51,6 +51,7 @@ def submit(
         Path | None, Option(metavar="DIR", help="Write outputs.npz and the timing reports here.")
     ] = None,
     as_json: options.Json = False,
+    sizes: options.Sizes = None,
 ) -> None:
     """Run a saved graph, and print the outputs of its last step."""
     if connect and allow_custom_kernels:
@@ -58,9 +59,9 @@ def submit(
             "with --connect, each worker's config decides; leave out --allow-custom-kernels"
         )
     where, timings = Where(connect, workers, device, key_file), Timings(out)
-    graph = Graph.from_onnx(path) if is_onnx(path) else Graph.load(path)
+    graph = imported(path, sizes) or Graph.load(path)
     graph.validate()
-    arrays = input_arrays(graph.buffers, _read_inputs(inputs or []))
+    arrays = input_arrays(graph.buffers, _read_inputs(inputs or [], graph.buffers))
     (tokens, _), graph = GraphInterface(graph).measure(arrays), sized_for(graph, arrays)
     model = Model(weights) if weights else None
     weight_bytes(graph, model.weights if model else {})
@@ -88,10 +89,13 @@ def submit(
     timings.print_summary()
 
 
-def _read_inputs(pairs: list[str]) -> dict[str, Array]:
+def _read_inputs(pairs: list[str], names: Iterable[str]) -> dict[str, Array]:
     arrays: dict[str, Array] = {}
     for pair in pairs:
-        name, _, path = pair.partition("=")
+        # A name may hold "=", and so may a path.
+        known = (name for name in names if pair.startswith(f"{name}="))
+        name = max(known, key=len, default=pair.partition("=")[0])
+        path = pair[len(name) + 1 :]
         if not (name and path):
             raise LaharError(f"--input takes NAME=FILE.npy, not {pair!r}")
         if name in arrays:
