@@ -96,6 +96,11 @@ def _require_known(kind: str, names: Iterable[str], known: Iterable[str]) -> Non
 
 
 def _check_array(buffer: Buffer, array: Array, extents: Extents) -> None:
+    if (array.ndim != len(buffer.shape) or not array.size) and buffer.dimensions:
+        raise GraphError(
+            f"input {buffer} needs {len(buffer.shape)} axes, none of them empty, "
+            f"not the shape {list(array.shape)}"
+        )
     shape = buffer.sized(extents)
     if array.dtype != NUMPY_TYPES[buffer.type] or array.shape != shape:
         raise GraphError(

@@ -100,3 +100,9 @@ def test_the_commands_fix_sizes_and_take_any_input_name(written, tmp_path):
     np.save(tmp_path / "x.npy", np.ones((2, 3)))
     flags = "--input", f"a=b={tmp_path}/x.npy", "--size", "rows=5"
     assert "needs float32 [5, 3]" in commands.complaint(commands.lahar("submit", path, *flags))
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 0)])
+def test_an_input_without_its_batch_or_with_nothing_in_it(client, written, shape):
+    with pytest.raises(GraphError, match="needs 2 axes, none of them empty"):
+        client.submit(Graph.from_onnx(written("y = Relu(x)")), {"x": np.ones(shape)})
