@@ -105,6 +105,7 @@ class TestTrained:
         expected, ids = reference.encode(TEXTS[:1]), reference.tokenizer(TEXTS[0]).input_ids
         assert_alike(vectors(trained, MINILM, TEXTS[0], encoding_format="float"), expected)
         assert_alike(vectors(trained, MINILM, ids), expected)
+        assert_alike(vectors(trained, MINILM, [ids, TEXTS[0]]), expected.repeat(2, 0))
         start = expected[:, :64] / np.linalg.norm(expected[:, :64])
         assert_alike(vectors(trained, MINILM, [ids], dimensions=64), start)
         usage = trained.client.embeddings.create(model=MINILM, input=TEXTS[0]).usage
@@ -140,6 +141,8 @@ class TestTrained:
         ("path", "fields", "message"),
         [
             ("embeddings", {"model": MINILM, "input": []}, "input"),
+            ("embeddings", {"model": MINILM, "input": ["a", 1.5]}, "input: expected a string, a"),
+            ("embeddings", {"model": MINILM, "input": "a", "truncate_prompt_tokens": 1}, "special"),
             ("embeddings", {"model": MINILM, "input": [[]]}, "is empty"),
             ("embeddings", {"model": MINILM, "input": [10**6]}, "token"),
             ("embeddings", {"model": MINILM, "input": ["a"] * 2049}, "2048"),
@@ -162,6 +165,7 @@ def test_an_encoder_on_vulkan(tmp_path, tiny_folder):
     expected = SentenceTransformer(str(folder), device="cpu").encode(texts)
     with serving(tmp_path, folder, device="auto") as server:
         assert_alike(vectors(server, "m", texts), expected)
+        assert_alike(vectors(server, "m", texts, dimensions=16), expected[:, :16])
 
 
 def test_other_families_and_poolings(tmp_path, tiny_folder):

@@ -24,10 +24,14 @@ MAX_TOKENS = 2**20
 
 
 def _inputs(value: object) -> object:
-    match value:
-        case str() | [int(), *_]:
-            return [value]
-    return value
+    def is_text(each: object) -> bool:
+        is_ids = isinstance(each, list) and all(type(id) is int for id in each)
+        return is_ids or isinstance(each, str)
+
+    inputs = [value] if value != [] and is_text(value) else value
+    if not (isinstance(inputs, list) and all(map(is_text, inputs))):
+        raise ValueError("expected a string, a list of token ids, or a list of either")
+    return inputs
 
 
 def _document(value: object) -> object:
@@ -42,7 +46,7 @@ class _Cutting(Fields):
 
 class _EmbeddingRequest(_Cutting):
     input: Annotated[
-        list[str] | list[list[int]],
+        list[str | list[int]],
         Field(min_length=1, max_length=MAX_INPUTS),
         BeforeValidator(_inputs),
     ]
@@ -89,9 +93,11 @@ class Texts(ABC):
 class _Embeddings(Texts):
     is_base64: bool
     dimensions: int | None
+    normalises: bool
 
     def reply(self, rows: Array) -> Iterator[str]:
-        rows = normalised(rows[:, : self.dimensions]) if self.dimensions else rows
+        rows = rows[:, : self.dimensions]
+        rows = normalised(rows) if self.dimensions and self.normalises else rows
         vectors = (
             base64.b64encode(row.tobytes()).decode() if self.is_base64 else row.tolist()
             for row in rows.astype("<f4")
@@ -125,7 +131,9 @@ def prepare_embeddings(fields: Json, preparer: Preparer, _: Supplied) -> Texts:
     inputs = [(each,) if isinstance(each, str) else each for each in request.input]
     texts = _encoded(preparer, inputs, request, "input")
     shortened = None if request.dimensions == width else request.dimensions
-    return _Embeddings(model.name, texts, request.encoding_format == "base64", shortened)
+    normalises = bool(model.recipe and model.recipe.normalises)
+    is_base64 = request.encoding_format == "base64"
+    return _Embeddings(model.name, texts, is_base64, shortened, normalises)
 
 
 def prepare_ranking(fields: Json, preparer: Preparer, _: Supplied) -> Texts:
@@ -158,6 +166,9 @@ def _encoded(
             if not cut_to and any(tokenizer.is_far_over(part, limit) for part in parts):
                 raise _too_long(name, f"{sum(map(len, parts)):,} characters", limit, param)
             ids, segments = tokenizer.encode_segments(parts, cut_to)
+        if cut_to and len(ids) > cut_to:
+            message = f"truncate_prompt_tokens: {cut_to} cannot hold this model's special tokens"
+            raise ApiError(message, param="truncate_prompt_tokens")
         if len(ids) > limit:
             raise _too_long(name, f"{len(ids):,} tokens", limit, param)
         if not ids:
