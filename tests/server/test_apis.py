@@ -233,6 +233,45 @@ def test_responses_are_refused_by_name(server, fields, param, words):
     assert refusal.value.param == param
 
 
+def said(role, *blocks):
+    return {"role": role, "content": list(blocks)}
+
+
+CALL = {"type": "function_call", "call_id": "c", "name": "f"}
+RESULT = {"type": "tool_result", "tool_use_id": "c"}
+GROUP = {"type": "namespace", "name": "g", "tools": [{"name": "f", "strict": 5}]}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "place"),
+    [
+        ("messages", {"system": 5}, "system"),
+        ("messages", {"messages": [said("user", RESULT, PICTURE)]}, "messages.0.content"),
+        (
+            "messages",
+            {"messages": [said("user", RESULT, RESULT | {"tool_use_id": 5})]},
+            "messages.0.content.1.tool_use_id",
+        ),
+        (
+            "messages",
+            {"messages": [*HELLO, said("assistant", "a", {"type": "tool_use"})]},
+            "messages.1.content.1.name",
+        ),
+        ("messages", {"tools": [{"name": "f", "input_schema": 5}]}, "tools.0.input_schema"),
+        ("responses", {"instructions": 5}, "instructions"),
+        ("responses", {"input": [CALL, CALL, said("nobody")]}, "input.2.role"),
+        ("responses", {"input": [CALL, CALL | {"call_id": 5}]}, "input.1.call_id"),
+        ("responses", {"tools": [GROUP, {"name": "f"}]}, "tools.0.tools.0.strict"),
+        ("responses", {"input": [CALL | {"arguments": [1]}]}, "input.0.arguments.str"),
+        ("responses", {"tools": [GROUP, 5]}, "tools.1"),
+    ],
+)
+def test_an_error_names_the_place_in_the_request(server, path, fields, place):
+    usual = {"system": "s", "instructions": "s", "messages": HELLO, "input": "a", "max_tokens": 1}
+    status, text = server.request(f"/v1/{path}", json.dumps(usual | fields))
+    assert (status, json.loads(text)["error"]["message"].split(":")[0]) == (400, place)
+
+
 def test_each_client_needs_the_key_and_lists_the_model(server):
     with pytest.raises(anthropic.AuthenticationError) as refusal:
         server.claude.with_options(api_key="wrong").messages.create(

@@ -2,12 +2,14 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 
 from lahar.models.formats.history import as_object
 from lahar.server.apis.blocks import Block, BlockReply
+from lahar.server.apis.origins import Translated, chat_request
 from lahar.server.apis.reply import dump, named_event
 from lahar.server.apis.tokens import count_tokens
-from lahar.server.bodies import refuse_unsupported, validated
+from lahar.server.bodies import refuse_unsupported
 from lahar.server.choices import Choice
 from lahar.server.errors import ApiError, unsupported
 from lahar.server.intake import Json, Supplied
@@ -37,12 +39,13 @@ def _request(fields: Json) -> ChatRequest:
     refuse_unsupported(fields, _UNSUPPORTED)
     if not (isinstance(turns := fields.get("messages"), list) and turns):
         raise ApiError("messages: expected a list of one message or more", param="messages")
-    messages = [*_system(fields.get("system")), *(m for turn in turns for m in _messages(turn))]
+    messages = _system(fields.get("system"))
+    messages += [m for at, turn in enumerate(turns) for m in _messages(f"messages.{at}", turn)]
     tools = fields.get("tools") or []
     ours = {
         "messages": messages,
         "continue_final_message": messages[-1]["role"] == "assistant",
-        "tools": [*map(_tool, tools)] if isinstance(tools, list) else tools,
+        "tools": [*starmap(_tool, enumerate(tools))] if isinstance(tools, list) else tools,
         **_tool_choice(fields.get("tool_choice")),
     }
     output = fields.get("output_config")
@@ -51,7 +54,7 @@ def _request(fields: Json) -> ChatRequest:
         ours["response_format"] = format
     if effort := output.get("effort"):
         ours["reasoning_effort"] = effort
-    return validated(ChatRequest, fields | ours)
+    return chat_request(fields | ours)
 
 
 def _system(system: object) -> list[Json]:
@@ -59,31 +62,35 @@ def _system(system: object) -> list[Json]:
         return not (isinstance(block, dict) and str(block.get("text")).startswith(_BILLING))
 
     content = [*filter(is_wanted, system)] if isinstance(system, list) else system
-    return [{"role": "system", "content": content}] if content else []
+    message = Translated("system", {"role": "system", "content": content}, content="")
+    return [message] if content else []
 
 
-def _messages(turn: object) -> Iterator[Json]:
+def _messages(origin: str, turn: object) -> Iterator[Json]:
     """Each result of a call is a message of its own."""
     if not (isinstance(turn, dict) and "role" in turn):
-        raise ApiError("messages: each needs a role and content", param="messages")
+        raise ApiError(f"{origin}: a message needs a role and content", param="messages")
     if not isinstance(blocks := turn.get("content"), list):
-        yield turn
+        yield Translated(origin, turn)
         return
     parts, calls = [], []
-    for block in blocks:
+    for at, block in enumerate(blocks):
+        own = f"{origin}.content.{at}"
         match block:
             case {"type": "tool_use"}:
                 function = {"name": block.get("name"), "arguments": block.get("input")}
-                calls.append({"id": block.get("id"), "function": function})
+                called = Translated(own, function, arguments="input")
+                calls.append(Translated(own, {"id": block.get("id"), "function": called}))
             case {"type": "tool_result"}:
                 id, content = block.get("tool_use_id"), block.get("content")
                 given = content if isinstance(content, list) else [content or ""]
                 texts = ["Error:"] * bool(block.get("is_error")) + [*map(_as_text, given)]
-                yield {"role": "tool", "tool_call_id": id, "content": texts}
+                result = {"role": "tool", "tool_call_id": id, "content": texts}
+                yield Translated(own, result, tool_call_id="tool_use_id")
             case _:
                 parts.append(_as_text(block))
     if parts or calls or not blocks:
-        yield {"role": turn["role"], "content": parts, "tool_calls": calls}
+        yield Translated(origin, {"role": turn["role"], "content": parts, "tool_calls": calls})
 
 
 def _as_text(block: object) -> object:
@@ -95,13 +102,14 @@ def _as_text(block: object) -> object:
     return block
 
 
-def _tool(tool: object) -> object:
+def _tool(at: int, tool: object) -> object:
     if not isinstance(tool, dict):
         return tool
     if (kind := tool.get("type")) not in (None, "custom"):
         raise unsupported("tools", "offer only your own", what=f"the tool type {str(kind)[:60]}")
     function = {name: tool.get(name) for name in ("name", "description", "strict")}
-    return {"function": function | {"parameters": tool.get("input_schema")}}
+    function["parameters"] = tool.get("input_schema")
+    return {"function": Translated(f"tools.{at}", function, parameters="input_schema")}
 
 
 def _tool_choice(choice: object) -> Json:

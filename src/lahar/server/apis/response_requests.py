@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
+from lahar.server.apis.origins import Translated, chat_request
 from lahar.server.apis.reply import dump
 from lahar.server.apis.response_store import not_stored
-from lahar.server.bodies import refuse_unsupported, validated
+from lahar.server.bodies import refuse_unsupported
 from lahar.server.errors import ApiError, unsupported
 from lahar.server.intake import Json, Supplied
 from lahar.server.prepared import Prepared
 from lahar.server.preparing import Preparer
-from lahar.server.schemas import ChatRequest
 
 _UNSUPPORTED = {
     "background": (False,),
@@ -48,24 +48,27 @@ def prepare_response(fields: Json, preparer: Preparer, supplied: Supplied) -> Pr
     if isinstance(include := fields.get("include"), list) and _LOGPROBS in include:
         raise unsupported("include", "use /v1/chat/completions", what=_LOGPROBS)
     items = list(_items(fields, supplied))
-    instructions = fields.get("instructions")
-    messages = [{"role": "system", "content": instructions}] if instructions else []
-    for item in items:
-        _add_item(messages, item)
+    system = {"role": "system", "content": fields.get("instructions")}
+    messages: list[Json] = []
+    if system["content"]:
+        messages.append(Translated("instructions", system, content=""))
+    # The previous response's items come first, and have been checked.
+    given = len(fields["input"]) if isinstance(fields.get("input"), list) else 0
+    for at, item in enumerate(items, given - len(items)):
+        _add_item(messages, item, f"input.{at}" if at >= 0 else "input")
     tools = fields.get("tools") or []
     if not isinstance(tools, list):
         raise ApiError("tools: expected a list", param="tools")
     grouped = dict(_in_namespaces(tools))
-    functions = [tool for tool in tools if not _is_namespace(tool)]
-    functions += [tool | {"name": ".".join(names)} for names, tool in grouped.items()]
+    functions = [_tool(f"tools.{at}", t) for at, t in enumerate(tools) if not _is_namespace(t)]
     ours = {
         "messages": messages,
-        "tools": [*map(_tool, functions)],
+        "tools": [*functions, *grouped.values()],
         "tool_choice": _tool_choice(fields.get("tool_choice")),
         "response_format": _format(fields),
     }
     try:
-        request = validated(ChatRequest, fields | ours)
+        request = chat_request(fields | ours)
         prepared = preparer.chat(request, supplied.context)
     except ApiError as error:
         error.param = _OUR_PARAMS.get(error.param or "", error.param)
@@ -125,22 +128,25 @@ def _owner_of(item_id: str) -> str:
     return f"resp_{found[1]}" if found else ""
 
 
-def _add_item(messages: list[Json], item: object) -> None:
+def _add_item(messages: list[Json], item: object, origin: str) -> None:
     """The items of one turn of the assistant's become one message."""
 
     def turn() -> Json:
         if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": [], "tool_calls": []})
+            fields = {"role": "assistant", "content": [], "tool_calls": []}
+            messages.append(Translated(origin, fields))
         return messages[-1]
 
     match item:
         case {"type": "function_call", **call}:
             if call.get("namespace"):
                 call["name"] = f"{call['namespace']}.{call.get('name')}"
-            turn()["tool_calls"].append({"id": call.get("call_id"), "function": call})
+            called = {"id": call.get("call_id"), "function": Translated(origin, call)}
+            turn()["tool_calls"].append(Translated(origin, called, id="call_id"))
         case {"type": "function_call_output", **result}:
             id, content = result.get("call_id"), result.get("output")
-            messages.append({"role": "tool", "tool_call_id": id, "content": content})
+            message = {"role": "tool", "tool_call_id": id, "content": content}
+            messages.append(Translated(origin, message, tool_call_id="call_id", content="output"))
         case {"type": "reasoning", **thought}:
             parts = thought.get("content") or thought.get("summary")
             texts = (
@@ -154,9 +160,9 @@ def _add_item(messages: list[Json], item: object) -> None:
         case {"role": "assistant", "content": content}:
             turn()["content"] += content if isinstance(content, list) else [content or ""]
         case {"role": role, "content": content}:
-            messages.append({"role": role, "content": content})
+            messages.append(Translated(origin, {"role": role, "content": content}))
         case _:
-            raise ApiError("input: a message needs a role and content", param="input")
+            raise ApiError(f"{origin}: a message needs a role and content", param="input")
 
 
 def _is_namespace(tool: object) -> bool:
@@ -166,22 +172,25 @@ def _is_namespace(tool: object) -> bool:
     return False
 
 
-def _in_namespaces(tools: list[Json]) -> Iterator[tuple[tuple[str, str], Json]]:
+def _in_namespaces(tools: list[Json]) -> Iterator[tuple[tuple[str, str], object]]:
     """The model sees each as one function, with a dot between the two names."""
-    for namespace in filter(_is_namespace, tools):
-        for tool in namespace["tools"]:
-            yield (namespace["name"], str(tool.get("name") or "")), tool
+    for at, namespace in enumerate(tools):
+        for inner, tool in enumerate(namespace["tools"] if _is_namespace(namespace) else ()):
+            names = namespace["name"], str(tool.get("name") or "")
+            yield names, _tool(f"tools.{at}.tools.{inner}", tool | {"name": ".".join(names)})
 
 
-def _tool(tool: object) -> object:
+def _tool(origin: str, tool: object) -> object:
     match tool:
         case {"type": kind} if kind != "function":
             raise unsupported(
                 "tools", "offer only functions", what=f"the tool type {str(kind)[:60]}"
             )
-        case {"function": dict()}:
-            return tool
-    return {"function": tool}
+        case {"function": dict(function), **rest}:
+            return Translated(origin, {**rest, "function": function})
+        case dict():
+            return {"function": Translated(origin, tool)}
+    raise ApiError(f"{origin}: expected an object", param="tools")
 
 
 def _tool_choice(choice: object) -> object:
