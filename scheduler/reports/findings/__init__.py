@@ -76,7 +76,7 @@ def _findings(evidence: Evidence) -> Iterator[Finding]:
             at_stake_ns=round(ns * count),
             ns_per_gap=ns,
             share_pct=100 * ns / gaps.mean_ns,
-            title=claim.title,
+            title=claim.title.replace(duration(claim.ns_per_gap), duration(ns)),
             advice=claim.advice + gain,
             gain_ns_per_gap=claim.gain_ns or None,
         )

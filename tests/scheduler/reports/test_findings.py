@@ -8,6 +8,7 @@ from lahar import Graph, OpType
 from lahar.protocol.timing import DispatchInfo
 from lahar.scheduler.reports.page_data import report_page
 from lahar.scheduler.reports.report import analyze_as_run
+from lahar.scheduler.reports.units import duration
 from support.timings import US, Simulation, Worker
 
 SECOND = 10**9
@@ -119,6 +120,15 @@ def test_following_the_advice_gains_what_it_predicts(planted, streams, setting, 
     gain_ns = before.phases["decode"].gaps.mean_ns - after.phases["decode"].gaps.mean_ns
     assert f"pins = {{ {setting} }}" in before.findings[0].advice
     assert before.findings[0].gain_ns_per_gap == pytest.approx(gain_ns, rel=0.1)
+
+
+def test_a_title_gives_the_time_that_its_share_stands_for():
+    """A client that catches up sees gaps that are shorter than the GPU's work."""
+    measured = Simulation([Worker("a")], steps=44, late_reads={3: 9000 * US}).measured()
+    gaps, (finding,) = measured.phases["decode"].gaps, measured.findings
+    assert max(part.ns_per_gap for part in gaps.parts) > 1.1 * gaps.mean_ns
+    assert finding.share_pct == pytest.approx(100)
+    assert finding.title == f"The GPU's work on a takes {duration(gaps.mean_ns)}"
 
 
 def test_a_few_steps_blame_nobody():
