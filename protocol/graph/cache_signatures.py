@@ -74,6 +74,11 @@ def _cache_write(_: Params, x: Buffer, cache: Buffer) -> Shape:
 def _cache_read(_: Params, positions: Buffer, cache: Buffer) -> Shape:
     require(positions.axis == "tokens", f"{positions} must have 'tokens' as its first dimension")
     _is_cache(cache)
+    require(
+        not cache.window,
+        f"it reads any position, but {cache} keeps only the last {cache.window} tokens; "
+        "use a cache without a window",
+    )
     return (*positions.shape, cache.width)
 
 

@@ -20,6 +20,7 @@ def graph():
     graph.weight("p", np.eye(16))
     graph.weight("oblong", np.ones((8, 16)))
     graph.state("plain", 16)
+    graph.state("recent", 16, window=64)
     graph.compressed_state("k", 16, 16)
     graph.compressed_state("v", 16, 16)
     graph.compressed_state("wide", 32, 16)
@@ -55,6 +56,7 @@ def test_shapes_and_costs(graph, op, operands, params, result, cost):
     ("op", "operands", "params", "complaint"),
     [
         ("kv_cache_read", "fixed plain", {}, "'tokens' as its first dimension"),
+        ("kv_cache_read", "at recent", {}, "any position.*only the last 64.*without a window"),
         ("kv_cache_read", "at k", {}, "cache must be f16"),
         ("flash_attn", "x k v", {"head_dim": 16}, "keys must be f16"),
         ("flash_attn", "x plain plain", {"head_dim": 8, "window": -1}, "window is a number"),
