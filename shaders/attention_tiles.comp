@@ -1,11 +1,12 @@
 #version 460
-// Paged attention for runs of consecutive tokens, on cooperative matrices. A workgroup takes one
-// head of one run, KEYS keys at a time, and each subgroup takes HEIGHT of its tokens.
+// Paged attention for runs of consecutive tokens, on cooperative matrices. A workgroup takes HEADS
+// query heads of one run, KEYS keys at a time. Each subgroup takes HEIGHT tokens of one head.
 //
 // Which element of a tile a thread holds is opaque, so a row's maximum costs a trip through shared
 // memory. Softmax needs only a reference near the maximum: it moves when a score exceeds it by
 // HEADROOM, which is rare after the first keys.
 #include "common.glsl"
+#extension GL_KHR_shader_subgroup_vote : require
 #include "tiles.glsl"
 #include "cache.glsl"
 
@@ -18,6 +19,9 @@ layout(constant_id = 8) const uint SPAN = 64;
 // Whether to stage values with their keys side by side. Most GPUs would otherwise load a tile of
 // them two bytes at a time. Those also lack the registers for queries, which then stay in shared memory.
 layout(constant_id = 9) const bool TRANSPOSED = false;
+layout(constant_id = 26) const uint HEADS = 1;  // They have one KV head.
+// Whether the next keys and values wait in registers while these are multiplied.
+layout(constant_id = 27) const bool AHEAD = false;
 
 // `count` is 0 in padding.
 struct Run { uint token; uint count; uint position; uint pages; };
@@ -42,6 +46,12 @@ shared uvec4 key_tile[KEYS * PITCH];
 shared uvec4 value_tile[(TRANSPOSED ? SPAN : KEYS) * VALUE_PITCH];
 shared uvec4 scratch[THREADS / LANES * HEIGHT * SCRATCH_PITCH];  // HEIGHT rows for each subgroup.
 
+uvec4 fetched_keys[OCTETS_EACH], fetched_values[VALUES_EACH * ITEM_KEYS];
+uint page;  // Of the keys to fetch next.
+
+const uint BANDS = THREADS / LANES / HEADS;
+#define HEAD (gl_WorkGroupID.x * HEADS + gl_SubgroupID / BANDS)
+#define QUERIES (gl_SubgroupID * HEIGHT * PITCH)
 #define SCRATCH (gl_SubgroupID * HEIGHT * SCRATCH_PITCH)
 #define EACH_LANE(item, count) for (uint item = gl_SubgroupInvocationID; item < (count); item += LANES)
 
@@ -83,7 +93,7 @@ Sums row_maxima(Sums tile) {
 void stage_queries(Run run, uint first_row, uint dim_tile) {
     EACH_LANE(item, HEIGHT * TILE_OCTETS) {
         const uint row = item / TILE_OCTETS, octet = item % TILE_OCTETS;
-        const uint head = (run.token + min(first_row + row, run.count - 1)) * QUERY_HEADS + gl_WorkGroupID.x;
+        const uint head = (run.token + min(first_row + row, run.count - 1)) * QUERY_HEADS + HEAD;
         uvec4 halves;
         UNROLLED(i, 2) {
             vec4 q = queries[2 * (head * OCTETS + dim_tile * TILE_OCTETS + octet) + i];
@@ -91,7 +101,7 @@ void stage_queries(Run run, uint first_row, uint dim_tile) {
             halves[2 * i] = packHalf2x16(q.xy);
             halves[2 * i + 1] = packHalf2x16(q.zw);
         }
-        if (TRANSPOSED) query_tile[(first_row + row) * PITCH + dim_tile * TILE_OCTETS + octet] = halves;
+        if (TRANSPOSED) query_tile[QUERIES + row * PITCH + dim_tile * TILE_OCTETS + octet] = halves;
         else scratch[SCRATCH + row * SCRATCH_PITCH + octet] = halves;
     }
 }
@@ -106,34 +116,37 @@ uvec4 decoded(uvec4 octet) {
 }
 
 // Slots that no token of the run sees are replaced by the nearest: a stale value could be NaN.
-void stage_keys(Run run, uint start) {
-    const uint kv_head = gl_WorkGroupID.x / (QUERY_HEADS / KV_HEADS);
-    const uint first_slot = pages[run.pages + start / PAGE_TOKENS] * PAGE_TOKENS + start % PAGE_TOKENS;
+void fetch_keys(Run run, uint start) {
+    const uint kv_head = gl_WorkGroupID.x * HEADS / (QUERY_HEADS / KV_HEADS);
+    const uint first_slot = page * PAGE_TOKENS + start % PAGE_TOKENS;
+    page = pages[run.pages + min(start + KEYS, run.position + run.count - 1) / PAGE_TOKENS];
     const uint first = max(first_seen(run.position + 1), start) - start;
     const uint last = min(run.position + run.count - 1 - start, KEYS - 1);
-    uvec4 k[OCTETS_EACH], v[VALUES_EACH * ITEM_KEYS];
     UNROLLED(i, OCTETS_EACH) {
         const uint item = i * THREADS + THREAD;
-        k[i] = fetch_key(first_slot + clamp(item / OCTETS, first, last), kv_head, item % OCTETS);
+        fetched_keys[i] = fetch_key(first_slot + clamp(item / OCTETS, first, last), kv_head, item % OCTETS);
     }
     UNROLLED(i, VALUES_EACH) {
         const uint item = i * THREADS + THREAD, octet = gl_WorkGroupID.z * SPAN_OCTETS + item % SPAN_OCTETS;
         UNROLLED(j, ITEM_KEYS) {
             const uint key = clamp(item / SPAN_OCTETS * ITEM_KEYS + j, first, last);
-            v[i * ITEM_KEYS + j] = fetch_value(first_slot + key, kv_head, octet);
+            fetched_values[i * ITEM_KEYS + j] = fetch_value(first_slot + key, kv_head, octet);
         }
     }
+}
+
+void stage_keys() {
     barrier();
     UNROLLED(i, OCTETS_EACH) {
         const uint item = i * THREADS + THREAD;
         if (KEYS * OCTETS % THREADS != 0 && item >= KEYS * OCTETS) continue;
-        key_tile[item / OCTETS * PITCH + item % OCTETS] = decoded(k[i]);
+        key_tile[item / OCTETS * PITCH + item % OCTETS] = decoded(fetched_keys[i]);
     }
     UNROLLED(i, VALUES_EACH) {
         const uint item = i * THREADS + THREAD;
         if (VALUE_ITEMS % THREADS != 0 && item >= VALUE_ITEMS) continue;
         uvec4 octets[ITEM_KEYS];
-        UNROLLED(j, ITEM_KEYS) octets[j] = decoded(v[i * ITEM_KEYS + j]);
+        UNROLLED(j, ITEM_KEYS) octets[j] = decoded(fetched_values[i * ITEM_KEYS + j]);
         if (!TRANSPOSED) value_tile[item / SPAN_OCTETS * VALUE_PITCH + item % SPAN_OCTETS] = octets[0];
         else UNROLLED(element, 8) {
             uvec4 across;
@@ -152,7 +165,7 @@ void store_results(Run run, uint first_row, uint dim_tile, Sums tile) {
     share_scratch();
     EACH_LANE(item, HEIGHT * TILE_QUADS) {
         const uint row = item / TILE_QUADS, quad = item % TILE_QUADS;
-        const uint head = (run.token + first_row + row) * QUERY_HEADS + gl_WorkGroupID.x;
+        const uint head = (run.token + first_row + row) * QUERY_HEADS + HEAD;
         const uint at = (head * VALUE_DIM + gl_WorkGroupID.z * SPAN) / 4 + dim_tile * TILE_QUADS + quad;
         if (first_row + row < run.count) result[at] = scratch[SCRATCH + row * SCRATCH_PITCH + quad];
     }
@@ -162,9 +175,12 @@ void store_results(Run run, uint first_row, uint dim_tile, Sums tile) {
 void main() {
     const Run run = work[gl_WorkGroupID.y];
     if (run.count == 0) return;
-    const uint first_row = gl_SubgroupID * HEIGHT, first_position = run.position + first_row;
+    const uint first_row = gl_SubgroupID % BANDS * HEIGHT, first_position = run.position + first_row;
     // Every row has met a key once this one has passed.
     const uint last_to_start = first_seen(run.position + run.count);
+    const uint begin = first_seen(run.position + 1) / KEYS * KEYS, end = run.position + run.count;
+    page = pages[run.pages + begin / PAGE_TOKENS];
+    if (AHEAD) fetch_keys(run, begin);
     prepare_to_decode();
     const Sums diagonal = diagonals();
     Left q[DIM_TILES];
@@ -178,26 +194,29 @@ void main() {
     }
     UNROLLED(d, SPAN_TILES) sums[d] = Sums(0.0);
 
-    [[dont_unroll]] for (uint start = first_seen(run.position + 1) / KEYS * KEYS; start < run.position + run.count; start += KEYS) {
-        stage_keys(run, start);
+    [[dont_unroll]] for (uint start = begin; start < end; start += KEYS) {
+        if (!AHEAD) fetch_keys(run, start);
+        stage_keys();
+        if (AHEAD && start + KEYS < end) fetch_keys(run, start + KEYS);
         Sums scores[KEY_TILES], tops = Sums(MASKED);
         UNROLLED(k, KEY_TILES) scores[k] = shift;
         UNROLLED(d, DIM_TILES) UNROLLED(k, KEY_TILES) {
-            if (TRANSPOSED && k == 0) coopMatLoad(q[d], query_tile, first_row * PITCH + d * TILE_OCTETS, PITCH, BY_ROW);
+            if (TRANSPOSED && k == 0) coopMatLoad(q[d], query_tile, QUERIES + d * TILE_OCTETS, PITCH, BY_ROW);
             Right key;
             coopMatLoad(key, key_tile, k * TILE * PITCH + d * TILE_OCTETS, PITCH, BY_COLUMN);
             scores[k] = coopMatMulAdd(q[d], key, scores[k]);
         }
-        UNROLLED(k, KEY_TILES) {
+        const bool sees_all = start + KEYS <= first_position + 1 && start >= first_seen(first_position + HEIGHT);
+        if (!sees_all) UNROLLED(k, KEY_TILES) {
             const float reach = float(int(first_position) - int(start + k * TILE));
             EACH_ELEMENT(i, tops) {
                 if (diagonal[i] > reach || WINDOW != 0 && diagonal[i] <= reach - WINDOW) scores[k][i] = MASKED;
-                tops[i] = max(tops[i], scores[k][i]);
             }
         }
+        UNROLLED(k, KEY_TILES) EACH_ELEMENT(i, tops) tops[i] = max(tops[i], scores[k][i]);
         float top = MASKED;
         EACH_ELEMENT(i, tops) top = max(top, tops[i]);
-        if (start <= last_to_start || team_max(top, LANES) > HEADROOM) {
+        if (start <= last_to_start || subgroupAny(top > HEADROOM)) {
             tops = row_maxima(tops);
             EACH_ELEMENT(i, tops) {
                 const bool starts = WINDOW == 0 ? start == 0 : totals[i] == 0.0 && tops[i] != MASKED;
@@ -227,6 +246,6 @@ void main() {
         share_scratch();
     }
 
-    if (SINKS) EACH_ELEMENT(i, totals) totals[i] += exp2(min(sink_score(gl_WorkGroupID.x) + shift[i], 100.0));
+    if (SINKS) EACH_ELEMENT(i, totals) totals[i] += exp2(min(sink_score(HEAD) + shift[i], 100.0));
     UNROLLED(d, SPAN_TILES) store_results(run, first_row, d, sums[d] / totals);
 }

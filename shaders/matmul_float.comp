@@ -5,36 +5,35 @@
 
 layout(binding = 5) readonly buffer X { vec4 x[]; };
 
-// The spare quads spread rows over the memory banks.
-const uint ROW_PITCH = GROUP_ROWS + 1, TOKEN_PITCH = 9;
-shared vec4 weight_tile[8 * ROW_PITCH];
-shared vec4 token_tile[GROUP_TOKENS * TOKEN_PITCH];
+const uint DEPTH = 32;
+#include "outer.glsl"
 
-void stage(const uint part, uint stride) {
-    const uint type = type_of(part);
-    if (type >= Q8_0) {
-        SHARED_OUT(row, GROUP_ROWS) {
-            const Block block = fetch_block(part, matrix_row(part, row), stride);
-            UNROLLED(quad, 8) weight_tile[quad * ROW_PITCH + row] = quad_values(type, block, quad);
-        }
+Block blocks[CEIL_DIV(GROUP_ROWS, THREADS)];
+Octet octets[CEIL_DIV(4 * GROUP_ROWS, THREADS)];
+vec4 quads[CEIL_DIV(8 * GROUP_TOKENS, THREADS)];
+
+// Of an item of x. Two neighbours read one sector of memory.
+#define ITEM_TOKEN(item) ((item) / 2 % GROUP_TOKENS)
+#define ITEM_QUAD(item) ((item) / (2 * GROUP_TOKENS) * 2 + (item) % 2)
+
+void fetch(const uint part, uint stride) {
+    if (type_of(part) >= Q8_0) {
+        SHARED_OUT(row, GROUP_ROWS) blocks[turn] = fetch_block(part, matrix_row(part, row), stride);
     } else {
-        SHARED_OUT(item, 4 * GROUP_ROWS) {
-            const Octet octet = fetch_octet(part, matrix_row(part, item / 4), 4 * stride + item % 4);
-            UNROLLED(i, 2) weight_tile[(item % 4 * 2 + i) * ROW_PITCH + item / 4] = octet_values(type, octet, i);
-        }
+        SHARED_OUT(item, 4 * GROUP_ROWS) octets[turn] = fetch_octet(part, matrix_row(part, item / 4), 4 * stride + item % 4);
     }
-    SHARED_OUT(item, 8 * GROUP_TOKENS) {
-        token_tile[item / 8 * TOKEN_PITCH + item % 8] = x[x_row(item / 8) * (COLUMNS / 4) + 8 * stride + item % 8];
-    }
+    SHARED_OUT(item, 8 * GROUP_TOKENS) quads[turn] = x[x_row(ITEM_TOKEN(item)) * (COLUMNS / 4) + 8 * stride + ITEM_QUAD(item)];
 }
 
-void add_stride(const uint type) {
-    [[dont_unroll]] for (uint quad = 0; quad < 8; quad++) {
-        vec4 weights[ROWS_EACH];
-        UNROLLED(r, ROWS_EACH) weights[r] = weight_tile[quad * ROW_PITCH + MY_ROW(r)];
-        UNROLLED(t, TOKENS_EACH) {
-            const vec4 values = token_tile[MY_TOKEN(t) * TOKEN_PITCH + quad];
-            UNROLLED(r, ROWS_EACH) sums[r][t] = add_dot(sums[r][t], weights[r], values);
-        }
+void stage_weights(uint quad, uint row, vec4 values) { UNROLLED(i, 4) X_TILE(4 * quad + i, row) = values[i]; }
+
+void stage(const uint type) {
+    if (type >= Q8_0) {
+        SHARED_OUT(row, GROUP_ROWS) UNROLLED(quad, 8) stage_weights(quad, row, quad_values(type, blocks[turn], quad));
+    } else {
+        SHARED_OUT(item, 4 * GROUP_ROWS) UNROLLED(i, 2) stage_weights(item % 4 * 2 + i, item / 4, octet_values(type, octets[turn], i));
     }
+    SHARED_OUT(item, 8 * GROUP_TOKENS) UNROLLED(i, 4) Y_TILE(4 * ITEM_QUAD(item) + i, ITEM_TOKEN(item)) = quads[turn][i];
 }
+
+void add_stride(const uint type) { add_tiles(); }

@@ -1,20 +1,14 @@
 #version 460
 // A pool, or a convolution with too few filters in a group to fill a tile. One result a thread.
 #include "common.glsl"
-#include "functions.glsl"
+#include "finishing.glsl"
 #include "windows.glsl"
 
 const uint LARGEST = 0, AVERAGE = 1, CONVOLUTION = 2;
 layout(constant_id = 3) const uint KIND = 0;
-layout(constant_id = 4) const bool BIASED = false;
-layout(constant_id = 5) const bool RESIDUAL = false;
-layout(constant_id = 6) const uint ACTIVATION = 30;
 
 layout(binding = 0) readonly buffer X { float x[]; };
 layout(binding = 1) readonly buffer Filters { float filters[]; };
-layout(binding = 2) readonly buffer Bias { float bias[]; };
-layout(binding = 3) readonly buffer Extra { float extra[]; };
-layout(binding = 4) writeonly buffer Result { float result[]; };
 // A group has so many channels and filters. For a pool, both are 1.
 layout(push_constant) uniform Push { uint count; uint channels; uint group_filters; uint filter_count; WINDOW_FIELDS };
 
@@ -34,6 +28,5 @@ void main() {
             else found += KIND == AVERAGE ? value : value * filters[(own * channels + channel) * taps + tap];
         }
     }
-    found = KIND == AVERAGE ? found / seen : found + (BIASED ? bias[own] : 0.0);
-    result[element] = of_one(ACTIVATION, found + (RESIDUAL ? extra[element] : 0.0));
+    finish(element, own, KIND == AVERAGE ? found / seen : found);
 }

@@ -1,7 +1,8 @@
 // The frame of a tiled matmul without cooperative matrices. A workgroup multiplies GROUP_ROWS rows
 // by GROUP_TOKENS tokens over one of SPLITS ranges of columns, STRIDE columns at a time. Each
 // thread sums ROWS_EACH rows for TOKENS_EACH tokens. `partials` is as in matmul_tiles.
-// The including file defines `stage` and `add_stride`.
+// The including file defines `fetch`, which reads a stride into registers, `stage`, which moves it
+// to shared memory, and `add_stride`.
 #include "matrices.glsl"
 #include "routes.glsl"
 
@@ -16,19 +17,19 @@ layout(constant_id = 17) const uint ROWS_EACH = 4;
 layout(constant_id = 18) const uint TOKENS_EACH = 4;
 // Whether the rows of x are the step's tokens, so that padding can be skipped.
 layout(constant_id = 19) const bool PER_TOKEN = false;
+// Whether the next stride waits in registers while this one is multiplied.
+layout(constant_id = 20) const bool AHEAD = false;
 
 layout(binding = 3) readonly buffer Tokens { Token tokens[]; };
 layout(binding = 3) readonly buffer SortedRoutes { SortedRoute sorted[]; };
 layout(binding = 4) writeonly buffer Partials { float partials[]; };
 layout(push_constant) uniform Push { uint token_count; uint padded_tokens; };
 
-// Neighbouring threads take neighbouring rows.
-const uint ROW_THREADS = GROUP_ROWS / ROWS_EACH;
-#define MY_ROW(r) ((r) * ROW_THREADS + THREAD % ROW_THREADS)
-#define MY_TOKEN(t) (THREAD / ROW_THREADS * TOKENS_EACH + (t))
+const uint TILE_X = GROUP_ROWS, TILE_Y = GROUP_TOKENS, X_EACH = ROWS_EACH, Y_EACH = TOKENS_EACH;
+#include "shares.glsl"
+
 #define FIRST_TOKEN (gl_WorkGroupID.x * GROUP_TOKENS)
 
-float sums[ROWS_EACH][TOKENS_EACH];
 uint first_row, expert_row;
 
 uint rows_of(uint part) { return BY_PART(part, ROWS0, ROWS1, ROWS2); }
@@ -41,21 +42,26 @@ uint x_row(uint token) {
     return SORTED ? sorted[at].x_row : at;
 }
 
-void stage(const uint part, uint stride);
+void fetch(const uint part, uint stride);
+void stage(const uint type);
 void add_stride(const uint type);
 
 void multiply(const uint part, uint group, uint part_at) {
     first_row = group * GROUP_ROWS;
-    const uint split = gl_WorkGroupID.z, end = (split + 1) * (COLUMNS / STRIDE) / SPLITS;
+    const uint split = gl_WorkGroupID.z;
+    const uint begin = split * (COLUMNS / STRIDE) / SPLITS, end = (split + 1) * (COLUMNS / STRIDE) / SPLITS;
     UNROLLED(r, ROWS_EACH) UNROLLED(t, TOKENS_EACH) sums[r][t] = 0.0;
-    [[dont_unroll]] for (uint stride = split * (COLUMNS / STRIDE) / SPLITS; stride < end; stride++) {
-        stage(part, stride);
+    if (AHEAD) fetch(part, begin);
+    [[dont_unroll]] for (uint stride = begin; stride < end; stride++) {
+        if (!AHEAD) fetch(part, stride);
+        stage(type_of(part));
         barrier();
+        if (AHEAD && stride + 1 < end) fetch(part, stride + 1);
         add_stride(type_of(part));
         barrier();
     }
     UNROLLED(r, ROWS_EACH) UNROLLED(t, TOKENS_EACH) {
-        const uint token = split * padded_tokens + FIRST_TOKEN + MY_TOKEN(t), row = first_row + MY_ROW(r);
+        const uint token = split * padded_tokens + FIRST_TOKEN + MY_Y(t), row = first_row + MY_X(r);
         if (row < rows_of(part)) partials[token * (ROWS0 + ROWS1 + ROWS2) + part_at + row] = sums[r][t];
     }
 }

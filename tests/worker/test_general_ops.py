@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from support.gpu import RandomGraph, compare, run_of, slow
+from support.gpu import RandomGraph, compare, compare_variants, narrowed, run_of, slow
 
 
 class Chain(RandomGraph):
@@ -113,3 +113,23 @@ def test_random_graphs(gpu, seed):
     graph.output(graph.apply("reshape", x, shape=("batch", math.prod(x.shape[1:]))))
     steps = [([run_of(1, sizes={"batch": n})], {"x": graph.normal(n, *shape)}) for n in (1, 3)]
     compare(gpu, graph, steps, 1e-4)
+
+
+@pytest.mark.parametrize("op", ["conv", slow("batched_matmul"), slow("transposed")])
+def test_each_tiling_with_the_inner_axis_split(wide_gpu, op):
+    graph = Chain()
+    x = graph.input("x", ("batch", 26, 9, 133))
+    if op == "conv":
+        sliding = {"strides": (2, 1), "dilations": (1, 2), "pads": (1, 0, 1, 3), "groups": 2}
+        y = graph.apply("conv", x, graph.constant(74, 13, 3, 2), graph.constant(74), **sliding)
+    else:
+        matrix = graph.constant(*((70, 133) if op == "transposed" else (133, 70)))
+        y = graph.apply(
+            "batched_matmul", x, matrix, graph.constant(70), transposed=int(op == "transposed")
+        )
+    y = graph.apply("elementwise", y, graph.input("extra", y.shape), function="add")
+    graph.output(graph.apply("elementwise", y, function="tanh"))
+    inputs = {name: graph.normal(3, *graph.buffers[name].shape[1:]) for name in ("x", "extra")}
+    steps = [([run_of(1, sizes={"batch": 3})], inputs)]
+    (job,) = compare_variants(narrowed(wide_gpu, compute_units=128), graph, steps, 1e-4)
+    assert job.dispatches[-1].kernel == "gemm_finish"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice, product
 from typing import NamedTuple, Self
 
 from lahar.protocol.graph import Buffer, Node, OpType
@@ -33,6 +34,7 @@ SPREADS = ((256, 4, 2, 4), (1024, 1, 0, 2), (512, 2, 0, 4), (256, 1, 2, 4), (256
 LEAN_SPREADS = ((256, 2, 2, 1), (256, 1, 0, 2), (256, 1, 2, 2))
 TILE_KEYS = (64, 32, 16)
 TILE_SPANS = (128, 256)
+TILE_WAYS = ((2, True), (1, True), (1, False))
 _OTHER_REGISTERS = 52
 # Without cooperative matrices: a team's threads, its queries, and a thread's most octets of values.
 TEAMS = ((16, 4, 1), (16, 4, 2), (8, 2, 2), (8, 4, 1))
@@ -90,38 +92,52 @@ class Spread:
     unroll: int
 
 
-def tilings(device: DeviceInfo, attention: Attention) -> list[tuple[int, int]]:
-    """The keys, and the elements of a value, that attention_tiles can take at a time."""
+@dataclass(frozen=True)
+class Tiling:
+    """See shaders/attention_tiles.comp."""
+
+    keys: int
+    span: int
+    heads: int = 1
+    ahead: bool = False
+
+    def threads(self, device: DeviceInfo) -> int:
+        return self.heads * TILE_RUN_TOKENS // device.tile_height * device.subgroup_size
+
+    def fits(self, device: DeviceInfo, attention: Attention) -> bool:
+        keys, span, dim, threads = self.keys, self.span, attention.HEAD_DIM, self.threads(device)
+        rows = self.heads * TILE_RUN_TOKENS
+        scratch = rows * (max(2 * keys, 4 * device.tile) + 16)
+        shared_bytes = 2 * keys * (dim + span) + 32 * keys + scratch
+        if not device.transposes_tiles:
+            shared_bytes += 16 * (span - keys) + rows * (2 * dim + 16)
+        staged = keys * dim // 2 // threads + max(32, keys * span // 2 // threads)
+        sums = (span + keys) * device.tile_height // device.subgroup_size
+        return (
+            shared_bytes + attention.table_bytes <= device.max_shared_bytes
+            and sums + staged + _OTHER_REGISTERS <= device.registers
+            and threads <= device.max_threads
+            and attention.QUERY_HEADS // attention.KV_HEADS % self.heads == 0
+        )
+
+
+def tilings(device: DeviceInfo, attention: Attention) -> list[Tiling]:
     tile, value_dim = device.tile, attention.VALUE_DIM
     if not tile or attention.HEAD_DIM % tile or value_dim % tile:
         return []
-    height, lanes = device.tile_height, device.subgroup_size
-    if (threads := TILE_RUN_TOKENS // height * lanes) > device.max_threads:
-        return []
-
-    def fits(keys: int, span: int) -> bool:
-        scratch = TILE_RUN_TOKENS * (max(2 * keys, 4 * tile) + 16)
-        shared_bytes = 2 * keys * (attention.HEAD_DIM + span) + 32 * keys + scratch
-        if not device.transposes_tiles:
-            shared_bytes += 16 * (span - keys) + TILE_RUN_TOKENS * (2 * attention.HEAD_DIM + 16)
-        staged = keys * attention.HEAD_DIM // 2 // threads + max(32, keys * span // 2 // threads)
-        registers = (span + keys) * height // lanes + staged + _OTHER_REGISTERS
-        return (
-            shared_bytes + attention.table_bytes <= device.max_shared_bytes
-            and registers <= device.registers
-        )
-
     # Lavapipe's compile time grows faster than the tiles of keys: to minutes.
     choices = (tile,) if device.kind == "software" else TILE_KEYS
 
-    def fitting(*widths: int) -> list[tuple[int, int]]:
+    def fitting(*widths: int) -> Iterator[Tiling]:
         spans = dict.fromkeys(
             max(span for span in range(tile, most + 1, tile) if value_dim % span == 0)
             for most in widths
         )
-        return [(keys, s) for s in spans for keys in [k for k in choices if fits(k, s)][:2]]
+        for span, way in product(spans, TILE_WAYS):
+            ways = (Tiling(keys, span, *way) for keys in choices)
+            yield from islice((each for each in ways if each.fits(device, attention)), 2)
 
-    return fitting(*TILE_SPANS) or fitting(64) or fitting(32)
+    return [*fitting(*TILE_SPANS)] or [*fitting(64)] or [*fitting(32)]
 
 
 def teams(device: DeviceInfo, attention: Attention) -> list[tuple[int, int, int]]:
@@ -173,20 +189,18 @@ def lower_attention(node: Node, target: Target) -> Iterator[Dispatch]:
 def _in_tiles(attention: Attention, bindings: dict[str, Operand], target: Target) -> Dispatch:
     device = target.device
     problem = f"attention_tiles {tuple(attention)}"
-    keys, span = target.choose(problem, tilings(device, attention))
-    threads = TILE_RUN_TOKENS // device.tile_height * device.subgroup_size
+    way = target.choose(problem, tilings(device, attention))
     constants = {
         "TILE": device.tile,
         "HEIGHT": device.tile_height,
-        "KEYS": keys,
+        **{name.upper(): value for name, value in vars(way).items()},
         "TRANSPOSED": not device.transposes_tiles,
-        "SPAN": span,
         "LOCKSTEP": device.kind == "software",
     }
     return Dispatch(
-        kernel("attention_tiles", threads, **attention.constants, **constants),
+        kernel("attention_tiles", way.threads(device), **attention.constants, **constants),
         bindings,
-        (attention.QUERY_HEADS, target.shape.tiled, attention.VALUE_DIM // span),
+        (attention.QUERY_HEADS // way.heads, target.shape.tiled, attention.VALUE_DIM // way.span),
         problem=problem,
     )
 

@@ -12,11 +12,11 @@ from lahar.worker.kernels.products import Product
 _GROUPS_PER_COMPUTE_UNIT = 4
 # By the most tokens that they suit. A workgroup's rows and tokens, and a thread's.
 TILINGS = {
-    16: ((128, 16, 4, 4), (64, 16, 2, 4)),
+    16: ((128, 16, 4, 4), (64, 16, 4, 4)),
     32: ((128, 32, 4, 4), (128, 32, 4, 8)),
     2**31: ((128, 64, 4, 8), (64, 64, 4, 4), (128, 128, 8, 8), (128, 128, 4, 16)),
 }
-_SMALLEST = (32, 16, 2, 4)
+_SMALLEST = (64, 16, 4, 4)
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class PlainMatmul(Tiled):
     int8: bool
     rows_each: int
     tokens_each: int
+    ahead: bool = True
 
     @property
     def threads(self) -> int:
@@ -33,8 +34,8 @@ class PlainMatmul(Tiled):
 
     def fits(self, product: Product, target: Target) -> bool:
         device, rows, tokens = target.device, self.group_rows, self.group_tokens
-        row_bytes, token_bytes, row_registers = (48, 40, 12) if self.int8 else (129, 144, 4)
-        shared_bytes = (rows * row_bytes + tokens * token_bytes) * self.stride // 32 + 128
+        row_bytes, token_bytes, row_registers = (48, 40, 12) if self.int8 else (128, 128, 4)
+        shared_bytes = (rows * row_bytes + tokens * token_bytes) * self.stride // 32 + 1024
         registers = self.rows_each * (self.tokens_each + row_registers)
         return (
             super().fits(product, target)
@@ -51,7 +52,8 @@ class PlainMatmul(Tiled):
         elif product.has_norm:
             x = yield from arrange_f32(product, target, by_quad=False)
         name = "matmul_int8" if self.int8 else "matmul_float"
-        shader = kernel(name, self.threads, ROWS_EACH=self.rows_each, TOKENS_EACH=self.tokens_each)
+        each = {"ROWS_EACH": self.rows_each, "TOKENS_EACH": self.tokens_each}
+        shader = kernel(name, self.threads, **each, AHEAD=self.ahead)
         yield from self._multiplied(shader, x, product, target, {})
 
 
@@ -61,7 +63,7 @@ def plain_variants(product: Product, target: Target) -> list[PlainMatmul]:
     groups = _GROUPS_PER_COMPUTE_UNIT * target.compute_units
 
     def fitting(*tilings: tuple[int, int, int, int]) -> list[PlainMatmul]:
-        whole = (PlainMatmul(rows, tokens, stride, int8, *each) for rows, tokens, *each in tilings)
+        whole = (PlainMatmul(*each[:2], stride, int8, *each[2:]) for each in tilings)
         found = (way.split(product, groups) for way in whole)
         return [way for way in found if way.fits(product, target)]
 
