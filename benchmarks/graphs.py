@@ -72,17 +72,20 @@ def resnet(folder: Path) -> None:
         module(pixels)
         torch.cuda.synchronize()
 
+    graph = lahar.Graph.from_onnx(folder / "resnet.onnx")
     with (
         lahar.local_cluster() as address,
         lahar.connect(address) as client,
-        client.load(lahar.Graph.from_onnx(folder / "resnet.onnx"), on_timing=events.append) as it,
+        client.load(graph) as program,
+        client.load(graph, on_timing=events.append) as timed,
     ):
         for batch, runs in ((1, 100), (32, 20)):
             pixels = np.random.default_rng(0).standard_normal((batch, 3, 224, 224), np.float32)
-            ours, theirs = partial(it.step, {"pixels": pixels}), partial(classify, pixels)
+            ours, theirs = partial(program.step, {"pixels": pixels}), partial(classify, pixels)
             found, expected = ours()["logits"], theirs()
             assert np.abs(found - expected).max() < 0.02 * np.abs(expected).max()
             show(f"Batch {batch}, at the client", seconds_of(ours, runs), seconds_of(theirs, runs))
+            seconds_of(partial(timed.step, {"pixels": pixels}), runs)
             steps = [each for each in events if isinstance(each, lahar.StepTimed)][-runs:]
             gpu_seconds = median(step.stages[0].gpu_ns or 0 for step in steps) / 1e9
             peer = partial(on_the_gpu, torch.from_numpy(pixels).to(like))

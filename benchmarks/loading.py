@@ -14,6 +14,8 @@ from lahar.local import open_cluster, worker_configs
 from lahar.protocol.client.arrays import weight_bytes
 
 GREEDY = lahar.Sampling()
+# A worker times each kernel of the first few steps of a size, so short prompts warm up for longer.
+_ONE_STEP, _TIMED_STEPS = 512, 3
 
 
 def workload(
@@ -23,7 +25,8 @@ def workload(
     streams: int = 1,
     sampling: lahar.Sampling = GREEDY,
 ) -> Workload:
-    return Workload(prompt, tokens, depth, streams, engines.RUNS, sampling)
+    runs = engines.RUNS + _TIMED_STEPS * (0 < prompt <= _ONE_STEP)
+    return Workload(prompt, tokens, depth, streams, runs, sampling)
 
 
 @asynccontextmanager
@@ -50,7 +53,7 @@ async def loaded(
 async def rates_on(program: lahar.AsyncProgram, model: lahar.Model, work: Workload) -> list[float]:
     """Tokens a second in each run of a workload that only prefills, or only decodes."""
     found = await Bench(program, model.vocabulary_size, work, is_shared=True).run()
-    return found["prefill"] or found["decode"]
+    return (found["prefill"] or found["decode"])[-engines.RUNS :]
 
 
 def lahar_rates(path: Path, works: Sequence[Workload], **worker: Any) -> list[list[float]]:

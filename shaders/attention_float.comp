@@ -108,7 +108,7 @@ void main() {
         last_key = min(end - start, KEYS) - 1;
         score_keys();
         UNROLLED(q, QUERIES_EACH) {
-            const uint count = min(run.position + MY_QUERY(q) + 1, end);
+            const uint count = CAUSAL ? min(run.position + MY_QUERY(q) + 1, end) : end;
             bvec4 is_seen;
             float top = tops[q];
             UNROLLED(i, 4) {

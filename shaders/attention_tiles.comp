@@ -68,11 +68,11 @@ Sums load_scratch() {
     return tile;
 }
 
-// Column minus row, for each element.
+// Column minus row, for each element. Unless it is CAUSAL, all rows count as the first.
 Sums diagonals() {
     EACH_LANE(item, HEIGHT * TILE_QUADS) {
         const uint row = item / TILE_QUADS, quad = item % TILE_QUADS;
-        scratch[SCRATCH + row * SCRATCH_PITCH + quad] = floatBitsToUint(vec4(0, 1, 2, 3) + 4.0 * quad - float(row));
+        scratch[SCRATCH + row * SCRATCH_PITCH + quad] = floatBitsToUint(vec4(0, 1, 2, 3) + 4.0 * quad - float(CAUSAL ? row : 0));
     }
     return load_scratch();
 }
@@ -175,7 +175,7 @@ void store_results(Run run, uint first_row, uint dim_tile, Sums tile) {
 void main() {
     const Run run = work[gl_WorkGroupID.y];
     if (run.count == 0) return;
-    const uint first_row = gl_SubgroupID % BANDS * HEIGHT, first_position = run.position + first_row;
+    const uint first_row = gl_SubgroupID % BANDS * HEIGHT, first_position = run.position + (CAUSAL ? first_row : run.count - 1);
     // Every row has met a key once this one has passed.
     const uint last_to_start = first_seen(run.position + run.count);
     const uint begin = first_seen(run.position + 1) / KEYS * KEYS, end = run.position + run.count;

@@ -27,7 +27,7 @@ _MAX_SCALE = 1e30
 
 def compressed_width(width: int, head_dim: int, bits: int) -> int:
     """The words that a row of `width` elements takes in a compressed cache."""
-    _is_head(head_dim)
+    is_head(head_dim)
     require(bits in BITS, f"bits must be one of {', '.join(map(str, BITS))}")
     require(width % head_dim == 0, f"a row of {width} must hold whole heads of {head_dim}")
     return width // head_dim * record_words(head_dim, bits)
@@ -51,11 +51,17 @@ def extents_read(node: Node, operands: Sequence[Buffer], extents: Extents) -> Ex
     return extents
 
 
-def _is_head(head_dim: int) -> None:
+def is_head(head_dim: int) -> None:
     require(
         0 < head_dim <= MAX_HEAD_DIM and head_dim % 8 == 0,
         f"head_dim must be a multiple of 8, at most {MAX_HEAD_DIM}",
     )
+
+
+def has_scale(params: Params) -> None:
+    scale = params["scale"]
+    fits = not isinstance(scale, str) and 0 <= scale <= _MAX_SCALE
+    require(fits, "scale cannot be negative, or too large for f32")
 
 
 def _is_cache(cache: Buffer) -> None:
@@ -88,9 +94,7 @@ def _can_attend(params: Params, queries: Buffer, keys: Buffer, values: Buffer) -
     _is_cache(values)
     require(keys.shape == values.shape, f"{keys} and {values} must have one shape")
     require(0 <= int(params["window"]) < 2**31, "window is a number of keys, or 0 for all")
-    scale = params["scale"]
-    fits = not isinstance(scale, str) and 0 <= scale <= _MAX_SCALE
-    require(fits, "scale cannot be negative, or too large for f32")
+    has_scale(params)
 
 
 def _count_heads(queries: Buffer, head_dim: int, sinks: Buffer | None) -> int:
@@ -104,7 +108,7 @@ def _attention(
     params: Params, queries: Buffer, keys: Buffer, values: Buffer, sinks: Buffer | None = None
 ) -> Shape:
     _can_attend(params, queries, keys, values)
-    _is_head(head_dim := int(params["head_dim"]))
+    is_head(head_dim := int(params["head_dim"]))
     require(keys.width % head_dim == 0, f"rows of {keys} must hold whole heads of {head_dim}")
     require(queries.width % keys.width == 0, f"{queries} must have whole groups of query heads")
     value_dim = int(params["value_dim"]) or head_dim
@@ -117,7 +121,7 @@ def _rotated(_: Params, x: Buffer, rotation: Buffer) -> Shape:
     is_per_token(x)
     head_dim = rotation.width
     require(rotation.shape == (head_dim, head_dim), f"{rotation} must be head_dim x head_dim")
-    _is_head(head_dim)
+    is_head(head_dim)
     require(x.width % head_dim == 0, f"rows of {x} must hold whole heads of {head_dim}")
     return x.shape
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
 
 from lahar.protocol.graph.buffers import Buffer, Shape
+from lahar.protocol.graph.cache_signatures import has_scale, is_head
 from lahar.protocol.graph.nodes import OpType
 from lahar.protocol.graph.rules import (
     F32,
@@ -194,6 +195,20 @@ def _conv(params: Params, x: Buffer, filters: Buffer, *bias: Buffer) -> Shape:
     return (x.shape[0], count, *windows)
 
 
+def _self_attention(
+    params: Params, queries: Buffer, keys: Buffer, values: Buffer, lengths: Buffer
+) -> Shape:
+    require(len(shape := queries.shape) == 4, f"{queries} must be (batch, length, heads, head_dim)")
+    is_fixed = all(isinstance(size, int) for size in shape[2:])
+    require(is_fixed, f"the heads of {queries} must have a fixed number and size")
+    is_head(queries.width)
+    has_scale(params)
+    for each in (keys, values):
+        require(_same_sizes(each.shape, shape), f"{each} must have the shape of {queries}")
+    require(_same_sizes(lengths.shape, shape[:1]), f"{lengths} must have one entry for each text")
+    return shape
+
+
 def _pool(params: Params, x: Buffer) -> Shape:
     is_one_of(params, "function", "max", "mean")
     return (*x.shape[:2], *_windows(params, x, _sizes(params, "window")))
@@ -250,6 +265,12 @@ GENERAL_SIGNATURES: Mapping[OpType, Signature] = {
         {"transposed": 0},
         lambda _, result, a, *rest: 2 * math.prod(result) * a[-1],
         optional=1,
+    ),
+    OpType.SELF_ATTENTION: _general(
+        {"queries": F32, "keys": F32, "values": F32, "lengths": I32},
+        _self_attention,
+        {"scale": 0.0},
+        lambda _, result, *rest: 4 * math.prod(result) * result[1],
     ),
     OpType.CONV: _general(
         {"x": F32, "filters": F32, "bias": F32},

@@ -85,6 +85,7 @@ class OpType(StrEnum):
     REDUCE = "reduce"
     LAYER_NORM = "layer_norm"
     BATCHED_MATMUL = "batched_matmul"
+    SELF_ATTENTION = "self_attention"
     CONV = "conv"
     POOL = "pool"
 

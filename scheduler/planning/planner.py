@@ -20,7 +20,7 @@ Objective: TypeAlias = Literal["latency", "throughput", "spread"]
 # The search keeps a table of this size squared for each worker.
 _MAX_UNITS = 512
 # A prompt's step fetches nearly every offloaded weight, so larger steps share that cost.
-_OFFLOADED_STEP_TOKENS = 2048
+_OFFLOADED_STEP_TOKENS = (2048, 4096)
 _AGENT_CONTEXT = 32_768
 # Factors of predicted speed. The hit rate is assumed, so the host's memory must win by a margin.
 _CLEARLY_FASTER, _WORTH_A_CONTEXT, _WORTH_MORE_ROOM = 1.1, 0.5, 0.75
@@ -114,7 +114,8 @@ def _offloaded(graph: Graph, demand: Demand, fleet: Fleet, wishes: Wishes) -> Pl
         return best
     least = _WORTH_MORE_ROOM * predict(graph, best, fleet, streams)
     longer = min(demand.context, max(_AGENT_CONTEXT, demand.wished_context))
-    for wish in ({"usual_step_tokens": _OFFLOADED_STEP_TOKENS}, {"wished_context": longer}):
+    long_step, longer_step = ({"usual_step_tokens": count} for count in _OFFLOADED_STEP_TOKENS)
+    for wish in (long_step, {"wished_context": longer}, longer_step):
         found = place(roomier := replace(demand, **dict[str, Any](wish)))
         is_roomier = found and found.limits.context >= best.limits.context
         if found and is_roomier and predict(graph, found, fleet, streams) >= least:

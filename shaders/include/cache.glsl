@@ -11,6 +11,8 @@ layout(constant_id = 23) const uint VALUE_DIM = 64;
 layout(constant_id = 24) const bool ONE_CACHE = false;  // Whether that is the cache of keys.
 // Whether each head has the score of one more key, whose value is zero.
 layout(constant_id = 25) const bool SINKS = false;
+// If not, each token of a run sees all the keys that its last does.
+layout(constant_id = 28) const bool CAUSAL = true;
 
 layout(binding = 6) readonly buffer Sinks { float sinks[]; };
 layout(binding = 3) readonly buffer Keys { uvec4 keys[]; };

@@ -6,6 +6,7 @@
 //                    `result`, part 1 to `keys`, and part 2, unrotated, to `values`
 //   STACKED          two adjacent rows. Two or three parts go to `result`, `keys` and `values`
 #include "activations.glsl"
+#include "functions.glsl"
 #include "rotary.glsl"
 #include "routes.glsl"
 
@@ -18,6 +19,7 @@ layout(constant_id = 12) const uint ROWS2 = 0;
 layout(constant_id = 38) const bool BIASED = false;
 // Whether a token's results are multiplied by the sigmoid of its one number in `shares`.
 layout(constant_id = 39) const bool SHARED = false;
+layout(constant_id = 49) const uint FUNCTION = IDENTITY;  // It comes last.
 // Whether `keys` and `values` are caches, rather than an f32 row for each token.
 layout(constant_id = 37) const bool CACHED = true;
 const uint PARTS = EPILOGUE < QKV ? 1 : ROWS2 == 0 ? 2 : 3;
@@ -89,6 +91,7 @@ void finish(uint part, Tail tail, vec2 pair) {
     }
     if (SHARED) pair *= sigmoid(tail.share);
     if (EPILOGUE == RESIDUAL) pair += tail.extra;
+    if (FUNCTION != IDENTITY) pair = vec2(of_one(FUNCTION, pair.x), of_one(FUNCTION, pair.y));
     if (EPILOGUE == QKV && part < 2) pair = rotate(pair, tail.token.position, tail.extra.x);
     if (part == 0) {
         result[tail.at.x] = pair.x;

@@ -2,7 +2,7 @@
 #extension GL_KHR_shader_subgroup_arithmetic : require
 
 // How logits become weights. With a sigmoid, each expert has a bias that affects only the choice.
-const uint OVER_CHOSEN = 0, OVER_ALL = 1, SIGMOID = 2, RENORMALISED_SIGMOID = 3;
+const uint OVER_CHOSEN = 0, OVER_ALL = 1, BY_SIGMOID = 2, RENORMALISED_SIGMOID = 3;
 layout(constant_id = 35) const uint SCORING = 0;
 // Whether each expert has a factor for its weight.
 layout(constant_id = 44) const bool SCALED = false;
@@ -21,7 +21,7 @@ shared uint ranked[ROUTES];
 
 float score_of(uint token, uint id) {
     const float logit = logits[token * EXPERTS + id];
-    return SCORING >= SIGMOID ? sigmoid(logit) + route_biases[id] : logit;
+    return SCORING >= BY_SIGMOID ? sigmoid(logit) + route_biases[id] : logit;
 }
 
 // Positive integers in the order of the floats, with NaN lowest.
@@ -75,12 +75,12 @@ void rank_experts(uint token) {
 
 float share_of(uint token, uint id) {
     const float logit = logits[token * EXPERTS + id];
-    return SCORING >= SIGMOID ? sigmoid(logit) : exp(logit - logits[token * EXPERTS + ranked[0]]);
+    return SCORING >= BY_SIGMOID ? sigmoid(logit) : exp(logit - logits[token * EXPERTS + ranked[0]]);
 }
 
 void write_route(uint token, uint rank) {
-    float total = SCORING == SIGMOID ? 1.0 : 1e-20;
-    for (uint i = 0; i < (SCORING == SIGMOID ? 0 : SCORING == OVER_ALL ? EXPERTS : ROUTES); i++) {
+    float total = SCORING == BY_SIGMOID ? 1.0 : 1e-20;
+    for (uint i = 0; i < (SCORING == BY_SIGMOID ? 0 : SCORING == OVER_ALL ? EXPERTS : ROUTES); i++) {
         total += share_of(token, SCORING == OVER_ALL ? i : ranked[i]);
     }
     const uint id = ranked[rank];

@@ -62,7 +62,9 @@ def declare(folder, pooling, *more):
 
 def tiny_encoder(folder, kind, tokenizer_from):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+    # RoBERTa's heads of 13 need padding.
+    sizes = {"hidden_size": 52 if kind == "roberta" else 64}
+    sizes |= {"intermediate_size": 96, "num_attention_heads": 4}
     config = transformers.AutoConfig.for_model(
         kind, vocab_size=280, num_hidden_layers=2, initializer_range=0.1, **sizes
     )

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 from lahar.protocol.steps import PAGE_TOKENS
 from support.attention import TOLERANCES, A, Attention, B, C, textbook
@@ -232,3 +233,18 @@ def test_many_heads_on_one_latent_cache(tile_gpu, head_dim, value_dim, window):
         for at, count in [(0, 1), (1, 201), (202, 1)]
     ]
     compare_variants(tile_gpu, graph, steps, TOLERANCES["tile_gpu"])
+
+
+@pytest.mark.parametrize("device", [None, "float_gpu", "plain_gpu", "tile_gpu"])
+def test_self_attention_is_that_of_torch(request, device):
+    graph, gpu = RandomGraph(), device and request.getfixturevalue(device)
+    operands = [graph.input(name, ("batch", "length", 2, 16)) for name in "qkv"]
+    graph.output(graph.apply("self_attention", *operands, graph.input("n", ("batch",), "i32")))
+    for length, lengths in [(150, [150, 1, 70, 64]), (5, [3, 0, 9])]:
+        inputs = {name: graph.normal(len(lengths), length, 2, 16) for name in "qkv"}
+        seen = torch.arange(length) < torch.tensor(lengths).clip(1)[:, None, None, None]
+        by_head = (torch.from_numpy(x).transpose(1, 2) for x in inputs.values())
+        expected = torch.nn.functional.scaled_dot_product_attention(*by_head, seen).transpose(1, 2)
+        runs = [run_of(1, sizes={"batch": len(lengths), "length": length})]
+        (job,) = run_steps(gpu, graph, [(runs, inputs | {"n": np.int32(lengths)})])
+        assert_close(job.values[graph.nodes[-1].outputs[0]], expected.numpy(), 2 * F16)

@@ -104,6 +104,12 @@ def test_sliced_matrices_stay_apart(float_gpu, block):
     assert block.fused_on(narrowed(float_gpu, max_binding_bytes=2048)) == ["norm gate"]
 
 
+def test_an_activation_after_a_bias(float_gpu, block):
+    biased = block.node("biased", "add", block.project("p"), block.gain("bias", WIDTH))
+    block.node("y", "elementwise", biased, function="gelu")
+    assert block.fused_on(float_gpu) == ["p biased y"]
+
+
 def test_a_sliced_matrix_keeps_its_norm_and_residual(float_gpu, block):
     block.node("y", "add", block.project("p", block.norm()), "x")
     assert block.fused_on(narrowed(float_gpu, max_binding_bytes=1500)) == ["norm p y"]

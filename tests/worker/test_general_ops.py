@@ -5,7 +5,14 @@ import math
 import numpy as np
 import pytest
 
-from support.gpu import RandomGraph, compare, compare_variants, narrowed, run_of, slow
+from support.gpu import (
+    RandomGraph,
+    compare,
+    compare_variants,
+    narrowed,
+    run_of,
+    slow,
+)
 
 
 class Chain(RandomGraph):

@@ -1,4 +1,4 @@
-"""The NumPy versions of the ops on a KV cache."""
+"""The NumPy versions of attention, and of the other ops on a KV cache."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -119,6 +119,19 @@ def _tq_attention(
         return (expand(cache[slots], len(rotation), bits) for cache in (keys, values))
 
     return _attend(runs, rotate(queries, rotation), read, sinks, len(rotation), **params)
+
+
+def self_attention(
+    _: object, queries: Array, keys: Array, values: Array, lengths: Array, scale: float
+) -> Array:
+    queries = queries.swapaxes(1, 2) * np.float32(score_scale(scale, queries.shape[-1]))
+    keys, values = (
+        x.clip(-_F16_MAX, _F16_MAX).astype(np.float16).astype(np.float32).swapaxes(1, 2)
+        for x in (keys, values)
+    )
+    texts = zip(queries, keys, values, lengths.clip(1), strict=True)
+    mixed = [softmax(q @ k[:, :length].mT) @ v[:, :length] for q, k, v, length in texts]
+    return np.stack(mixed).swapaxes(1, 2)
 
 
 CACHE_OPS: Mapping[OpType, Callable[..., Array]] = {

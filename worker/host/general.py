@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from lahar.protocol.graph import OpType
 from lahar.protocol.values import Array
 from lahar.worker.host.activations import sigmoid
+from lahar.worker.host.attention import self_attention
 
 Numbers = Sequence[int]
 
@@ -134,6 +135,7 @@ GENERAL_OPS: Mapping[OpType, Callable[..., Array]] = {
     OpType.REDUCE: _reduce,
     OpType.LAYER_NORM: _layer_norm,
     OpType.BATCHED_MATMUL: _batched_matmul,
+    OpType.SELF_ATTENTION: self_attention,
     OpType.CONV: _conv,
     OpType.POOL: _pool,
 }

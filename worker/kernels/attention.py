@@ -32,12 +32,17 @@ DEEPEST_TUNED = _MIN_KEYS_PER_SPLIT * _MAX_SPLITS
 # Threads, the most query heads in a workgroup, workgroups per compute unit to aim for, unroll.
 SPREADS = ((256, 4, 2, 4), (1024, 1, 0, 2), (512, 2, 0, 4), (256, 1, 2, 4), (256, 2, 0, 2))
 LEAN_SPREADS = ((256, 2, 2, 1), (256, 1, 0, 2), (256, 1, 2, 2))
-TILE_KEYS = (64, 32, 16)
+# The most keys at a time, the query heads in a workgroup, and whether keys are fetched ahead.
+TILE_WAYS = ((32, 1, True), (32, 2, True), (64, 1, False))
 TILE_SPANS = (128, 256)
-TILE_WAYS = ((2, True), (1, True), (1, False))
 _OTHER_REGISTERS = 52
 # Without cooperative matrices: a team's threads, its queries, and a thread's most octets of values.
 TEAMS = ((16, 4, 1), (16, 4, 2), (8, 2, 2), (8, 4, 1))
+
+
+def scale_bits(node: Node, head_dim: int) -> int:
+    """Of the factor that turns a dot product into a score in powers of two."""
+    return f32_bits(score_scale(float(params_of(node)["scale"]), head_dim) / math.log(2))
 
 
 class Attention(NamedTuple):
@@ -53,6 +58,7 @@ class Attention(NamedTuple):
     VALUE_DIM: int
     ONE_CACHE: bool
     SINKS: bool
+    CAUSAL: bool = True
 
     @classmethod
     def of(cls, node: Node, buffers: Mapping[str, Buffer]) -> Self:
@@ -60,7 +66,7 @@ class Attention(NamedTuple):
         bits = int(params.get("bits", 0))
         head_dim = widths[3] if bits else int(params["head_dim"])
         kv_heads = widths[1] // (record_words(head_dim, bits) if bits else head_dim)
-        scale = f32_bits(score_scale(float(params["scale"]), head_dim) / math.log(2))
+        scale = scale_bits(node, head_dim)
         heads, window = widths[0] // head_dim, int(params["window"])
         value_dim, is_one = (
             int(params.get("value_dim", 0)) or head_dim,
@@ -126,16 +132,16 @@ def tilings(device: DeviceInfo, attention: Attention) -> list[Tiling]:
     if not tile or attention.HEAD_DIM % tile or value_dim % tile:
         return []
     # Lavapipe's compile time grows faster than the tiles of keys: to minutes.
-    choices = (tile,) if device.kind == "software" else TILE_KEYS
+    choices = (tile,) if device.kind == "software" else (64, 32, 16)
 
     def fitting(*widths: int) -> Iterator[Tiling]:
         spans = dict.fromkeys(
             max(span for span in range(tile, most + 1, tile) if value_dim % span == 0)
             for most in widths
         )
-        for span, way in product(spans, TILE_WAYS):
-            ways = (Tiling(keys, span, *way) for keys in choices)
-            yield from islice((each for each in ways if each.fits(device, attention)), 2)
+        for span, (most, heads, ahead) in product(spans, TILE_WAYS):
+            ways = (Tiling(keys, span, heads, ahead) for keys in choices if keys <= most)
+            yield from islice((way for way in ways if way.fits(device, attention)), 1)
 
     return [*fitting(*TILE_SPANS)] or [*fitting(64)] or [*fitting(32)]
 
@@ -177,13 +183,16 @@ def lower_attention(node: Node, target: Target) -> Iterator[Dispatch]:
         bindings["queries"] = rotated = Temp(target.elements(node.inputs[0]) * 4)
         yield rotation_of(node, rotated, target)
     if target.shape.tiled:
-        yield (_in_tiles if tilings(target.device, attention) else _in_teams)(
-            attention, bindings | {"work": target.table("tiled", node.inputs[1])}, target
-        )
+        bindings["work"] = target.table("tiled", node.inputs[1])
+        yield in_runs(attention, dict(bindings), target)
     if target.shape.lone:
-        yield from _one_at_a_time(
-            attention, bindings | {"work": target.table("lone", node.inputs[1])}, target
-        )
+        bindings["work"] = target.table("lone", node.inputs[1])
+        yield from one_at_a_time(attention, bindings, target)
+
+
+def in_runs(attention: Attention, bindings: dict[str, Operand], target: Target) -> Dispatch:
+    way = _in_tiles if tilings(target.device, attention) else _in_teams
+    return way(attention, bindings, target)
 
 
 def _in_tiles(attention: Attention, bindings: dict[str, Operand], target: Target) -> Dispatch:
@@ -218,7 +227,7 @@ def _in_teams(attention: Attention, bindings: dict[str, Operand], target: Target
     )
 
 
-def _one_at_a_time(
+def one_at_a_time(
     attention: Attention, bindings: dict[str, Operand], target: Target
 ) -> Iterator[Dispatch]:
     tokens, lanes = target.shape.lone, target.lanes

@@ -104,9 +104,9 @@ VARIANTS = {
         Fragments(2, 8, pair_bands=2, splits=2),
     ),
     2**31: (
+        Fragments(2, 8, pair_bands=4, ahead=False),
         Fragments(2, 8, pair_bands=4),
         Fragments(2, 8, pair_bands=2, splits=2),
-        Fragments(4, 8, pair_bands=2, token_bands=2, ahead=False),
     ),
 }
 

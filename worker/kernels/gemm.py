@@ -54,7 +54,6 @@ class Tiling:
 
 TILINGS = (
     Tiling(64, 64, 4, 4, 2),
-    Tiling(64, 64, 4, 8, 4),
     Tiling(32, 32, 4, 4, 8),
     Tiling(128, 64, 8, 8, 2),
     Tiling(128, 128, 8, 8, 2),

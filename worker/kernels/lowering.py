@@ -23,6 +23,7 @@ from lahar.worker.kernels.matvec import Matvec, matvec_variants
 from lahar.worker.kernels.plain_matmul import PlainMatmul, plain_variants
 from lahar.worker.kernels.products import Product, products_of
 from lahar.worker.kernels.recurrent import RECURRENT_OPS
+from lahar.worker.kernels.self_attention import lower_self_attention
 from lahar.worker.kernels.simple import SIMPLE_OPS, elementwise, lower_norm
 from lahar.worker.kernels.strided import STRIDED_OPS
 
@@ -42,6 +43,7 @@ _LOWERINGS = {
     **STRIDED_OPS,
     **dict.fromkeys(TOPKS, lower_topk),
     OpType.HEAD_MATMUL: lower_head_matmul,
+    OpType.SELF_ATTENTION: lower_self_attention,
     OpType.CUSTOM: lower_custom,
 }
 

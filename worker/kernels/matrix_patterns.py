@@ -6,6 +6,7 @@ from itertools import combinations, permutations
 from typing import Any
 
 from lahar.protocol.graph import Node, OpType, TensorType
+from lahar.protocol.graph.general_signatures import FUNCTIONS, ON_FLOATS
 from lahar.protocol.graph.signatures import params_of
 from lahar.worker.kernels.dataflow import MATMULS, Dataflow
 from lahar.worker.kernels.groups import Epilogue, Projection, Router, activation_of
@@ -53,7 +54,7 @@ def _picked_experts(topk: Node, flow: Dataflow) -> Iterator[Projection]:
 
 
 def _with_ending(matmul: Node, flow: Dataflow) -> Iterator[Projection]:
-    """A gate, or else any of a bias, a share and a residual."""
+    """A gate, or else any of a bias, a share, and a residual or an activation."""
     if gated := flow.sole_reader(matmul, OpType.SWIGLU, OpType.GEGLU):
         pair = {each.outputs[0]: each for each in (matmul, *flow.siblings(matmul))}
         gate, up = map(pair.get, gated.inputs)
@@ -75,6 +76,9 @@ def _with_ending(matmul: Node, flow: Dataflow) -> Iterator[Projection]:
     if share and share.inputs[1] == found.result and flow.buffers[share.inputs[0]].shape[-1] == 1:
         shorter.append(found := _extended(found, share, shares=share.inputs[0]))
     yield from _with_residual(found, flow)
+    last = flow.sole_reader(found.nodes[-1], OpType.ELEMENTWISE)
+    if last and (function := params_of(last)["function"]) in ON_FLOATS:
+        yield _extended(found, last, options={"FUNCTION": FUNCTIONS.index(function)})
     yield from reversed(shorter)
 
 

@@ -1,8 +1,10 @@
 """Text to token ids and back."""
 
 import codecs
+import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from lahar.models.chat import ChatTemplate
@@ -22,6 +24,7 @@ END_TOKENS = {
 _NO_END_BESIDE = {"<|call|>": "<|end|>", "<|tool_response>": "</s>"}
 
 _COUNTED_AT_ONCE, _MOST_ADDED_BY_A_CUT = 2**18, 64
+_MOST_THREADS = 8
 _LONGEST_TOKEN = 128
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -86,19 +89,24 @@ class Tokenizer:
         return list(self._backend.encode_batch_fast(batch, add_special_tokens=add_special)[0].ids)
 
     def encode_segments(
-        self, texts: Sequence[str], cut_to: int | None = None
-    ) -> tuple[list[int], list[int]]:
-        """The ids of one text or a pair, with their special tokens, and the segment of each id."""
-        if cut_to:
+        self, inputs: Iterable[Sequence[str]], cut_to: int | None = None
+    ) -> Generator[tuple[list[int], list[int]], None, None]:
+        """For each text or pair: its ids, with their special tokens, and the segment of each id."""
+
+        def encode(texts: Sequence[str]) -> tuple[list[int], list[int]]:
             # The library also encodes all that it cuts off, and pairs up the pieces.
-            texts = [text[: cut_to * _LONGEST_TOKEN] for text in texts]
+            most = cut_to * _LONGEST_TOKEN if cut_to else None
+            parts = tuple(_SURROGATE.sub("\ufffd", text[:most]) for text in texts)
+            (encoding,) = self._backend.encode_batch_fast([parts if parts[1:] else parts[0]])
+            return encoding.ids, encoding.type_ids
+
+        if cut_to:
             self._backend.enable_truncation(cut_to)
         try:
-            first, *second = (_SURROGATE.sub("\ufffd", text) for text in texts)
-            encoding = self._backend.encode(first, second[0] if second else None)
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
+                yield from threads.map(encode, inputs)
         finally:
             self._backend.no_truncation()
-        return encoding.ids, encoding.type_ids
 
     def is_far_over(self, text: str, tokens: int) -> bool:
         """Whether the text surely has more tokens than that. It reads only as far as it must.

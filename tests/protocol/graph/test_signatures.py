@@ -80,6 +80,7 @@ CASES = [
     ("arange", "step", {"shape": (5,)}, ("i32", (5,)), (0, 20, 4, 0)),
     ("reduce", "cube", {"function": "argmax", "axis": 1}, ("i32", (2, 1, 32)), (768, 256, 0, 192)),
     ("layer_norm", "x gain gain", {}, ("f32", ROWS), (128, 128, 256, 256)),
+    ("self_attention", "texts texts texts step", {}, ("f32", (1, 3, 2, 8)), (576, 192, 4, 576)),
     ("batched_matmul", "cube taps", {}, ("f32", (2, 3, 4)), (768, 96, 512, 1536)),
     (
         "conv",
@@ -107,6 +108,7 @@ def graph():
     graph.input("scalars", ("tokens",))
     graph.input("fixed", (2, 32))
     graph.input("cube", (2, 3, 32))
+    graph.input("texts", (1, 3, 2, 8))
     graph.input("ids", ("tokens",), "i32")
     graph.weight("w", np.ones((10, 32), np.float16))
     graph.stored_weight("q8", (10, 32), "q8_0", "0" * 64)

@@ -71,7 +71,7 @@ def test_a_mixture_of_16_gb_runs_on_8_with_room_for_an_agent():
     placement = plan(MIXTURE, SERVED, pcs({}), Wishes())
     (stage,) = placement.stages
     assert 7.9 * GB < stage.memory_bytes <= 8 * GB
-    assert (placement.limits.context, placement.limits.step_tokens) == (32_768, 2048)
+    assert (placement.limits.context, placement.limits.step_tokens) == (32_768, 4096)
     assert len(stage.offloading.offload.weights) == 1
     assert 0.2 < stage.described().offloaded.cached_share < 0.5
     assert placement.choice == "it does not fit on the devices alone"

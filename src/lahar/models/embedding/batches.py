@@ -12,7 +12,7 @@ from lahar.protocol.values import Array
 MAX_TEXTS = 64
 
 # An encoder's steps are padded to a few shapes, since a worker records each shape once.
-_LENGTHS = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
+_LENGTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 768, 1024, 1536, 2048)
 _STEP_TOKENS, _STEP_PAIRS = 4096, 2048**2
 _MASKED = -1e9
 
@@ -47,15 +47,15 @@ def step_for(recipe: Recipe, texts: Sequence[Text]) -> Step:
     if recipe.is_decoder:
         return Step({"tokens": np.concatenate([text.ids for text in texts])}, lengths)
     ids, segments, positions = np.zeros((3, *(shape := _padded(lengths))), np.int32)
-    mask = np.full(shape, _MASKED, np.float32)
-    pooling = mask if recipe.pooling == "max" else np.zeros(shape, np.float32)
+    pooling = np.full(shape, _MASKED if recipe.pooling == "max" else 0, np.float32)
+    counts = np.zeros(shape[0], np.int32)
     for row, (text, length) in enumerate(zip(texts, lengths, strict=True)):
-        ids[row, :length], mask[row, :length] = text.ids, 0
+        ids[row, :length], counts[row] = text.ids, length
         segments[row, :length] = text.segments.clip(max=recipe.segments - 1)
         positions[row, :length] = _positions(text.ids, recipe.padding_id)
         pooling[row, :length] = _shares(recipe.pooling, length)
     inputs = {"ids": ids, "segments": segments, "positions": positions}
-    return Step(inputs | {"mask": mask, "pooling": pooling}, None)
+    return Step(inputs | {"lengths": counts, "pooling": pooling}, None)
 
 
 def finished(recipe: Recipe, rows: Array) -> Array:

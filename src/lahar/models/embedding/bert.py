@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+import numpy as np
+
 from lahar.models.builder import BaseBuilder
 from lahar.models.checkpoint import Tensor, Tensors, Weight
 from lahar.models.embedding.recipe import Recipe
@@ -54,10 +56,10 @@ class Encoder:
     def build(self) -> None:
         config, writer, graph = self._config, self._writer, self._model.graph
         x = self._embeddings()
-        mask = writer.reshape(self._input("mask", "f32"), ("batch", 1, 1, "length"))
+        lengths = _value(graph.input("lengths", ("batch",), "i32"))
         for writer.layer in range(config.count("num_hidden_layers")):
             name = f"encoder.layer.{writer.layer}"
-            x = self._residual(f"{name}.attention.output", x, self._attention(name, x, mask))
+            x = self._residual(f"{name}.attention.output", x, self._attention(name, x, lengths))
             up = self._linear(f"{name}.intermediate.dense", x, config.count("intermediate_size"))
             activation = _ACTIVATIONS[config.get("hidden_act", str, "gelu")]
             x = self._residual(f"{name}.output", x, writer.map(activation, up))
@@ -84,7 +86,7 @@ class Encoder:
         places = looked_up("positions", "position", self._config.count("max_position_embeddings"))
         return self._norm("embeddings", self._writer.apply("add", x, places))
 
-    def _attention(self, layer: str, x: Value, mask: Value) -> Value:
+    def _attention(self, layer: str, x: Value, lengths: Value) -> Value:
         writer, heads = self._writer, self._config.count("num_attention_heads")
         if self._hidden % heads:
             raise self._config.invalid("num_attention_heads", "a divisor of hidden_size")
@@ -92,18 +94,16 @@ class Encoder:
 
         def by_head(part: str) -> Value:
             whole = self._linear(f"{layer}.attention.self.{part}", x, self._hidden)
-            if part == "query":
-                whole = writer.map("mul", whole, width**-0.5)
             split = writer.reshape(whole, ("batch", "length", heads, width))
-            return writer.transpose(split, (0, 2, 1, 3))
+            if not (spare := -width % 8):
+                return split
+            sides = {"before": (0, 0, 0, 0), "after": (0, 0, 0, spare)}
+            return writer.apply("pad", split, np.zeros(1, np.float32), **sides)
 
-        queries, keys, values = map(by_head, ("query", "key", "value"))
+        operands = [*map(by_head, ("query", "key", "value")), lengths]
         writer.prefix = f"{layer}.attention"
-        scores = writer.map(
-            "add", writer.apply("batched_matmul", queries, keys, transposed=1), mask
-        )
-        mixed = writer.apply("batched_matmul", writer.apply("softmax", scores), values)
-        return writer.reshape(writer.transpose(mixed, (0, 2, 1, 3)), x.shape)
+        mixed = writer.apply("self_attention", *operands, scale=width**-0.5)
+        return writer.reshape(writer.slice(mixed, 3, 0, width), x.shape)
 
     def _pooled(self, x: Value) -> Value:
         writer, shares = self._writer, self._input("pooling", "f32")

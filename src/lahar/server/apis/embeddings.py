@@ -3,6 +3,7 @@
 import base64
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -155,30 +156,38 @@ def _encoded(
     assert recipe
     limit, asked = recipe.max_tokens, cutting.truncate_prompt_tokens
     cut_to = min(asked, limit) if asked > 0 else limit if asked or cutting.truncate else None
+
+    def name_of(at: int) -> str:
+        return f"the query with {param}[{at}]" if param == "documents" else f"{param}[{at}]"
+
+    def parts_of(at: int, given: Sequence[str]) -> list[str]:
+        parts = [recipe.prompt + given[0], *given[1:]]
+        parts = [part.lower() if recipe.lowers_case else part for part in parts]
+        if not cut_to and any(tokenizer.is_far_over(part, limit) for part in parts):
+            raise _too_long(name_of(at), f"{sum(map(len, parts)):,} characters", limit, param)
+        return parts
+
+    as_text = [parts_of(at, given) for at, given in enumerate(inputs) if isinstance(given, tuple)]
     texts, total = [], 0
-    for at, given in enumerate(inputs):
-        name = f"the query with {param}[{at}]" if param == "documents" else f"{param}[{at}]"
-        if isinstance(given, list):
-            ids, segments = given[:cut_to], [0] * len(given[:cut_to])
-        else:
-            parts = [recipe.prompt + given[0], *given[1:]]
-            parts = [part.lower() if recipe.lowers_case else part for part in parts]
-            if not cut_to and any(tokenizer.is_far_over(part, limit) for part in parts):
-                raise _too_long(name, f"{sum(map(len, parts)):,} characters", limit, param)
-            ids, segments = tokenizer.encode_segments(parts, cut_to)
-        if cut_to and len(ids) > cut_to:
-            message = f"truncate_prompt_tokens: {cut_to} cannot hold this model's special tokens"
-            raise ApiError(message, param="truncate_prompt_tokens")
-        if len(ids) > limit:
-            raise _too_long(name, f"{len(ids):,} tokens", limit, param)
-        if not ids:
-            raise ApiError(f"{name} is empty", param=param)
-        if (total := total + len(ids)) > MAX_TOKENS:
-            raise ApiError(
-                f"{param} is over the limit of {MAX_TOKENS:,} tokens; split it", param=param
-            )
-        preparer.check_ids(ids, param)
-        texts.append(Text(np.array(ids, np.int32), np.array(segments, np.int32)))
+    with closing(tokenizer.encode_segments(as_text, cut_to)) as encoded:
+        for at, given in enumerate(inputs):
+            if isinstance(given, list):
+                ids, segments = given[:cut_to], [0] * len(given[:cut_to])
+            else:
+                ids, segments = next(encoded)
+            if cut_to and len(ids) > cut_to:
+                message = f"{cut_to} cannot hold this model's special tokens"
+                raise ApiError(f"truncate_prompt_tokens: {message}", param="truncate_prompt_tokens")
+            if len(ids) > limit:
+                raise _too_long(name_of(at), f"{len(ids):,} tokens", limit, param)
+            if not ids:
+                raise ApiError(f"{name_of(at)} is empty", param=param)
+            if (total := total + len(ids)) > MAX_TOKENS:
+                raise ApiError(
+                    f"{param} is over the limit of {MAX_TOKENS:,} tokens; split it", param=param
+                )
+            preparer.check_ids(ids, param)
+            texts.append(Text(np.array(ids, np.int32), np.array(segments, np.int32)))
     return texts
 
 
