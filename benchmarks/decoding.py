@@ -15,8 +15,10 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 from urllib.request import urlopen
 
 from cluster import Cluster
@@ -24,6 +26,7 @@ from engines import LAHAR, RUNS
 from serving import server
 
 import lahar
+from lahar.scheduler.serving.speculation.pace import Depth, Pace
 
 TOKENS, PROMPT = 256, list(range(300, 332))
 _WARM_UPS = 2
@@ -89,24 +92,27 @@ def far(path: Path, device: str) -> None:
 
 
 def mtp(path: Path, device: str) -> None:
-    """The parts of a step, by its size. Random weights guess wrongly, so rates say little."""
-    model, events = lahar.Model(path, drafts=True), []
+    """Every step is made to draft three tokens, which random weights would not make worthwhile."""
+
+    def depth(*_: object, by_model: bool = False) -> Depth:
+        return Depth(4 if by_model else 1)
+
+    def milliseconds(tokens: int) -> float:
+        """From the end of one step to the end of the next."""
+        steps = pairwise(each for each in events if isinstance(each, lahar.StepTimed))
+        return median(b.finished_ns - a.finished_ns for a, b in steps if b.tokens == tokens) / 1e6
+
+    model, events = lahar.Model(path, drafts=True), list[lahar.TimingEvent]()
     with (
+        patch.object(Pace, "depth", depth),
         lahar.local_cluster(device=device) as address,
         lahar.connect(address) as client,
         client.load(model.graph, weights=model.weights, on_timing=events.append) as program,
     ):
-        for seed in range(32):
-            sampling = lahar.Sampling(temperature=1, seed=seed)
-            list(program.generate([300 + seed] * 4, max_tokens=8, sampling=sampling))
-    steps = [(e.tokens, e.stages[0]) for e in events if isinstance(e, lahar.StepTimed)]
-    for tokens in sorted({tokens for tokens, _ in steps}):
-        stages = [stage for count, stage in steps if count == tokens]
-        model_ns = median((s.gpu_ns or 0) + s.host_ns - s.draft_ns for s in stages)
-        draft_ns = median([s.draft_ns for s in stages if s.draft_ns] or [0])
-        print(
-            f"| {tokens} tokens | model {model_ns / 1e6:.2f} ms | drafter {draft_ns / 1e6:.2f} ms |"
-        )
+        for speculates in (False, True):
+            how = {"sampling": lahar.Sampling(temperature=1), "speculate": speculates}
+            list(program.generate(PROMPT[:1], max_tokens=TOKENS - 8, **how))
+    show("Milliseconds a step", milliseconds(4), milliseconds(1))
 
 
 def steering(path: Path, device: str) -> None:
@@ -118,9 +124,10 @@ def steering(path: Path, device: str) -> None:
     def together(requests: list[dict[str, object]]) -> int:
         return sum(clients.map(complete, requests))
 
+    flags = "--no-speculation", "--context", 1024, "--device", device
     cases = {"A penalty": {"presence_penalty": 1.5}, "A schema": {"json_schema": _SCHEMA}}
     with (
-        server(*LAHAR, "serve", path, "--no-speculation", "--device", device) as port,
+        server(*LAHAR, "serve", path, *flags) as port,
         ThreadPoolExecutor(8) as clients,
     ):
         for others in (0, 7):
