@@ -9,7 +9,7 @@ from lahar.protocol.graph import Buffer, ExecDomain, OpType
 from lahar.protocol.graph.drafter import MAX_DRAFTED, Drafter
 from lahar.protocol.steps import NO_TOKEN, PAGE_TOKENS, Run, pages_for
 from lahar.protocol.values import Array
-from lahar.worker.steps import Section, Segment, StageStep
+from lahar.worker.steps import Carried, Finish, Section, Segment, StageStep, already_finished
 
 
 class _Chain(NamedTuple):
@@ -20,16 +20,22 @@ class _Chain(NamedTuple):
     row: int
     """Of the step's last draw that stands, which its guesses follow."""
     position: int
-    tokens: Sequence[int]
-    hidden: Array
+    length: int
     guesses: int
     """How many are still to be made."""
+
+    def following(self) -> "_Chain | None":
+        """One that would need a page that its sequence does not yet have ends there."""
+        position = self.position + self.length
+        if self.guesses > 1 and position // PAGE_TOKENS < len(self.run.pages):
+            return _Chain(self.run, self.row, position, 1, self.guesses - 1)
+        return None
 
     def as_run(self) -> Run:
         return Run(
             position=self.position,
-            count=len(self.tokens),
-            pages=self.run.pages[: pages_for(self.position + len(self.tokens))],
+            count=self.length,
+            pages=self.run.pages[: pages_for(self.position + self.length)],
             window_pages=self.run.window_pages,
             sampled=min(1, self.guesses),
             sampling=self.run.sampling,
@@ -58,25 +64,55 @@ class DraftLoop:
     async def run(self, segment: Segment, step: StageStep) -> None:
         """The step's other nodes have finished. It gets a row of guesses for each of its draws."""
         drafts = np.full((step.extents["sampled"], MAX_DRAFTED), NO_TOKEN, np.int32)
-        runs, values, wanted = step.runs, step.values, step.wanted
-        chains, made, busy_ns = list(self._first_chains(step)), 0, _busy_ns(step)
+        runs, values, wanted, busy_ns = step.runs, step.values, step.wanted, _busy_ns(step)
         step.wanted = frozenset([self._guess, self._next_hidden])
+        if firsts := list(self._first_chains(step)):
+            chains, tokens, hidden = zip(*firsts, strict=True)
+            step.values = {
+                self._tokens: np.concatenate(tokens, dtype=np.int32),
+                self.hidden: np.concatenate(hidden),
+            }
+            for made, (rows, results) in enumerate(await self._passes(segment, step, chains)):
+                drafts[rows, made] = results[self._guess]
+        step.runs, step.values, step.wanted = runs, values | {self.result: drafts}, wanted
+        step.carried, step.draft_ns = {}, _busy_ns(step) - busy_ns
+
+    async def _passes(
+        self, segment: Segment, step: StageStep, chains: Sequence[_Chain]
+    ) -> list[tuple[list[int], Mapping[str, Array]]]:
+        """For each pass, the rows that it guesses for and its results.
+
+        A pass is launched before the one that feeds it has finished, so that a GPU never idles.
+        """
+        passes: list[tuple[list[int], Mapping[str, Array]]] = []
+        finish: Finish = already_finished
         while chains:
             step.runs = [chain.as_run() for chain in chains]
-            step.values = {
-                self._tokens: np.concatenate([chain.tokens for chain in chains], dtype=np.int32),
-                self.hidden: np.concatenate([chain.hidden for chain in chains]),
-            }
-            finish = await segment.launch(step)
-            await finish()
-            chains = [chain for chain in chains if chain.guesses]
-            drafts[[chain.row for chain in chains], made] = step.values[self._guess]
-            chains, made = list(self._next_chains(chains, step)), made + 1
-        step.runs, step.values, step.wanted = runs, values | {self.result: drafts}, wanted
-        step.draft_ns = _busy_ns(step) - busy_ns
+            finish_earlier, finish = finish, await segment.launch(step)
+            await finish_earlier()
+            guessing = [chain for chain in chains if chain.guesses]
+            passes.append(([chain.row for chain in guessing], step.values))
+            following = {n: it for n, chain in enumerate(guessing) if (it := chain.following())}
+            chains = [*following.values()]
+            self._feed_back(step, [*following])
+        await finish()
+        return passes
 
-    def _first_chains(self, step: StageStep) -> Iterator[_Chain]:
-        """Each ends with the first draw that differs from the guess that the step was given."""
+    def _feed_back(self, step: StageStep, rows: list[int]) -> None:
+        """Makes those rows of a pass's results the inputs of the next."""
+        sources = {self._tokens: self._guess, self.hidden: self._next_hidden}
+        if self.section.on_host:
+            step.values = {name: step.values[source][rows] for name, source in sources.items()}
+            step.values[self._tokens] = step.values[self._tokens].clip(0)
+        else:
+            step.values = {name: step.values[name][: len(rows)] for name in sources}
+            step.carried = {name: Carried(source, rows) for name, source in sources.items()}
+
+    def _first_chains(self, step: StageStep) -> Iterator[tuple[_Chain, list[int], Array]]:
+        """Each ends with the first draw that differs from the guess that the step was given.
+
+        It comes with its tokens, and their hidden states.
+        """
         first_token = first_row = 0
         for run in step.runs:
             if run.drafting:
@@ -85,18 +121,10 @@ class DraftLoop:
                 pairs = enumerate(zip(drawn, following[unsampled:], strict=False), 1)
                 standing = next((n for n, (token, guess) in pairs if token != guess), run.sampled)
                 tokens = [*following[:unsampled], *drawn[:standing]]
-                hidden = step.values[self.hidden][first_token:][: len(tokens)]
                 guesses = min(run.drafting.guesses, MAX_DRAFTED) if standing else 0
-                yield _Chain(run, first_row + standing - 1, run.position, tokens, hidden, guesses)
+                chain = _Chain(run, first_row + standing - 1, run.position, len(tokens), guesses)
+                yield chain, tokens, step.values[self.hidden][first_token:][: len(tokens)]
             first_token, first_row = first_token + run.count, first_row + run.sampled
-
-    def _next_chains(self, chains: Sequence[_Chain], step: StageStep) -> Iterator[_Chain]:
-        """One that would need a page that its sequence does not yet have ends there."""
-        guesses, states = step.values[self._guess].tolist(), step.values[self._next_hidden]
-        for chain, guess, state in zip(chains, guesses, states, strict=True):
-            position, left = chain.position + len(chain.tokens), chain.guesses - 1
-            if left and guess != NO_TOKEN and position // PAGE_TOKENS < len(chain.run.pages):
-                yield _Chain(chain.run, chain.row, position, [guess], state[None], left)
 
 
 def _busy_ns(step: StageStep) -> int:

@@ -71,6 +71,13 @@ def slots_of(run: Run, positions: Array) -> Array:
     return np.asarray(pages * PAGE_TOKENS + positions % PAGE_TOKENS)
 
 
+class Carried(NamedTuple):
+    """Rows of a result of the step that a GPU segment launched last, which may still be running."""
+
+    name: str
+    rows: Sequence[int]
+
+
 @dataclass
 class StageStep:
     """Segments read `values`, and add their results and their timings."""
@@ -85,6 +92,8 @@ class StageStep:
     """Waits for the masks that its runs await. They are keyed by the index of the run."""
     is_rehearsal: bool = False
     """Then a GPU stores none of its keys, values or sampled tokens."""
+    carried: Mapping[str, Carried] = field(default_factory=dict)
+    """The GPU copies these over the inputs that they are keyed by."""
     gpu_ns: int | None = None
     gpu_runs: list[GpuRun] = field(default_factory=list)
     host_ns: int = 0

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections import defaultdict
 from itertools import takewhile
 
 import numpy as np
@@ -119,21 +120,28 @@ def mtp_gguf(folder, path):
     return conversions.convert(folder, path, config, weights, mtp_blocks=1)
 
 
-def steps_at_depth(model, prompt, count, depth):
-    """The real batcher and executor, with the depth fixed. Yields each draft, after its tokens."""
+def steps_at_depth(model, prompt, count, depth, gpu=None, others=()):
+    """The real batcher and executor, with the depth fixed. Yields each draft, after its tokens.
+
+    `others` are the depths of further sequences, which come first in each step.
+    """
     limits = Limits(context=512, kv_pages=8, recurrent_slots=12, step_tokens=32, step_rows=8)
-    batcher, found = Batcher(limits, 1), {}
-    sequence = TokenSequence(0, list(prompt), len(prompt) + count, frozenset(), Sampling())
-    sequence.uses_model = True
-    sequence.drafter = lambda tokens: Draft(found.get(len(tokens), ()), 1 + depth, depth)
-    batcher.add(sequence)
+    batcher, found = Batcher(limits, 1), defaultdict(dict)
+    for number, most in enumerate([*others, depth]):
+        tokens = prompt[len(others) - number :]
+        sequence = TokenSequence(number, list(tokens), len(tokens) + count, frozenset(), Sampling())
+        sequence.uses_model = True
+        sequence.drafter = lambda tokens, made=found[sequence], most=most: Draft(
+            made.get(len(tokens), ()), 1 + most, most
+        )
+        batcher.add(sequence)
     (drafts,) = (b.name for b in model.graph.buffers.values() if b.name.endswith(".drafts"))
     stored = {digest: bytes(data) for digest, data in model.weights.items()}
-    with load(None, model.graph, stored, limits) as loaded:
+    with load(gpu, model.graph, stored, limits) as loaded:
         for plan in takewhile(bool, map(batcher.plan_step, itertools.count())):
             values = loaded.step(plan.runs, {"tokens": np.array(plan.tokens, np.int32)}).values
             for row, guesses in zip(plan.rows, values[drafts].tolist(), strict=True):
-                found[row.position + 2] = [token for token in guesses if token >= 0]
+                found[row.sequence][row.position + 2] = [token for token in guesses if token >= 0]
             batcher.finish(plan.number, values["next_token"].tolist())
             if sequence.draft.tokens:
                 yield list(sequence.tokens), sequence.draft.tokens

@@ -21,6 +21,7 @@ from lahar.worker.kernels.steering import write_masks
 from lahar.worker.kernels.tables import StepShape, exact_shape_of, fill_tables, shape_of
 from lahar.worker.kernels.tuning import Tuner
 from lahar.worker.steps import Section, StageStep
+from lahar.worker.vulkan.commands import Copy
 from lahar.worker.vulkan.device import Device
 from lahar.worker.vulkan.info import DeviceInfo
 from lahar.worker.vulkan.memory import Home, Pool, Region
@@ -100,6 +101,7 @@ class Recorder:
         self._arenas = pool(Home.DEVICE)
         self._arena: Region | None = None
         self._transfers = [(pool(Home.HOST), pool(Home.HOST)) for _ in range(SLOTS)]
+        self._copiers: dict[int, Recording] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -177,6 +179,15 @@ class Recorder:
             stamps=range(plan.dispatch_range.stop if timed else 0),
             cuts=plan.cuts(self.gpu.bandwidth_gbps),
         )
+
+    def copy(self, copies: Sequence[Copy], slot: int) -> None:
+        """Submits them, for the step that the slot runs next."""
+        if slot not in self._copiers:
+            self._copiers[slot] = self._stack.enter_context(Recording(self.gpu.device, []))
+        copier = self._copiers[slot]
+        copier.wait()
+        copier.record(copies)
+        copier.submit()
 
     def fill(self, plan: Plan, upload: Region, step: StageStep) -> None:
         view = upload.view().data

@@ -1,17 +1,35 @@
 """Runs a section on the GPU, by replaying what was recorded for the step's shape."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import trio
 
+from lahar.protocol.graph import Extents
 from lahar.protocol.timing import GpuRun
+from lahar.protocol.values import Array
 from lahar.worker.gpu.recorder import SLOTS, Key, Prepared, Recorder, Replay, fill_masks
+from lahar.worker.kernels.plan import Plan
 from lahar.worker.steps import Finish, StageStep
+from lahar.worker.vulkan.commands import Copy
+from lahar.worker.vulkan.memory import Region
 
 # A software device shares the cores with Python, so it is polled rarely.
 _WAIT_SLICE_NS, _SOFTWARE_WAIT_SLICE_NS = 200_000, 5_000_000
+
+
+class _Launched(NamedTuple):
+    """The step itself may have moved on by the time that this finishes."""
+
+    slot: int
+    prepared: Prepared
+    replay: Replay
+    exported: frozenset[str]
+    values: dict[str, Array]
+    extents: Extents
+    submitted_ns: int
 
 
 class GpuSegment:
@@ -25,6 +43,7 @@ class GpuSegment:
         # The last one out goes first, so that steps which never overlap record only once.
         self._idle = [*range(SLOTS)]
         self._has_idle = trio.Semaphore(SLOTS)
+        self._last: _Launched | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -49,6 +68,8 @@ class GpuSegment:
         recorder.keep(key, prepared)
         recorder.fill(plan := prepared.plan, replay.upload, step)
         submitted_ns = time.perf_counter_ns()
+        if step.carried:
+            recorder.copy([*self._copies(step, plan, replay.upload)], slot)
         try:
             if step.masks and plan.first_masked:
                 # The layers run while the masks are made. Only the draw needs them.
@@ -57,7 +78,21 @@ class GpuSegment:
                 fill_masks(plan, replay.upload, step)
         finally:
             replay.recording.submit()
-        return partial(self._finish, step, own.exported, slot, prepared, replay, submitted_ns)
+        self._last = _Launched(
+            slot, prepared, replay, own.exported, step.values, step.extents, submitted_ns
+        )
+        return partial(self._finish, step, self._last)
+
+    def _copies(self, step: StageStep, plan: Plan, upload: Region) -> Iterator[Copy]:
+        assert self._last
+        exports, download = self._last.prepared.plan.exports, self._last.replay.download
+        for name, (source, rows) in step.carried.items():
+            size = step.values[name][:1].nbytes
+            for place, row in enumerate(rows):
+                yield Copy(
+                    download.part(exports[source].start + row * size, size),
+                    upload.part(plan.imports[name].start + place * size, size),
+                )
 
     def _record(self, key: Key, slot: int, step: StageStep) -> tuple[Prepared, Replay]:
         recorder = self.recorder
@@ -67,20 +102,14 @@ class GpuSegment:
         return prepared, recorder.record(prepared, slot, step.timed)
 
     async def _finish(
-        self,
-        step: StageStep,
-        exported: frozenset[str],
-        slot: int,
-        prepared: Prepared,
-        replay: Replay,
-        submitted_ns: int,
-        pass_on: Callable[[], None] | None = None,
+        self, step: StageStep, launched: _Launched, pass_on: Callable[[], None] | None = None
     ) -> None:
+        slot, prepared, replay, exported, values, extents, submitted_ns = launched
         while not replay.recording.wait(self._wait_slice_ns):
             await trio.lowlevel.checkpoint()
         signalled_ns, plan = time.perf_counter_ns(), prepared.plan
         for name in exported:
-            step.values[name] = plan.result(name, replay.download, step.extents)
+            values[name] = plan.result(name, replay.download, extents)
         if pass_on:
             pass_on()
         if plan.fetches:
