@@ -8,8 +8,6 @@ Writes speed.md and speed.json.
 """
 
 import argparse
-import json
-import math
 import shutil
 import sys
 import tempfile
@@ -25,6 +23,7 @@ import engines
 import synth_gguf
 from engines import STREAM_PROMPT, STREAM_TOKENS, lahar_bench, llama_bench
 from loading import lahar_rates, workload
+from results import Row, save
 
 from lahar import Model
 
@@ -66,19 +65,6 @@ GROUPS = {"dense": [*list(CASES)[:4], FEATURES], "experts": ["30B-A3B Q4_K_M"]}
 TOKENS, DEPTH = 128, 8192
 # On such a prompt, llama.cpp is also tried with batches larger than its usual 512.
 LONG_PROMPT, LARGE_BATCH = 16384, 2048
-
-
-@dataclass(frozen=True)
-class Row:
-    work: str
-    lahar: list[float]
-    baseline: list[float]
-    share: float | None = None
-    limit: str = ""
-
-    @property
-    def ratio(self) -> float:
-        return median(self.lahar) / median(self.baseline)
 
 
 @dataclass(frozen=True)
@@ -194,20 +180,6 @@ def memory(path: Path) -> dict[str, int]:
     }
 
 
-def spread(runs: list[float]) -> str:
-    digits = max(0, 2 - math.floor(math.log10(median(runs))))
-    return "{} ({}\N{EN DASH}{})".format(
-        *(f"{pick(runs):,.{digits}f}" for pick in (median, min, max))
-    )
-
-
-def line(row: Row) -> str:
-    cells = [row.work, spread(row.lahar), spread(row.baseline), f"{row.ratio:.2f}"]
-    if row.limit:
-        cells.append("not measured" if row.share is None else f"{row.share:.0%} of {row.limit}")
-    return f"| {' | '.join(cells)} |"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", type=Path, help="the folder for speed.md and speed.json")
@@ -247,7 +219,7 @@ def main() -> None:
         say("", f"| {titles} |", "| --- " * (titles.count("|") + 1) + "|")
         for row in measured:
             rows.append(row)
-            say(line(row))
+            say(str(row))
 
     smallest = make_file(args.files, "tiny", "Q4_K_M")
     card = Card(*engines.lahar_device(smallest), engines.peak_flops())
@@ -266,9 +238,7 @@ def main() -> None:
         say("", *(f"- {name.replace('_', ' ')}: {size:,}" for name, size in used.items() if size))
 
     (args.out / "speed.md").write_text("\n".join(lines) + "\n", encoding="utf-8")
-    results = [asdict(row) | {"ratio": row.ratio} for row in rows]
-    document = {"card": asdict(card), "rows": results, "memory": used}
-    (args.out / "speed.json").write_text(json.dumps(document, indent=1) + "\n")
+    save(args.out / "speed.json", rows, card=asdict(card), memory=used)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ A prediction is the model's own sampled answer, with one token in ten changed or
 import argparse
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
@@ -21,32 +21,29 @@ from statistics import median
 from unittest.mock import patch
 from urllib.request import urlopen
 
+import engines
 from cluster import Cluster
-from engines import LAHAR, RUNS
+from results import Row, save, shown
 from serving import server
 
 import lahar
 from lahar.scheduler.serving.speculation.pace import Depth, Pace
 
 TOKENS, PROMPT = 256, list(range(300, 332))
-_WARM_UPS = 2
+_MTP_TOKENS = 60
 _SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 40}, "minItems": TOKENS}
 
 
-def rate_of(work: Callable[[], int]) -> float:
-    """The median tokens a second."""
+def rates_of(work: Callable[[], int], warm_ups: int = 2) -> list[float]:
+    """Tokens a second in each run."""
     rates = []
-    for _ in range(_WARM_UPS + RUNS):
+    for _ in range(warm_ups + engines.RUNS):
         started = time.perf_counter()
         rates.append(work() / (time.perf_counter() - started))
-    return median(rates[_WARM_UPS:])
+    return rates[warm_ups:]
 
 
-def show(work: str, found: float, plain: float) -> None:
-    print(f"| {work} | {found:,.1f} | {plain:,.1f} | {found / plain:.2f} |", flush=True)
-
-
-def with_guesses(address: str, path: Path, cases: Sequence[tuple[int, int]]) -> None:
+def with_guesses(address: str, path: Path, cases: Sequence[tuple[int, int]]) -> Iterator[Row]:
     """Each case is a number of streams, and how many tokens of ten are changed."""
     model = lahar.Model(path)
     room = {"context": len(PROMPT) + TOKENS, "sequences": max(cases)[0]}
@@ -76,29 +73,33 @@ def with_guesses(address: str, path: Path, cases: Sequence[tuple[int, int]]) -> 
                 [token ^ (at % 10 >= 10 - changed) for at, token in enumerate(answer)]
                 for answer in answers([None] * streams)
             ]
-            found, plain = (rate_of(partial(count, each)) for each in (guesses, [None] * streams))
-            show(f"{streams} streams, {changed} in 10 changed", found, plain)
+            plain = rates_of(partial(count, [None] * streams), warm_ups=0)
+            found = rates_of(partial(count, guesses))
+            yield Row(f"{streams} streams, {changed} in 10 changed", found, plain)
 
 
-def prediction(path: Path, device: str) -> None:
+def prediction(path: Path, device: str) -> Iterator[Row]:
     with lahar.local_cluster(device=device) as address:
-        with_guesses(address, path, [(1, 1), (1, 10), (32, 10)])
+        yield from with_guesses(address, path, [(1, 1), (1, 10), (32, 10)])
 
 
-def far(path: Path, device: str) -> None:
+def far(path: Path, device: str) -> Iterator[Row]:
     """Three workers, behind proxies that add 10 ms to each hop."""
     with Cluster('placement = "spread"', *3 * [f'device = "{device}"'], delay_ms=10) as cluster:
-        with_guesses(cluster.address, path, [(1, 1)])
+        yield from with_guesses(cluster.address, path, [(1, 1)])
 
 
-def mtp(path: Path, device: str) -> None:
+def mtp(path: Path, device: str) -> Iterator[Row]:
     """Every step is made to draft three tokens, which random weights would not make worthwhile."""
 
     def depth(*_: object, by_model: bool = False) -> Depth:
         return Depth(4 if by_model else 1)
 
     def milliseconds(tokens: int) -> float:
-        """From the end of one step to the end of the next."""
+        """The median of one answer, from the end of a step to the end of the next."""
+        events.clear()
+        how = {"sampling": lahar.Sampling(temperature=1), "speculate": tokens > 1}
+        list(program.generate(PROMPT[:1], max_tokens=_MTP_TOKENS, **how))
         steps = pairwise(each for each in events if isinstance(each, lahar.StepTimed))
         return median(b.finished_ns - a.finished_ns for a, b in steps if b.tokens == tokens) / 1e6
 
@@ -109,13 +110,11 @@ def mtp(path: Path, device: str) -> None:
         lahar.connect(address) as client,
         client.load(model.graph, weights=model.weights, on_timing=events.append) as program,
     ):
-        for speculates in (False, True):
-            how = {"sampling": lahar.Sampling(temperature=1), "speculate": speculates}
-            list(program.generate(PROMPT[:1], max_tokens=TOKENS - 8, **how))
-    show("Milliseconds a step", milliseconds(4), milliseconds(1))
+        found, plain = ([milliseconds(n) for _ in range(1 + engines.RUNS)][1:] for n in (4, 1))
+    yield Row("Milliseconds a step", found, plain)
 
 
-def steering(path: Path, device: str) -> None:
+def steering(path: Path, device: str) -> Iterator[Row]:
     def complete(fields: dict[str, object]) -> int:
         body = {"prompt": PROMPT, "max_tokens": TOKENS, "ignore_eos": True} | fields
         with urlopen(f"http://127.0.0.1:{port}/v1/completions", json.dumps(body).encode()) as reply:
@@ -127,14 +126,14 @@ def steering(path: Path, device: str) -> None:
     flags = "--no-speculation", "--context", 1024, "--device", device
     cases = {"A penalty": {"presence_penalty": 1.5}, "A schema": {"json_schema": _SCHEMA}}
     with (
-        server(*LAHAR, "serve", path, *flags) as port,
+        server(*engines.LAHAR, "serve", path, *flags) as port,
         ThreadPoolExecutor(8) as clients,
     ):
         for others in (0, 7):
-            plain = rate_of(partial(together, [{}] * (1 + others)))
+            plain = rates_of(partial(together, [{}] * (1 + others)))
             for name, fields in cases.items():
-                found = rate_of(partial(together, [fields, *[{}] * others]))
-                show(f"{name}, beside {others} streams", found, plain)
+                found = rates_of(partial(together, [fields, *[{}] * others]))
+                yield Row(f"{name}, beside {others} streams", found, plain)
 
 
 if __name__ == "__main__":
@@ -143,5 +142,8 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     parser.add_argument("model", type=Path)
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--runs", type=int, default=engines.RUNS, help="to take the median of")
+    parser.add_argument("--json", type=Path, help="a file for every run's figure")
     arguments = parser.parse_args()
-    parts[arguments.part](arguments.model, arguments.device)
+    engines.RUNS = arguments.runs
+    save(arguments.json, shown(parts[arguments.part](arguments.model, arguments.device)))

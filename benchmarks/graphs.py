@@ -5,6 +5,7 @@
     python benchmarks/graphs.py bert
 
 Needs PyTorch with CUDA, transformers and sentence-transformers. The weights are random.
+The figures are milliseconds, so a ratio below 1 means that Lahar is faster.
 """
 
 import argparse
@@ -13,16 +14,16 @@ import json
 import random
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from statistics import median
 from urllib.request import urlopen
 
 import numpy as np
 import torch
 import transformers
 from engines import LAHAR
+from results import Row, save, shown
 from serving import server
 
 import lahar
@@ -31,22 +32,18 @@ TEXTS, FEWEST_WORDS, MOST_WORDS = 1024, 8, 500
 CUDA = torch.cuda.is_available()
 
 
-def seconds_of(work: Callable[[], object], runs: int) -> float:
-    """The median, after a few runs that warm up."""
+def milliseconds_of(work: Callable[[], object], runs: int) -> list[float]:
+    """After a few runs that warm up."""
     times = []
-    for _ in range(runs + (warm_ups := max(2, runs // 4))):
+    for _ in range(runs + max(2, runs // 4)):
         started = time.perf_counter()
         work()
-        times.append(time.perf_counter() - started)
-    return median(times[warm_ups:])
+        times.append(1e3 * (time.perf_counter() - started))
+    return times[-runs:]
 
 
 def on_the_peer(module: torch.nn.Module) -> torch.nn.Module:
     return module.half().cuda() if CUDA else module
-
-
-def show(work: str, ours: float, theirs: float) -> None:
-    print(f"| {work} | {ours * 1e3:.2f} ms | {theirs * 1e3:.2f} ms | {theirs / ours:.2f} |")
 
 
 def exported_resnet(path: Path) -> torch.nn.Module:
@@ -59,7 +56,7 @@ def exported_resnet(path: Path) -> torch.nn.Module:
 
 
 @torch.inference_mode()
-def resnet(folder: Path) -> None:
+def resnet(folder: Path) -> Iterator[Row]:
     """At the client, each engine takes pictures from the host and returns logits to it."""
     module = on_the_peer(exported_resnet(folder / "resnet.onnx"))
     like, events = next(module.parameters()), list[lahar.TimingEvent]()
@@ -84,12 +81,13 @@ def resnet(folder: Path) -> None:
             ours, theirs = partial(program.step, {"pixels": pixels}), partial(classify, pixels)
             found, expected = ours()["logits"], theirs()
             assert np.abs(found - expected).max() < 0.02 * np.abs(expected).max()
-            show(f"Batch {batch}, at the client", seconds_of(ours, runs), seconds_of(theirs, runs))
-            seconds_of(partial(timed.step, {"pixels": pixels}), runs)
+            times = (milliseconds_of(each, runs) for each in (ours, theirs))
+            yield Row(f"Batch {batch}, at the client", *times)
+            milliseconds_of(partial(timed.step, {"pixels": pixels}), runs)
             steps = [each for each in events if isinstance(each, lahar.StepTimed)][-runs:]
-            gpu_seconds = median(step.stages[0].gpu_ns or 0 for step in steps) / 1e9
+            gpu_ms = [(step.stages[0].gpu_ns or 0) / 1e6 for step in steps]
             peer = partial(on_the_gpu, torch.from_numpy(pixels).to(like))
-            show(f"Batch {batch}, on the GPU", gpu_seconds, seconds_of(peer, runs))
+            yield Row(f"Batch {batch}, on the GPU", gpu_ms, milliseconds_of(peer, runs))
 
 
 def saved_bert(folder: Path) -> list[str]:
@@ -102,7 +100,7 @@ def saved_bert(folder: Path) -> list[str]:
     return words
 
 
-def bert(folder: Path) -> None:
+def bert(folder: Path) -> Iterator[Row]:
     """The texts' lengths are spread evenly on a log scale. Lahar gets them in one HTTP request."""
     from sentence_transformers import SentenceTransformer
 
@@ -121,15 +119,17 @@ def bert(folder: Path) -> None:
     with server(*LAHAR, "serve", folder) as port:
         found, expected = map(torch.tensor, (embed(), peer.encode(texts)))
         assert torch.cosine_similarity(found, expected.float()).min() > 0.999
-        ours = seconds_of(embed, 5)
+        ours = milliseconds_of(embed, 5)
     for size in (32, 128):
-        theirs = seconds_of(partial(peer.encode, texts, batch_size=size), 5)
-        show(f"{TEXTS:,} texts; the peer takes {size} at a time", ours, theirs)
+        theirs = milliseconds_of(partial(peer.encode, texts, batch_size=size), 5)
+        yield Row(f"{TEXTS:,} texts; the peer takes {size} at a time", ours, theirs)
 
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (resnet, bert)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("part", choices=parts)
+    parser.add_argument("--json", type=Path, help="a file for every run's figure")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        parts[parser.parse_args().part](Path(scratch))
+        save(arguments.json, shown(parts[arguments.part](Path(scratch))))

@@ -17,13 +17,13 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict
 from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median
 
-from compare import CASES, DEFAULT_FILES, MAIN, Row, line, make_file
+from compare import CASES, DEFAULT_FILES, MAIN, make_file
 from engines import LAHAR
+from results import Row, save
 
 CLIENTS, PROMPT, OUTPUT = 32, 512, 128
 PREFIX, SUFFIX = 4096, 16
@@ -134,14 +134,13 @@ def main() -> None:
     lines = [
         f"| {CLIENTS} clients | Lahar | llama-server | Ratio |",
         rule,
-        *map(line, rows[:2]),
+        *map(str, rows[:2]),
         "",
     ]
-    lines += ["| Lahar, one client | New prefix | Cached | Ratio |", rule, line(rows[2])]
+    lines += ["| Lahar, one client | New prefix | Cached | Ratio |", rule, str(rows[2])]
     print(text := "\n".join(lines))
     (args.out / "serving.md").write_text(text + "\n", encoding="utf-8")
-    results = [asdict(row) | {"ratio": row.ratio} for row in rows]
-    (args.out / "serving.json").write_text(json.dumps({"rows": results}, indent=1) + "\n")
+    save(args.out / "serving.json", rows)
 
 
 if __name__ == "__main__":
