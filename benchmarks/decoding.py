@@ -30,17 +30,20 @@ import lahar
 from lahar.scheduler.serving.speculation.pace import Depth, Pace
 
 TOKENS, PROMPT = 256, list(range(300, 332))
-_MTP_TOKENS = 60
+_MTP_TOKENS, _WARM_UPS = 60, 2
 _SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 40}, "minItems": TOKENS}
 
 
-def rates_of(work: Callable[[], int], warm_ups: int = 2) -> list[float]:
-    """Tokens a second in each run."""
-    rates = []
-    for _ in range(warm_ups + engines.RUNS):
+def in_turn(*works: Callable[[], int]) -> list[list[float]]:
+    """For each work, tokens a second in each run. The first must be warm; the others warm up."""
+
+    def rate(work: Callable[[], int]) -> float:
         started = time.perf_counter()
-        rates.append(work() / (time.perf_counter() - started))
-    return rates[warm_ups:]
+        return work() / (time.perf_counter() - started)
+
+    for work in works[1:] * _WARM_UPS:
+        work()
+    return [*map(list, zip(*([*map(rate, works)] for _ in range(engines.RUNS)), strict=True))]
 
 
 def with_guesses(address: str, path: Path, cases: Sequence[tuple[int, int]]) -> Iterator[Row]:
@@ -73,8 +76,7 @@ def with_guesses(address: str, path: Path, cases: Sequence[tuple[int, int]]) -> 
                 [token ^ (at % 10 >= 10 - changed) for at, token in enumerate(answer)]
                 for answer in answers([None] * streams)
             ]
-            plain = rates_of(partial(count, [None] * streams), warm_ups=0)
-            found = rates_of(partial(count, guesses))
+            plain, found = in_turn(partial(count, [None] * streams), partial(count, guesses))
             yield Row(f"{streams} streams, {changed} in 10 changed", found, plain)
 
 
@@ -130,9 +132,10 @@ def steering(path: Path, device: str) -> Iterator[Row]:
         ThreadPoolExecutor(8) as clients,
     ):
         for others in (0, 7):
-            plain = rates_of(partial(together, [{}] * (1 + others)))
-            for name, fields in cases.items():
-                found = rates_of(partial(together, [fields, *[{}] * others]))
+            works = [partial(together, [each, *[{}] * others]) for each in ({}, *cases.values())]
+            works[0]()
+            plain, *rates = in_turn(*works)
+            for name, found in zip(cases, rates, strict=True):
                 yield Row(f"{name}, beside {others} streams", found, plain)
 
 
