@@ -20,6 +20,7 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
@@ -47,11 +48,13 @@ def free_port() -> int:
 class Cluster(ExitStack):
     """A scheduler and workers that are separate commands. With a delay, links carry 1 Gbit/s."""
 
-    def __init__(self, settings: str, *workers: str, delay_ms: float = 0) -> None:
+    def __init__(
+        self, settings: str, *workers: str, delay_ms: float = 0, program: Sequence[str] = LAHAR
+    ) -> None:
         super().__init__()
         self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self._numbers = itertools.count()
-        self._delay_ms = delay_ms
+        self._delay_ms, self._program = delay_ms, program
         self.address = f"127.0.0.1:{(port := free_port())}"
         self._start(
             "scheduler", f'listen = "{self.address}"\nmin_workers = {len(workers)}\n{settings}'
@@ -79,7 +82,7 @@ class Cluster(ExitStack):
 
     def _start(self, role: str, settings: str) -> None:
         (config := self._folder / f"{next(self._numbers)}.toml").write_text(settings)
-        self._spawn(*LAHAR, role, "--config", config)
+        self._spawn(*self._program, role, "--config", config)
 
     def _behind_proxy(self, port: int) -> str:
         if self._delay_ms:

@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Measure what speculation gains, and what penalties and grammars cost, against plain decoding.
+"""Measure what speculation and 16-bit activations gain, and what penalties and grammars cost.
 
     python benchmarks/decoding.py prediction llama-8b.gguf
     python benchmarks/decoding.py far llama-8b.gguf
+    python benchmarks/decoding.py link llama-8b.gguf
     python benchmarks/decoding.py mtp qwen3.5-27b-mtp.gguf
     python benchmarks/decoding.py steering llama-8b.gguf
 
@@ -11,9 +12,12 @@ A prediction is the model's own sampled answer, with one token in ten changed or
 
 import argparse
 import json
+import random
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -31,6 +35,13 @@ from lahar.scheduler.serving.speculation.pace import Depth, Pace
 
 TOKENS, PROMPT = 256, list(range(300, 332))
 _MTP_TOKENS, _WARM_UPS = 60, 2
+_LONG_PROMPT = 4096
+_IN_32_BITS = """
+from lahar.__main__ import main
+from lahar.scheduler.planning import stages
+stages._FASTEST_NARROWED_GBPS = 0
+main()
+"""
 _SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 40}, "minItems": TOKENS}
 
 
@@ -91,6 +102,27 @@ def far(path: Path, device: str) -> Iterator[Row]:
         yield from with_guesses(cluster.address, path, [(1, 1)])
 
 
+def link(path: Path, device: str) -> Iterator[Row]:
+    """Two workers, behind proxies that add 0.1 ms to each hop and carry 1 Gbit/s."""
+
+    def prefill(program: lahar.Program) -> int:
+        prompt = random.choices(range(model.vocabulary_size), k=_LONG_PROMPT)
+        list(program.generate(prompt, max_tokens=1))
+        return _LONG_PROMPT
+
+    model, works = lahar.Model(path), []
+    settings = 'placement = "spread"', *2 * [f'device = "{device}"']
+    with ExitStack() as stack:
+        for command in (sys.executable, "-c", _IN_32_BITS), engines.LAHAR:
+            cluster = stack.enter_context(Cluster(*settings, delay_ms=0.1, program=command))
+            client = stack.enter_context(lahar.connect(cluster.address))
+            program = client.load(model.graph, weights=model.weights, context=_LONG_PROMPT + 1)
+            works.append(partial(prefill, stack.enter_context(program)))
+        works[0]()
+        whole, narrow = in_turn(*works)
+    yield Row(f"Prefill {_LONG_PROMPT:,}, in 16 bits", narrow, whole)
+
+
 def mtp(path: Path, device: str) -> Iterator[Row]:
     """Every step is made to draft three tokens, which random weights would not make worthwhile."""
 
@@ -140,7 +172,7 @@ def steering(path: Path, device: str) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (prediction, far, mtp, steering)}
+    parts = {part.__name__: part for part in (prediction, far, link, mtp, steering)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("part", choices=parts)
     parser.add_argument("model", type=Path)

@@ -26,7 +26,6 @@ class PlainMatmul(Tiled):
     int8: bool
     rows_each: int
     tokens_each: int
-    ahead: bool = True
 
     @property
     def threads(self) -> int:
@@ -53,7 +52,7 @@ class PlainMatmul(Tiled):
             x = yield from arrange_f32(product, target, by_quad=False)
         name = "matmul_int8" if self.int8 else "matmul_float"
         each = {"ROWS_EACH": self.rows_each, "TOKENS_EACH": self.tokens_each}
-        shader = kernel(name, self.threads, **each, AHEAD=self.ahead)
+        shader = kernel(name, self.threads, **each, AHEAD=True)
         yield from self._multiplied(shader, x, product, target, {})
 
 
