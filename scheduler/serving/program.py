@@ -341,11 +341,15 @@ class LoadedProgram:
             replies = [self._stepper.retire(issued)]
         if replies:
             self.setbacks, self.last_used_s = 0, time.perf_counter()
-        self.issue_steps()
+        # A step that awaits a mask is already under way, and the client needs its token for that.
+        if not (replies_first := self.awaits_masks):
+            self.issue_steps()
         # A client that has its result has also had the step's timing.
         self._emit(issued.timed(self.id))
         for client, reply in replies:
             self._outlets.send(client, reply)
+        if replies_first:
+            self.issue_steps()
 
     def _request_ended(self, **fields: Any) -> None:
         self._outlets.log_request(RequestTimed(program=self.id, **fields))
