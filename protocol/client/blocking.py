@@ -1,9 +1,10 @@
 """The blocking client. It runs the trio client on a thread of its own, where callbacks run too."""
 
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Self, TypeVar, overload
+from typing import NamedTuple, Self, TypeVar, overload
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from numpy.typing import ArrayLike
@@ -242,17 +243,34 @@ class Program(_Closing):
         return Generation(self._portal, self._portal.call(start))
 
 
+class _Reading(NamedTuple):
+    """A token, and what its generation said when it had just yielded that."""
+
+    token: int
+    finish_reason: m.FinishReason | None
+    logprobs: m.Logprobs | None
+    cached_tokens: int
+    predicted_tokens: int
+    times: RequestTimes
+
+    @classmethod
+    def of(cls, token: int, generation: AsyncGeneration) -> Self:
+        return cls(token, *(getattr(generation, name) for name in cls._fields[1:]))
+
+
 class Generation(_Closing):
     """Yields token ids, including the stop token. Closing it early cancels the rest."""
 
     def __init__(self, portal: _Portal, inner: AsyncGeneration) -> None:
-        super().__init__(portal, inner.close)
+        super().__init__(portal, self._discard)
         self._inner = inner
+        self._last, self._unread = _Reading.of(-1, inner), deque[_Reading]()
+        self._taken = 0
 
     @property
     def finish_reason(self) -> m.FinishReason | None:
         """Set with the last token: "stop", or "length" at `max_tokens` or the context's end."""
-        return self._inner.finish_reason
+        return self._last.finish_reason
 
     @property
     def received(self) -> int:
@@ -262,21 +280,21 @@ class Generation(_Closing):
     @property
     def logprobs(self) -> m.Logprobs | None:
         """Of the token that was read last."""
-        return self._inner.logprobs
+        return self._last.logprobs
 
     @property
     def cached_tokens(self) -> int:
         """Set with the first token: how much of the prompt the prefix cache held."""
-        return self._inner.cached_tokens
+        return self._last.cached_tokens
 
     @property
     def predicted_tokens(self) -> int:
         """How many of the tokens so far the `prediction` had in their places."""
-        return self._inner.predicted_tokens
+        return self._last.predicted_tokens
 
     @property
     def times(self) -> RequestTimes:
-        return self._inner.times
+        return self._last.times
 
     def allow(self, mask: ArrayLike) -> None:
         """See `AsyncGeneration.allow`."""
@@ -286,13 +304,25 @@ class Generation(_Closing):
         return self
 
     def __next__(self) -> int:
-        token = self._portal.call(self._next)
-        if token is None:
-            raise StopIteration
-        return token
+        if not (self._unread and self._portal.is_open):
+            self._portal.call(self._take)
+        try:
+            self._last = self._unread.popleft()
+        except IndexError:
+            raise StopIteration from None
+        return self._last.token
 
-    async def _next(self) -> int | None:
-        return await anext(self._inner, None)
+    async def _take(self) -> None:
+        """The next token, and all others that have arrived, since a call across threads is slow."""
+        async for token in self._inner:
+            self._unread.append(_Reading.of(token, self._inner))
+            self._taken += 1
+            if self._taken >= self._inner.received:
+                return
+
+    def _discard(self) -> None:
+        self._inner.close()
+        self._unread.clear()
 
 
 class TimingFeed(_Closing):

@@ -89,6 +89,17 @@ def test_a_generation_ends_at_its_length_its_stop_token_or_the_context(program, 
     assert len(list(program.generate(PROMPT))) == 64 - len(PROMPT)
 
 
+def test_tokens_that_arrived_together_are_read_one_at_a_time(program, expected):
+    late, closed = (program.generate(PROMPT, max_tokens=8, prediction=expected) for _ in range(2))
+    eventually(lambda: late.received == closed.received == 8)
+    assert [(token, late.predicted_tokens, late.finish_reason) for token in late] == [
+        (token, count, "length" if count == 8 else None) for count, token in enumerate(expected, 1)
+    ]
+    assert next(closed) == expected[0]
+    closed.close()
+    assert not list(closed)
+
+
 def test_a_seed_fixes_the_draws(program):
     first, again, other = (
         list(program.generate(PROMPT, sampling=Sampling(temperature=1, seed=seed)))
