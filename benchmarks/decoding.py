@@ -35,6 +35,9 @@ from lahar.scheduler.serving.speculation.pace import Depth, Pace
 
 TOKENS, PROMPT = 256, list(range(300, 332))
 _MTP_TOKENS, _WARM_UPS = 60, 2
+# Steps of different sizes round differently. At a temperature of 1, that decides some near tie
+# between a random model's tokens, and from there on the answer is not the one that was predicted.
+_BY_SEED_ALONE = 100
 _LONG_PROMPT = 4096
 _IN_32_BITS = """
 from lahar.__main__ import main
@@ -71,7 +74,7 @@ def with_guesses(address: str, path: Path, cases: Sequence[tuple[int, int]]) -> 
                 program.generate(
                     PROMPT,
                     max_tokens=TOKENS,
-                    sampling=lahar.Sampling(temperature=1, seed=seed),
+                    sampling=lahar.Sampling(temperature=_BY_SEED_ALONE, seed=seed),
                     speculate=guess is not None,
                     prediction=guess,
                 )
