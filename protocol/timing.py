@@ -103,6 +103,8 @@ class StageSpan(Frozen):
     """Compiling, tuning and recording, which the first step of each shape pays."""
     draft_ns: Count = 0
     """The part of `gpu_ns` and `host_ns` that the graph's drafter took."""
+    mask_ns: Count = 0
+    """The device stood idle until a grammar's masks came. `gpu_ns` leaves that out."""
     fetched_bytes: Count = 0
     """Weights that crossed the bus from the host's memory."""
     expert_hits: Count = 0

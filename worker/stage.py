@@ -308,6 +308,7 @@ class Stage:
             host_ns=step.host_ns,
             setup_ns=step.setup_ns,
             draft_ns=step.draft_ns,
+            mask_ns=step.mask_ns,
             fetched_bytes=step.fetched_bytes,
             expert_hits=step.expert_hits,
             expert_misses=step.expert_misses,

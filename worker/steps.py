@@ -99,6 +99,7 @@ class StageStep:
     host_ns: int = 0
     setup_ns: int = 0
     draft_ns: int = 0
+    mask_ns: int = 0
     fetched_bytes: int = 0
     expert_hits: int = 0
     expert_misses: int = 0

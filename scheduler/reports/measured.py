@@ -6,7 +6,13 @@ from lahar.protocol.graph import BottleneckKind, ExecDomain, HardwareInfo
 from lahar.protocol.values import Frozen
 from lahar.scheduler.reports.tracing import Kind
 
-_KINDS = {"gpu": "GPU kernels", "gpu_idle": "GPU idle", "host": "NumPy", "worker": "host work"}
+_KINDS = {
+    "gpu": "GPU kernels",
+    "gpu_idle": "GPU idle",
+    "host": "NumPy",
+    "worker": "host work",
+    "mask": "grammar",
+}
 
 
 class DispatchTime(Frozen):

@@ -17,7 +17,7 @@ from lahar.protocol.timing import GpuRun, Placed, StageSpan, StepTimed
 from lahar.scheduler.reports.clocks import CLIENT, SCHEDULER, Clock, Clocks, Crossing
 
 Kind: TypeAlias = Literal[
-    "queue", "worker", "setup", "host", "gpu_idle", "gpu", "wire", "scheduler", "client"
+    "queue", "worker", "setup", "host", "gpu_idle", "gpu", "mask", "wire", "scheduler", "client"
 ]
 
 _REMEMBERED = 2 * MAX_STEPS_IN_FLIGHT
@@ -77,6 +77,13 @@ class _Awaited(NamedTuple):
     step: int
     stage: int
     arrived_ns: int
+
+
+class _Pause(NamedTuple):
+    """The GPU had run a step's layers, and idled until its masks came."""
+
+    until_ns: int
+    ns: int
 
 
 class Tracer:
@@ -192,21 +199,26 @@ class Tracer:
         last_ns = span.finished_ns if ends_on_gpu else span.submitted_ns
         ends = [*(run.submitted_ns for run in runs), last_ns]
         timed = _share_out(span, [end - start for start, end in zip(starts, ends, strict=True)])
+        paused_ns = _paused_ns(span)
+        paused = next((x for x in reversed(runs) if x.ended_ns - x.began_ns >= paused_ns > 0), None)
         for inside, end_ns, run in itertools.zip_longest(timed, ends, runs):
             for kind, ns in inside:
                 mark = self._then(mark, kind, mark.at_ns + ns)
             mark = self._then(mark, "worker", end_ns)
             if run:
+                pause = _Pause(span.submitted_ns, paused_ns) if run is paused else None
+                handed_over, mark = self._run_on_gpu(mark, run, pause)
                 if ends_on_gpu and run is runs[-1]:
-                    self._launched[span.stage, span.worker] = self._then(
-                        mark, "worker", span.submitted_ns
-                    )
-                mark = self._run_on_gpu(mark, run)
+                    launched = self._then(handed_over, "worker", span.submitted_ns)
+                    self._launched[span.stage, span.worker] = launched
         if not ends_on_gpu:
             self._launched[span.stage, span.worker] = mark
         return self._then(mark, "queue", span.finished_ns)
 
-    def _run_on_gpu(self, submitted: _Mark, run: GpuRun) -> _Mark:
+    def _run_on_gpu(
+        self, submitted: _Mark, run: GpuRun, pause: _Pause | None
+    ) -> tuple[_Mark, _Mark]:
+        """When the worker could submit the last of it, and when it saw the fence."""
         clock, earlier = submitted.clock, self._runs[submitted.clock]
         began_ns = self.clocks.began_ns(clock, run)
         behind = next((x for x in reversed(earlier) if x[0].submitted_ns < run.submitted_ns), None)
@@ -215,9 +227,13 @@ class Tracer:
             began = self._span(behind[1], Part("gpu_idle", clock), clock, began_ns, idle_ns)
         else:
             began = self._then(submitted, "gpu_idle", began_ns)
-        ended = self._then(began, "gpu", began_ns + run.ended_ns - run.began_ns)
-        earlier.append((run, ended))
-        return self._then(ended, "gpu_idle", run.signalled_ns)
+        ended_ns = began_ns + run.ended_ns - run.began_ns
+        if pause:
+            resumed_ns = min(max(pause.until_ns, began_ns + pause.ns), ended_ns)
+            waiting = self._then(began, "gpu", resumed_ns - pause.ns)
+            began = submitted = self._then(waiting, "mask", resumed_ns)
+        earlier.append((run, ended := self._then(began, "gpu", ended_ns)))
+        return submitted, self._then(ended, "gpu_idle", run.signalled_ns)
 
     def _unplaced_work(self, step: StepTimed, span: StageSpan, mark: _Mark) -> _Mark:
         """Without the GPU's instants only durations are known, and the rest goes unexplained."""
@@ -286,10 +302,20 @@ def _returns(step: StepTimed) -> Iterable[int]:
     return itertools.chain(step.returned_ns, itertools.repeat(step.finished_ns))
 
 
+def _paused_ns(span: StageSpan) -> int:
+    """The part of its wait for masks that lies inside a run on the GPU."""
+    runs_ns = sum(run.ended_ns - run.began_ns for run in span.gpu_runs)
+    return min(span.mask_ns, max(0, runs_ns - (span.gpu_ns or 0)))
+
+
 def _share_out(span: StageSpan, lengths: list[int]) -> list[list[tuple[Kind, int]]]:
-    """Setup and NumPy ops are timed for a whole stage. They go to its longest stretches."""
+    """Setup, masks and NumPy ops are timed for a whole stage. They go to its longest stretches."""
     inside: list[list[tuple[Kind, int]]] = [[] for _ in lengths]
-    totals: dict[Kind, int] = {"setup": span.setup_ns, "host": span.host_ns}
+    totals: dict[Kind, int] = {
+        "setup": span.setup_ns,
+        "mask": span.mask_ns - _paused_ns(span),
+        "host": span.host_ns,
+    }
     for kind, left_ns in totals.items():
         while left_ns and (longest := max(lengths)) > 0:
             at, taken_ns = lengths.index(longest), min(left_ns, longest)

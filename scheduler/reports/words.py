@@ -14,6 +14,7 @@ BANDWIDTH = "memory bandwidth"
 _CAUSES = {
     "gpu": "the GPU's work takes",
     "host": "NumPy's arithmetic takes",
+    "mask": "waiting for a grammar's masks takes",
     "wire": "messages between processes take",
     "gpu_idle": "waiting for the GPU to start and to signal takes",
     "worker": "launching steps and reading results back takes",

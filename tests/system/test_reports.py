@@ -10,7 +10,9 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from lahar import Graph
+from lahar import Graph, Model, connect, local_cluster
+from lahar.scheduler.reports import Measurements, report
+from lahar.scheduler.serving import masks
 from support.commands import PATIENCE_S, eventually, free_address, lahar, output
 from support.graphs import X, mixed_graph
 from support.links import Proxy, port_of
@@ -130,6 +132,27 @@ def test_a_delayed_link_is_the_top_finding(services, start, measure, model):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("device", ["auto", "cpu"])
+def test_late_masks_are_not_blamed_on_the_worker_or_its_kernels(tiny_folder, monkeypatch, device):
+    for limit in ("_QUICK_S", "PATIENCE_S"):
+        monkeypatch.setattr(masks, limit, PATIENCE_S)
+    model, seen, anything = Model(tiny_folder), Measurements(), np.full(9, -1, np.int32)
+    with (
+        local_cluster(device=device) as address,
+        connect(address) as client,
+        client.load(model.graph, weights=model.weights, context=64, on_timing=seen.add) as program,
+    ):
+        for _ in (generation := program.generate([5], max_tokens=16, mask=anything)):
+            time.sleep(0.2)
+            generation.allow(anything)
+    measured = report.measure(model.graph, seen).model_dump()
+    assert top(measured) == ("mask", "worker-0")
+    decode = measured["phases"]["decode"]
+    assert abs(decode["gaps"]["unexplained_ns_per_gap"]) < 0.05 * decode["gaps"]["mean_ns"]
+    kernels_ns = sum(kernel["p50_ns_per_step"] for kernel in decode["kernels"])
+    assert 0 < kernels_ns < measured["findings"][0]["ns_per_gap"]
+
+
 def test_a_failover_is_part_of_the_report(services, start, model, tmp_path):
     worker = start('device = "cpu"', 'device = "cpu"')
     command = ["run", model, "hello", "--raw", "-n400", f"--connect={services.address}"]

@@ -178,6 +178,7 @@ class Recorder:
             plan.commands(arena, upload, download, self.gpu.bandwidth_gbps),
             stamps=range(plan.dispatch_range.stop if timed else 0),
             cuts=plan.cuts(self.gpu.bandwidth_gbps),
+            pause=plan.first_masked,
         )
 
     def copy(self, copies: Sequence[Copy], slot: int) -> None:

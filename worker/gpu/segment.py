@@ -30,6 +30,7 @@ class _Launched(NamedTuple):
     values: dict[str, Array]
     extents: Extents
     submitted_ns: int
+    has_paused: bool
 
 
 class GpuSegment:
@@ -70,16 +71,17 @@ class GpuSegment:
         submitted_ns = time.perf_counter_ns()
         if step.carried:
             recorder.copy([*self._copies(step, plan, replay.upload)], slot)
+        pauses = bool(step.masks and plan.first_masked)
         try:
-            if step.masks and plan.first_masked:
+            if pauses:
                 # The layers run while the masks are made. Only the draw needs them.
-                replay.recording.begin(plan.first_masked)
+                replay.recording.begin()
                 await step.receive_masks()
                 fill_masks(plan, replay.upload, step)
         finally:
             replay.recording.submit()
         self._last = _Launched(
-            slot, prepared, replay, own.exported, step.values, step.extents, submitted_ns
+            slot, prepared, replay, own.exported, step.values, step.extents, submitted_ns, pauses
         )
         return partial(self._finish, step, self._last)
 
@@ -104,7 +106,7 @@ class GpuSegment:
     async def _finish(
         self, step: StageStep, launched: _Launched, pass_on: Callable[[], None] | None = None
     ) -> None:
-        slot, prepared, replay, exported, values, extents, submitted_ns = launched
+        slot, prepared, replay, exported, values, extents, submitted_ns, has_paused = launched
         while not replay.recording.wait(self._wait_slice_ns):
             await trio.lowlevel.checkpoint()
         signalled_ns, plan = time.perf_counter_ns(), prepared.plan
@@ -117,7 +119,9 @@ class GpuSegment:
         if intervals_ns := replay.recording.intervals_ns():
             began_ns, gpu_ns = replay.recording.began_ns(), sum(intervals_ns)
             step.gpu_ns = (step.gpu_ns or 0) + gpu_ns
-            step.gpu_runs.append(GpuRun(submitted_ns, began_ns, began_ns + gpu_ns, signalled_ns))
+            step.mask_ns += (paused_ns := has_paused * replay.recording.paused_ns())
+            ended_ns = began_ns + gpu_ns + paused_ns
+            step.gpu_runs.append(GpuRun(submitted_ns, began_ns, ended_ns, signalled_ns))
             if step.timed:
                 step.dispatch_ns += intervals_ns[1:-1]
                 step.dispatches += plan.infos

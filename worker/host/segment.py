@@ -83,8 +83,10 @@ class HostSegment:
         self._samples = any(node.op is OpType.SAMPLE for node in section.nodes)
 
     async def launch(self, step: StageStep) -> Finish:
-        if self._samples:
+        if self._samples and step.masks:
+            started_ns = time.perf_counter_ns()
             await step.receive_masks()
+            step.mask_ns += time.perf_counter_ns() - started_ns
         known = self._store.arrays | step.values
         if sum(known[name].nbytes for name in self._operands & known.keys()) < _INLINE_BYTES:
             self._run(step, known)

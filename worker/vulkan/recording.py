@@ -1,12 +1,14 @@
 """Commands recorded once, to be replayed."""
 
 import struct
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from lahar.protocol.values import Array
 from lahar.worker.vulkan.api import check, ffi, lib, translated, vk
 from lahar.worker.vulkan.commands import Command, Copy, Launch, barriers_before
 from lahar.worker.vulkan.device import Device
@@ -38,7 +40,7 @@ class Recording:
 
     A timestamp is taken at the start, after each command in `stamps`, and at the end. A new
     submission starts at each command in `cuts`, and at each further piece of a launch, which keeps
-    a driver's watchdog at bay.
+    a driver's watchdog at bay. A run can be held at the cut `pause`, whose length is timed apart.
     """
 
     def __init__(
@@ -47,14 +49,18 @@ class Recording:
         commands: Sequence[Command],
         stamps: range = range(0),
         cuts: Sequence[int] = (),
+        pause: int | None = None,
     ) -> None:
         self._device = device
-        self._stamps, self._cuts = stamps, set(cuts)
+        self._stamps, self._cuts, self._pause = stamps, set(cuts), pause
         launches = ((n, each) for n, each in enumerate(commands) if isinstance(each, Launch))
         self._starts = sorted([*cuts, *(n for n, each in launches for _ in each.pieces[1:])])
         self._in_flight = False
         self._begun = 0
-        self._stamp_count = len(stamps) + 2 if device.info.timestamp_bits else 0
+        self._last_stamp = len(stamps) + 1
+        """The two around a pause come after it."""
+        count = self._last_stamp + (1 if pause is None else 3)
+        self._stamp_count = count if device.info.timestamp_bits else 0
         self._ticks = np.zeros(self._stamp_count, np.uint64)
         self._ticks_pointer = ffi.from_buffer(self._ticks)
         # Lavapipe answers vkGetQueryPoolResults only once all later work has finished too.
@@ -107,9 +113,10 @@ class Recording:
             lib.vkResetCommandPool(self._device.handle, self._command_pool, 0)
             self._record(commands, self._stamps, self._cuts)
 
-    def begin(self, cut: int) -> None:
-        """Submits only the commands before that cut. `submit` must follow."""
-        self._begun = 1 + self._starts.index(cut)
+    def begin(self) -> None:
+        """Submits only the commands before the pause. `submit` must follow."""
+        assert self._pause is not None
+        self._begun = 1 + self._starts.index(self._pause)
         for submission in self._submissions[: self._begun]:
             self._device.submit(submission)
 
@@ -155,17 +162,28 @@ class Recording:
             )
             result = lib.vkGetQueryPoolResults(self._device.handle, self._queries, *arguments)
             check(result, "reading timestamps")
-        info, ticks = self._device.info, self._ticks.tolist()
-        return [
-            round(elapsed_ticks(before, after, info.timestamp_bits) * info.timestamp_period_ns)
-            for before, after in pairwise(ticks)
-        ]
+        intervals = self._between(self._ticks[: self._last_stamp + 1])
+        if self._pause is not None:
+            at = bisect_left(self._stamps, self._pause)
+            intervals[at] = max(0, intervals[at] - self.paused_ns())
+        return intervals
+
+    def paused_ns(self) -> int:
+        """How long the device idled at the pause, which `intervals_ns` read and left out."""
+        return sum(self._between(self._ticks[self._last_stamp + 1 :]))
 
     def began_ns(self) -> int:
         """The first timestamp that `intervals_ns` read, on the device's own clock."""
         # Some counters hold the date, which a float would round.
         scaled_period = round(self._device.info.timestamp_period_ns * 2**24)
         return (int(self._ticks[0]) * scaled_period >> 24) % 2**62
+
+    def _between(self, ticks: Array) -> list[int]:
+        info = self._device.info
+        return [
+            round(elapsed_ticks(before, after, info.timestamp_bits) * info.timestamp_period_ns)
+            for before, after in pairwise(ticks.tolist())
+        ]
 
     def _create_objects(self, buffer_count: int) -> None:
         handle, family = self._device.handle, self._device.info.queue_family
@@ -211,7 +229,10 @@ class Recording:
         waits = barriers_before(commands)
         scopes = _barrier_scopes(commands, waits)
         for index, command in enumerate(commands):
-            if index in cuts:
+            if index == self._pause:
+                self._stamp(buffer, self._last_stamp + 1)
+                self._stamp(buffer := following(buffer), self._last_stamp + 2)
+            elif index in cuts:
                 buffer = following(buffer)
             if waits[index]:
                 _barrier(buffer, *next(scopes))
@@ -230,7 +251,7 @@ class Recording:
                 lib.vkCmdDispatch(buffer, *command.groups)
             if index in stamps:
                 self._stamp(buffer, 1 + stamps.index(index))
-        self._stamp(buffer, self._stamp_count - 1)
+        self._stamp(buffer, self._last_stamp)
         if self._copied_ticks:
             target = (self._copied_ticks.allocation.buffer, 0, 8, _WHOLE_TICKS)
             lib.vkCmdCopyQueryPoolResults(buffer, self._queries, 0, self._stamp_count, *target)

@@ -51,12 +51,12 @@ def limits(evidence: Evidence, blamed: Collection[str | None]) -> Iterator[Claim
     yield from own
     if on_path and (left_ns := total_ns - sum(claim.ns_per_gap for claim in own)) > 0:
         what = "NumPy's arithmetic" if on_path.keys() <= on_cpu else "The GPU's work"
-        rest = "The rest of the GPU's work" if own and not on_cpu else what
+        beyond = ", beyond what other findings count" if own else ""
         yield Claim(
             "device",
             max(on_path, key=on_path.__getitem__),
             left_ns,
-            f"{rest} on {listed([*on_path])} takes {duration(left_ns)}",
+            f"{what} on {listed([*on_path])} takes {duration(left_ns)}{beyond}",
             _device_advice(evidence, rows, is_cpu=on_path.keys() <= on_cpu),
         )
 
@@ -120,7 +120,7 @@ def _laggards(evidence: Evidence, rows: Sequence[DispatchTime], scale: float) ->
                     largest.worker,
                     ns * (1 - pct / best_pct),
                     f"{name}{where * (len(groups) > 1)} reaches {percent(pct)} of the device's "
-                    f"limit, where the best kernel reaches {percent(best_pct)}",
+                    f"limit, where the best of the main kernels reaches {percent(best_pct)}",
                     f"It takes {duration(ns)}, at nodes such as {listed(largest.nodes)}. "
                     f"{_WHY_IT_LAGS.get(largest.bottleneck, 'No setting changes that.')}",
                 )

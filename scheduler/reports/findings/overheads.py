@@ -13,6 +13,12 @@ _OVERHEADS = {
         "Launching steps and reading results back on {} takes {}",
         "This is Python's fixed cost for a step, which all the streams or rows in it share.",
     ),
+    "mask": (
+        "Waiting for a grammar's masks on {} takes {}",
+        "Under a schema, a grammar or a required tool call, the client works out which tokens "
+        "may follow each one, and every stream in the step waits for that. Use a simpler "
+        "grammar, or look for another load on the CPU.",
+    ),
     "queue": (
         "Steps that are ready wait {1} for {0}",
         "A worker's process is busy with other steps, or is short of CPU time.",

@@ -2,7 +2,7 @@
 
 const KIND_NAMES = {
   gpu: "GPU kernels", gpu_idle: "GPU idle", host: "NumPy", worker: "host work", queue: "queue",
-  wire: "wire", scheduler: "scheduler", client: "client", setup: "setup",
+  mask: "grammar", wire: "wire", scheduler: "scheduler", client: "client", setup: "setup",
 };
 const STEPS_IN_VIEW = 5;
 
