@@ -59,13 +59,15 @@ def host_nodes(evidence: Evidence) -> Iterator[Claim]:
 
 def overheads(evidence: Evidence, answered: Collection[str | None]) -> Iterator[Claim]:
     """The overheads of the `answered` workers belong to other findings."""
-    yield from _idling(evidence, (x for x in evidence.workers if x not in answered))
+    yield from (idling := [*_idling(evidence, (x for x in evidence.workers if x not in answered))])
+    # A gain that two findings stated would seem to count twice.
+    merging = None if any(claim.gain_ns for claim in idling) else on_one_worker(evidence)
     for kind, (title, advice) in _OVERHEADS.items():
         parts = [x for x in evidence.gaps.parts if x.kind == kind and x.worker not in answered]
         if parts := sorted(parts, key=lambda part: -part.ns_per_gap):
             ns = sum(part.ns_per_gap for part in parts)
             names = listed([part.worker or "" for part in parts if part.ns_per_gap > 0])
-            remedy = (kind == "worker" and on_one_worker(evidence)) or Remedy("", 0)
+            remedy = (kind == "worker" and merging) or Remedy("", 0)
             advice = f"{advice} {remedy.advice}".strip()
             title = title.format(names, duration(ns))
             yield Claim(kind, parts[0].worker, ns, title, advice, remedy.gain_ns)
