@@ -7,6 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
 
+_STEADY = 0.15
+"""Runs are steady if none is further than this from their median."""
+
 
 @dataclass(frozen=True)
 class Row:
@@ -21,18 +24,30 @@ class Row:
         return median(self.lahar) / median(self.baseline)
 
     def __str__(self) -> str:
-        cells = [self.work, _spread(self.lahar), _spread(self.baseline), f"{self.ratio:.2f}"]
+        ours, theirs = _typical(self.lahar), _typical(self.baseline)
+        ratios = _range(ours[0] / theirs[1], ours[1] / theirs[0], 2)
+        cells = [self.work, _spread(self.lahar), _spread(self.baseline), ratios]
         if self.limit:
             share = "not measured" if self.share is None else f"{self.share:.0%} of {self.limit}"
             cells.append(share)
         return f"| {' | '.join(cells)} |"
 
 
+def _typical(runs: list[float]) -> tuple[float, float]:
+    """The median twice, or the least and the most of runs that are not steady."""
+    middle = median(runs)
+    is_steady = all(abs(run / middle - 1) <= _STEADY for run in runs)
+    return (middle, middle) if is_steady else (min(runs), max(runs))
+
+
+def _range(least: float, most: float, digits: int) -> str:
+    return "\N{EN DASH}".join(dict.fromkeys(f"{each:,.{digits}f}" for each in (least, most)))
+
+
 def _spread(runs: list[float]) -> str:
     digits = max(0, 2 - math.floor(math.log10(median(runs))))
-    return "{} ({}\N{EN DASH}{})".format(
-        *(f"{pick(runs):,.{digits}f}" for pick in (median, min, max))
-    )
+    whole, (least, most) = _range(min(runs), max(runs), digits), _typical(runs)
+    return f"{least:,.{digits}f} ({whole})" if least == most else whole
 
 
 def shown(rows: Iterable[Row]) -> list[Row]:
