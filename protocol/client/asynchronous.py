@@ -354,6 +354,7 @@ class AsyncGeneration:
             raise StopAsyncIteration
         answer = await self._exchange.answer()
         if not isinstance(answer, m.Committed):
+            self._exchange.deliver(answer)  # For any other task that is waiting.
             raise StopAsyncIteration
         _, token, self.finish_reason, self.cached_tokens, self.logprobs = answer[:5]
         self.predicted_tokens = answer.predicted_tokens

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, Self, TypeVar, overload
 
@@ -304,21 +304,30 @@ class Generation(_Closing):
         return self
 
     def __next__(self) -> int:
-        if not (self._unread and self._portal.is_open):
-            self._portal.call(self._take)
-        try:
-            self._last = self._unread.popleft()
-        except IndexError:
-            raise StopIteration from None
-        return self._last.token
+        while True:
+            with suppress(IndexError):
+                if self._portal.is_open:
+                    self._last = reading = self._unread.popleft()
+                    return reading.token
+            if not self._portal.call(self._take):
+                raise StopIteration
 
-    async def _take(self) -> None:
-        """The next token, and all others that have arrived, since a call across threads is slow."""
-        async for token in self._inner:
-            self._unread.append(_Reading.of(token, self._inner))
-            self._taken += 1
-            if self._taken >= self._inner.received:
-                return
+    async def _take(self) -> bool:
+        """The next token, and all others that have arrived, since a call across threads is slow.
+
+        Returns whether there was one. An error waits until the tokens before it have been read.
+        """
+        before = self._taken
+        try:
+            async for token in self._inner:
+                self._unread.append(_Reading.of(token, self._inner))
+                self._taken += 1
+                if self._taken >= self._inner.received:
+                    break
+        except LaharError:
+            if self._taken == before:
+                raise
+        return self._taken > before
 
     def _discard(self) -> None:
         self._inner.close()

@@ -100,6 +100,19 @@ def test_tokens_that_arrived_together_are_read_one_at_a_time(program, expected):
     assert not list(closed)
 
 
+def test_threads_that_share_a_generation_stop_only_at_its_end(program):
+    def read(generation):
+        tokens = list(generation)
+        assert generation.received == 50
+        return tokens
+
+    whole, shared = list(program.generate(PROMPT, max_tokens=50)), []
+    with ThreadPoolExecutor(4) as threads:
+        for tokens in threads.map(read, 4 * [program.generate(PROMPT, max_tokens=50)]):
+            shared += tokens
+    assert sorted(shared) == sorted(whole)
+
+
 def test_a_seed_fixes_the_draws(program):
     first, again, other = (
         list(program.generate(PROMPT, sampling=Sampling(temperature=1, seed=seed)))
