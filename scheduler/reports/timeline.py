@@ -43,6 +43,11 @@ def dispatch_slices(kept: Kept) -> Iterator[tuple[Span, DispatchInfo, int, int]]
                 while is_holder and left and at_ns + left[0][1] <= span.end_ns:
                     info, ns = left.popleft()
                     yield span, info, at_ns, (at_ns := at_ns + ns)
+                if is_holder and left and stage.mask_ns and at_ns < span.end_ns:
+                    # The moment of a wait for masks is not exact, so it can part a dispatch.
+                    info, ns = left[0]
+                    left[0] = info, ns - (span.end_ns - at_ns)
+                    yield span, info, at_ns, span.end_ns
 
 
 def excerpts(totals: GapTotals, most_steps: int) -> list[dict[str, Any]]:

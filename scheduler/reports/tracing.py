@@ -169,7 +169,9 @@ class Tracer:
             ):
                 return self._then(returned, "scheduler", step.issued_ns)
         cause = _latest([self._last_issued, *self._freed[SCHEDULER]], step.issued_ns)
-        return self._span(cause or self._last_issued, _CLIENT, SCHEDULER, step.issued_ns)
+        # A step whose masks follow it waits for no client.
+        part = Part("scheduler", SCHEDULER) if any(x.mask_ns for x in step.stages) else _CLIENT
+        return self._span(cause or self._last_issued, part, SCHEDULER, step.issued_ns)
 
     def _run_stage(
         self, step: StepTimed, span: StageSpan, issued: _Mark, awaited: _Awaited | None
@@ -192,22 +194,24 @@ class Tracer:
         return reported
 
     def _work(self, span: StageSpan, mark: _Mark) -> _Mark:
-        """Stretches on the CPU alternate with runs on the GPU."""
+        """A stretch on the CPU leads up to each run, from the last submission or fence before."""
         runs = span.gpu_runs
         ends_on_gpu = bool(runs) and runs[-1].signalled_ns > span.submitted_ns
-        starts = [span.started_ns, *(run.signalled_ns for run in runs)]
         last_ns = span.finished_ns if ends_on_gpu else span.submitted_ns
         ends = [*(run.submitted_ns for run in runs), last_ns]
-        timed = _share_out(span, [end - start for start, end in zip(starts, ends, strict=True)])
+        timed = _share_out(span, [*_stretches_ns(span, ends)])
         paused_ns = _paused_ns(span)
         paused = next((x for x in reversed(runs) if x.ended_ns - x.began_ns >= paused_ns > 0), None)
+        instants = [mark]
         for inside, end_ns, run in itertools.zip_longest(timed, ends, runs):
+            mark = _latest(reversed(instants), end_ns) or mark
             for kind, ns in inside:
                 mark = self._then(mark, kind, mark.at_ns + ns)
             mark = self._then(mark, "worker", end_ns)
             if run:
                 pause = _Pause(span.submitted_ns, paused_ns) if run is paused else None
                 handed_over, mark = self._run_on_gpu(mark, run, pause)
+                instants += handed_over, mark
                 if ends_on_gpu and run is runs[-1]:
                     launched = self._then(handed_over, "worker", span.submitted_ns)
                     self._launched[span.stage, span.worker] = launched
@@ -300,6 +304,14 @@ def _is_idle(before: StepTimed, step: StepTimed) -> bool:
 
 def _returns(step: StepTimed) -> Iterable[int]:
     return itertools.chain(step.returned_ns, itertools.repeat(step.finished_ns))
+
+
+def _stretches_ns(span: StageSpan, ends: Sequence[int]) -> Iterator[int]:
+    for count, end_ns in enumerate(ends):
+        before = (
+            ns for run in span.gpu_runs[:count] for ns in (run.submitted_ns, run.signalled_ns)
+        )
+        yield end_ns - max((ns for ns in before if ns <= end_ns), default=span.started_ns)
 
 
 def _paused_ns(span: StageSpan) -> int:

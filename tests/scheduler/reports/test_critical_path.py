@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lahar.protocol.timing import GpuRun
 from lahar.scheduler.reports import Measurements, measurements
 from lahar.scheduler.reports.distribution import Distribution
 from lahar.scheduler.reports.timeline import label_of
@@ -67,6 +68,25 @@ def test_a_token_goes_round_two_workers():
     found = gaps(simulation)
     assert (found.count, found.explained, found.counted, found.clock) == (44, 44, 40, "client")
     assert found.mean_ns == pytest.approx(3314 * US, abs=US)
+
+
+def test_runs_that_are_submitted_before_the_last_fence_still_add_up():
+    """As a drafter's are, which can be shorter than their own launch."""
+
+    def overlapped(span):
+        ((submitted, began, ended, signalled),) = span.gpu_runs
+        first = GpuRun(submitted, began, began + 100 * US, submitted + 900 * US)
+        second = GpuRun(submitted + 500 * US, began + 500 * US, ended, signalled)
+        fields = {"gpu_ns": span.gpu_ns - 400 * US, "submitted_ns": signalled}
+        return span.model_copy(update=fields | {"gpu_runs": (first, second)})
+
+    simulation = Simulation([Worker("a"), Worker("b")], steps=44)
+    simulation.events[3:] = [
+        step.model_copy(update={"stages": [*map(overlapped, step.stages)]})
+        for step in simulation.events[3:]
+    ]
+    assert gaps(simulation).unexplained_ns_per_gap == pytest.approx(0, abs=US)
+    assert path_us(simulation)["host work a"] == 500 + LAUNCH // US
 
 
 def test_with_several_streams_only_the_longest_stage_counts():
