@@ -35,7 +35,7 @@ LEAN_SPREADS = ((256, 2, 2, 1), (256, 1, 0, 2), (256, 1, 2, 2))
 # The most keys at a time, the query heads in a workgroup, and whether keys are fetched ahead.
 TILE_WAYS = ((32, 1, True), (32, 2, True), (64, 1, False))
 TILE_SPANS = (128, 256)
-_OTHER_REGISTERS = 52
+_OTHER_REGISTERS, _AHEAD_REGISTERS = 52, 24
 # Without cooperative matrices: a team's threads, its queries, and a thread's most octets of values.
 TEAMS = ((16, 4, 1), (16, 4, 2), (8, 2, 2), (8, 4, 1))
 
@@ -121,7 +121,7 @@ class Tiling:
         sums = (span + keys) * device.tile_height // device.subgroup_size
         return (
             shared_bytes + attention.table_bytes <= device.max_shared_bytes
-            and sums + staged + _OTHER_REGISTERS <= device.registers
+            and sums + staged + _OTHER_REGISTERS + self.ahead * _AHEAD_REGISTERS <= device.registers
             and threads <= device.max_threads
             and attention.QUERY_HEADS // attention.KV_HEADS % self.heads == 0
         )

@@ -52,7 +52,7 @@ class PlainMatmul(Tiled):
             x = yield from arrange_f32(product, target, by_quad=False)
         name = "matmul_int8" if self.int8 else "matmul_float"
         each = {"ROWS_EACH": self.rows_each, "TOKENS_EACH": self.tokens_each}
-        shader = kernel(name, self.threads, **each, AHEAD=True)
+        shader = kernel(name, self.threads, **each, AHEAD=not target.device.has_few_registers)
         yield from self._multiplied(shader, x, product, target, {})
 
 
