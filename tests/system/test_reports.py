@@ -131,7 +131,6 @@ def test_a_delayed_link_is_the_top_finding(services, start, measure, model):
     assert measured["findings"][0]["ns_per_gap"] == pytest.approx(100e6, rel=0.2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("device", ["auto", "cpu"])
 def test_late_masks_are_not_blamed_on_the_worker_or_its_kernels(tiny_folder, monkeypatch, device):
     for limit in ("_QUICK_S", "PATIENCE_S"):
@@ -153,6 +152,7 @@ def test_late_masks_are_not_blamed_on_the_worker_or_its_kernels(tiny_folder, mon
     assert 0 < kernels_ns < measured["findings"][0]["ns_per_gap"]
 
 
+@pytest.mark.slow
 def test_a_failover_is_part_of_the_report(services, start, model, tmp_path):
     worker = start('device = "cpu"', 'device = "cpu"')
     command = ["run", model, "hello", "--raw", "-n400", f"--connect={services.address}"]

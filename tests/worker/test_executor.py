@@ -242,5 +242,5 @@ async def test_a_step_finishes_without_waiting_for_later_ones(float_gpu):
         short, long = (loaded.job([run_of(n)], {"x": graph.normal(n, 512)}) for n in (1, 512))
         finish_short, finish_long = [await loaded.executor.launch(job) for job in (short, long)]
         await finish_short()
-        assert not finish_long.args[3].recording.wait(0)
+        assert not finish_long.args[1].replay.recording.wait(0)
         await finish_long()
