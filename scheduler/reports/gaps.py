@@ -53,6 +53,8 @@ class Yield:
     steps: int = 0
     tokens: int = 0
     busy_ns: int = 0
+    links_ns: int = 0
+    """On the way from one worker to another."""
 
 
 class Workloads:
@@ -74,12 +76,14 @@ class Workloads:
         self.sequences += step.sequences
         self.depth += step.depth
         self.sizes.update(step.sizes)
+        own = self.guessing if step.drafted else self.plain
         for span in traced.spans:
+            if span.part.place.worker and span.part.to and span.part.to.worker:
+                own.links_ns += span.end_ns - span.start_ns
             if span.part.kind in ("gpu", "host", "worker"):
                 self.busy_ns[span.part.place.worker] += span.end_ns - span.start_ns
             if span.part.kind == "worker":
                 self.launching_ns[span.part.place.worker] += span.end_ns - span.start_ns
-        own = self.guessing if step.drafted else self.plain
         own.steps, own.tokens = own.steps + 1, own.tokens + (step.committed or 0)
         for stage in step.stages:
             own.busy_ns += (stage.gpu_ns or 0) + stage.host_ns

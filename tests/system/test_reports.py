@@ -19,7 +19,7 @@ from support.links import Proxy, port_of
 from support.models import tiny_checkpoint
 
 GPU = 'device = "auto"\n'
-TOKENS = ["--raw", "--temperature=0", "-n60", "--json"]
+TOKENS = ["--raw", "--temperature=0", "-n60", "--no-speculation", "--json"]
 
 
 @pytest.fixture(scope="module")

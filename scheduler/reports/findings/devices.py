@@ -80,7 +80,8 @@ def _guesses(evidence: Evidence, device_ns: float) -> Iterator[Claim]:
     plain, guessing = load.plain, load.guessing
     if min(plain.steps, guessing.steps) < _FEWEST_OF_EACH or not plain.tokens:
         return
-    unguessed_ns = guessing.tokens * plain.busy_ns / plain.tokens
+    # Guesses also save trips over the links, and steps that have them can overlap their own.
+    unguessed_ns = guessing.tokens * (plain.busy_ns + plain.links_ns) / plain.tokens
     if guessing.busy_ns > _COSTLIER * unguessed_ns:
         ns = device_ns * (guessing.busy_ns - unguessed_ns) / (guessing.busy_ns + plain.busy_ns)
         phase = evidence.phase

@@ -1,6 +1,7 @@
 """Findings, on simulated pipelines whose faults are known."""
 
 import re
+from functools import partial
 
 import pytest
 
@@ -185,14 +186,22 @@ def test_the_bus_is_named_when_it_is_the_limit():
     assert "fetches 30 MB from host memory, in 1.5 ms. The cache held 75%" in top.advice
 
 
-def test_guesses_that_cost_more_than_they_save_are_named():
-    def guessing(step):
-        slowed = [span.model_copy(update={"gpu_ns": 3 * span.gpu_ns}) for span in step.stages]
-        guesses = {"tokens": 4, "drafted": 3, "stages": slowed} if step.step % 2 else {}
-        return {"committed": 1, **guesses}
+def guessing(tokens, step):
+    slowed = [span.model_copy(update={"gpu_ns": 3 * span.gpu_ns}) for span in step.stages]
+    guesses = {"tokens": 4, "drafted": 3, "committed": tokens, "stages": slowed}
+    return guesses if step.step % 2 else {"committed": 1}
 
-    top = edit_steps(Simulation([Worker("a")]), guessing).measured().findings[0]
+
+def test_guesses_that_cost_more_than_they_save_are_named():
+    top = edit_steps(Simulation([Worker("a")]), partial(guessing, 1)).measured().findings[0]
     assert (top.kind, "--no-speculation" in top.advice) == ("speculation", True)
+
+
+@pytest.mark.parametrize(("link_us", "is_blamed"), [(50, True), (5000, False)])
+def test_guesses_are_not_blamed_where_they_save_slow_trips(link_us, is_blamed):
+    simulation = Simulation([Worker("a"), Worker("b", link_ns=link_us * US)])
+    found = edit_steps(simulation, partial(guessing, 2)).measured().findings
+    assert any(finding.kind == "speculation" for finding in found) == is_blamed
 
 
 def test_recurrent_state_is_named_when_it_takes_much():
