@@ -26,7 +26,7 @@ _CLOSING_S = 5
 _LINE_START = b'{"event":'
 _REQUEST_START = b'{"event":"request"'
 _STAMP_START = b',"version":%d,"timestamp":' % VERSION
-_STEP_START = re.compile(rb'\{"event":"step","program":(\d{1,19}),')
+_STEP_START = re.compile(rb'\{"event": ?"step", ?"program": ?(\d{1,19}),')
 
 
 class TimingLog:

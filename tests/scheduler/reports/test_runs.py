@@ -231,11 +231,17 @@ def test_a_report_that_was_written_from_a_log_can_be_compared_against(tmp_path):
     assert "1.6 ms slower" in output(lahar("report", tmp_path / "A", "--against", fast))
 
 
-def test_of_a_long_log_a_sample_is_traced_and_every_step_is_counted(tmp_path, monkeypatch):
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+def test_of_a_long_log_a_sample_is_traced_and_every_step_is_counted(
+    tmp_path, monkeypatch, separators
+):
     monkeypatch.setattr(runs, "_MOST_TRACED", 100)
     monkeypatch.setattr(runs, "_TRACED_TOGETHER", 50)
     simulation = Simulation([Worker("a"), Worker("b")], steps=400)
-    run, whole = runs.read_run(simulation.save(tmp_path)), simulation.measured()
+    log = simulation.save(tmp_path) / runs.LOG
+    events = map(json.loads, log.read_text().splitlines())
+    log.write_text("".join(json.dumps(each, separators=separators) + "\n" for each in events))
+    run, whole = runs.read_run(tmp_path), simulation.measured()
     sampled = runs.measure(run.graph, run.measurements)
     assert (sampled.untraced_steps, run.measurements.kept[-1].traced.step.step) == (300, 399)
     assert sampled.phases["decode"].tokens_per_s == whole.phases["decode"].tokens_per_s
