@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from support.commands import LAHAR, complaint, eventually, lahar, output
-from support.models import read_safetensors, tiny_gguf, write_safetensors
-from support.servers import thinking_checkpoint, tokenizer_of
+from support.models import read_safetensors, tiny_gguf, tokenizer_of, write_safetensors
+from support.servers import thinking_checkpoint
 
 GREEDY = ["--device=cpu", "--temperature=0"]
 

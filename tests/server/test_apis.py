@@ -7,7 +7,8 @@ import openai
 import pydantic
 import pytest
 
-from support.servers import HELLO, script, serving, thinking_checkpoint, tokenizer_of
+from support.models import tokenizer_of
+from support.servers import HELLO, script, serving, thinking_checkpoint
 
 KEY = "sesame"
 ORIGIN = "http://localhost:3000"

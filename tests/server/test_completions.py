@@ -15,7 +15,8 @@ import transformers
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from support import reference
-from support.servers import ENDLESS, HELLO, tokenizer_of
+from support.models import tokenizer_of
+from support.servers import ENDLESS, HELLO
 from support.tools import ROOT
 
 PROMPT = reference.random_prompt(12)

@@ -16,7 +16,8 @@ from lahar.models import Model
 from lahar.models.formats import call_format_of, format_of
 from support.answers import Chat, total
 from support.formats import FAMILIES, Q, checkpoint, turn
-from support.servers import HELLO, calling_checkpoint, serving, tokenizer_of
+from support.models import tokenizer_of
+from support.servers import HELLO, calling_checkpoint, serving
 from support.texts import cut
 
 NEW = ["gemma", "harmony", "glm"]

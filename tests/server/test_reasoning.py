@@ -10,7 +10,8 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from lahar.models import Model
 from lahar.models.formats.reasoning import Reasoning, ReasoningParser
 from support.answers import Chat
-from support.servers import FAMILIES, HELLO, calling_checkpoint, serving, tokenizer_of
+from support.models import tokenizer_of
+from support.servers import FAMILIES, HELLO, calling_checkpoint, serving
 from support.texts import cut
 
 TOOLS = [{"type": "function", "function": {"name": "time", "strict": True}}]

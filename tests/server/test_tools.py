@@ -8,7 +8,8 @@ import transformers
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from support.servers import FAMILIES, HELLO, calling_checkpoint, serving, tokenizer_of
+from support.models import tokenizer_of
+from support.servers import FAMILIES, HELLO, calling_checkpoint, serving
 
 SCHEMAS = {
     "weather": {

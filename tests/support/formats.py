@@ -3,7 +3,8 @@
 import json
 from typing import NamedTuple
 
-from support.servers import calling_checkpoint, tokenizer_of
+from support.models import tokenizer_of
+from support.servers import calling_checkpoint
 
 Q = '<|"|>'
 CALLS, END_CALLS, CALL, END_CALL, SEP = (

@@ -217,3 +217,7 @@ def add_vocabulary(out, folder, pre, add_bos):
     out.add_add_bos_token(add_bos)
     if template := config.get("chat_template"):
         out.add_chat_template(template)
+
+
+def tokenizer_of(folder):
+    return Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -8,7 +8,6 @@ from itertools import takewhile
 import numpy as np
 import torch
 import transformers
-from tokenizers import Tokenizer
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
 
 from lahar import Sampling
@@ -18,7 +17,7 @@ from lahar.scheduler.serving.sequences import Draft, TokenSequence
 from support import conversions
 from support.families import _SIZES, FAMILIES, _stacked, save_random
 from support.gpu import load
-from support.models import read_safetensors, write_safetensors
+from support.models import read_safetensors, tokenizer_of, write_safetensors
 
 
 class WithMtp(torch.nn.Module):
@@ -80,8 +79,7 @@ def random_mtp(folder, family="qwen3.5"):
 def train(folder, text, steps):
     """Both heads, and the block on its own state too, as when it makes a second guess."""
     model = WithMtp(_without_mtp(folder, "qwen3.5"))
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    ids, head = torch.tensor(tokenizer.encode(text).ids), model.main.lm_head
+    ids, head = torch.tensor(tokenizer_of(folder).encode(text).ids), model.main.lm_head
     # llama.cpp 9222 gives the block the state before the last norm, where Qwen gives it the one
     # after. With gains of one, that makes no difference.
     for norm in (model.main.model.norm, model.mtp.norm):

@@ -9,10 +9,9 @@ from contextlib import contextmanager
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
-from tokenizers import Tokenizer
 
 from support.commands import PATIENCE_S, Services, eventually
-from support.models import tiny_checkpoint
+from support.models import tiny_checkpoint, tokenizer_of
 
 HELLO = [{"role": "user", "content": "hello"}]
 ENDLESS = {"ignore_eos": True}
@@ -52,10 +51,6 @@ def calling_checkpoint(folder, family, context=4096):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(_TURNS.replace("CALL", call))
     return folder
-
-
-def tokenizer_of(folder):
-    return Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
 class Server:
