@@ -199,8 +199,8 @@ class Tracer:
         ends_on_gpu = bool(runs) and runs[-1].signalled_ns > span.submitted_ns
         last_ns = span.finished_ns if ends_on_gpu else span.submitted_ns
         ends = [*(run.submitted_ns for run in runs), last_ns]
-        timed = _share_out(span, [*_stretches_ns(span, ends)])
         paused_ns = _paused_ns(span)
+        timed = _share_out(span, paused_ns, [*_stretches_ns(span, ends)])
         paused = next((x for x in reversed(runs) if x.ended_ns - x.began_ns >= paused_ns > 0), None)
         instants = [mark]
         for inside, end_ns, run in itertools.zip_longest(timed, ends, runs):
@@ -320,12 +320,12 @@ def _paused_ns(span: StageSpan) -> int:
     return min(span.mask_ns, max(0, runs_ns - (span.gpu_ns or 0)))
 
 
-def _share_out(span: StageSpan, lengths: list[int]) -> list[list[tuple[Kind, int]]]:
+def _share_out(span: StageSpan, paused_ns: int, lengths: list[int]) -> list[list[tuple[Kind, int]]]:
     """Setup, masks and NumPy ops are timed for a whole stage. They go to its longest stretches."""
     inside: list[list[tuple[Kind, int]]] = [[] for _ in lengths]
     totals: dict[Kind, int] = {
         "setup": span.setup_ns,
-        "mask": span.mask_ns - _paused_ns(span),
+        "mask": span.mask_ns - paused_ns,
         "host": span.host_ns,
     }
     for kind, left_ns in totals.items():

@@ -119,7 +119,8 @@ class GpuSegment:
         if intervals_ns := replay.recording.intervals_ns():
             began_ns, gpu_ns = replay.recording.began_ns(), sum(intervals_ns)
             step.gpu_ns = (step.gpu_ns or 0) + gpu_ns
-            step.mask_ns += (paused_ns := has_paused * replay.recording.paused_ns())
+            paused_ns = replay.recording.paused_ns() if has_paused else 0
+            step.mask_ns += paused_ns
             ended_ns = began_ns + gpu_ns + paused_ns
             step.gpu_runs.append(GpuRun(submitted_ns, began_ns, ended_ns, signalled_ns))
             if step.timed:
