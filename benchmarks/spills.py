@@ -14,7 +14,7 @@ from itertools import count
 from lahar.protocol.graph import BufferKind
 from lahar.protocol.steps import Limits, Run
 from lahar.worker.checks.cases import LAYERS, Case
-from lahar.worker.kernels.attention import can_tile
+from lahar.worker.kernels.attention_runs import can_tile
 from lahar.worker.kernels.dispatch import Target, Temp
 from lahar.worker.kernels.lowering import lower
 from lahar.worker.kernels.matrices import HostWeights, Slice, experts_in

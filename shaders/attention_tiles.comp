@@ -7,8 +7,7 @@
 // HEADROOM, which is rare after the first keys.
 #include "common.glsl"
 #extension GL_KHR_shader_subgroup_vote : require
-#include "tiles.glsl"
-#include "cache.glsl"
+#include "tiled_cache.glsl"
 
 layout(constant_id = 6) const uint KEYS = 64;  // Divides PAGE_TOKENS.
 // Lavapipe counts a subgroup barrier as a workgroup barrier, so one that only some subgroups reach
@@ -94,25 +93,11 @@ void stage_queries(Run run, uint first_row, uint dim_tile) {
     EACH_LANE(item, HEIGHT * TILE_OCTETS) {
         const uint row = item / TILE_OCTETS, octet = item % TILE_OCTETS;
         const uint head = (run.token + min(first_row + row, run.count - 1)) * QUERY_HEADS + HEAD;
-        uvec4 halves;
-        UNROLLED(i, 2) {
-            vec4 q = queries[2 * (head * OCTETS + dim_tile * TILE_OCTETS + octet) + i];
-            q = clamp(q * SCALE, -F16_MAX, F16_MAX);
-            halves[2 * i] = packHalf2x16(q.xy);
-            halves[2 * i + 1] = packHalf2x16(q.zw);
-        }
+        const uint at = 2 * (head * OCTETS + dim_tile * TILE_OCTETS + octet);
+        const uvec4 halves = scaled_query(queries[at], queries[at + 1]);
         if (TRANSPOSED) query_tile[QUERIES + row * PITCH + dim_tile * TILE_OCTETS + octet] = halves;
         else scratch[SCRATCH + row * SCRATCH_PITCH + octet] = halves;
     }
-}
-
-uvec4 decoded(uvec4 octet) {
-    uvec4 halves = octet_halves(octet);
-    if (BITS == 0) return halves;
-    // No centroid reaches 3.
-    const float16_t factor = float16_t(min(octet_factor(octet), F16_MAX / 3));
-    UNROLLED(i, 4) halves[i] = packFloat2x16(unpackFloat2x16(halves[i]) * factor);
-    return halves;
 }
 
 // Slots that no token of the run sees are replaced by the nearest: a stale value could be NaN.

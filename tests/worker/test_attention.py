@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from lahar.protocol.steps import PAGE_TOKENS
+from lahar.worker.kernels import attention_lone
 from support.attention import TOLERANCES, A, Attention, B, C, textbook
 from support.gpu import (
     F16,
@@ -51,11 +52,38 @@ def test_the_longest_head(float_gpu):
     compare(float_gpu, graph, [graph.step(run_of(3, 0, A))], F32)
 
 
-def test_many_splits_of_a_deep_sequence(float_gpu):
+@pytest.fixture
+def grouping(monkeypatch):
+    """Lone tokens go to cooperative matrices, however few their keys."""
+    monkeypatch.setattr(attention_lone, "_FEWEST_GROUPED_KEYS", 0)
+    monkeypatch.setattr(attention_lone, "SPREADS", ())
+
+
+@pytest.mark.parametrize("units", [slow(1), 8])
+@pytest.mark.parametrize(
+    ("heads", "params"),
+    [((48, 12, 2), {"window": 150}), slow((32, 8, 1, 4), {}), slow((128, 8, 2), {})],
+    ids=str,
+)
+def test_a_group_of_heads_on_matrices(tile_gpu, grouping, units, heads, params):
+    graph = Attention(*heads, **params)
+    filling = graph.step(run_of(300, 0, A), run_of(63, 0, B))
+    decoding = graph.step(run_of(1, 63, B), run_of(1, 300, A), run_of(1, 0, C))
+    poison = filling[0], {name: np.full_like(x, np.nan) for name, x in filling[1].items()}
+    gpu, short = narrowed(tile_gpu, compute_units=units), graph.step(run_of(3, 0, A))
+    jobs = run_steps(gpu, graph, [poison, short, filling, decoding])
+    expected = run_steps(None, graph, [short, filling, decoding])
+    assert_same_outputs(jobs[1:], expected, 2 * F16 if graph.bits else F16)  # Centroids round too.
+    assert "attention_group" in {dispatch.kernel for dispatch in jobs[-1].dispatches}
+
+
+@pytest.mark.parametrize("units", [6, 16], ids=["12 splits", "32 splits"])
+def test_many_splits_of_a_deep_sequence(float_gpu, units):
     graph = Attention(8, 1, 1)
     steps = [graph.step(run_of(512, start)) for start in range(0, 1536, 512)]
     limits = LIMITS.model_copy(update={"context": 2048})
-    compare(float_gpu, graph, [*steps, graph.step(run_of(1, 1536))], F32, limits=limits)
+    gpu = narrowed(float_gpu, compute_units=units)
+    compare(gpu, graph, [*steps, graph.step(run_of(1, 1536))], F32, limits=limits)
 
 
 @pytest.mark.parametrize("tiles", [slow(1), 3, slow(8)])
@@ -218,7 +246,10 @@ def test_sinks_and_values_within_the_keys(request, device, head_dim, value_dim):
 @pytest.mark.parametrize(
     ("head_dim", "value_dim", "window"), [(80, 64, 0), slow(80, 64, 37), slow(576, 512, 0)]
 )
-def test_many_heads_on_one_latent_cache(tile_gpu, head_dim, value_dim, window):
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_many_heads_on_one_latent_cache(request, tile_gpu, head_dim, value_dim, window, is_grouped):
+    if is_grouped:
+        request.getfixturevalue("grouping")
     graph, heads = RandomGraph(), 20
     q, k = graph.input("q", ("tokens", heads * head_dim)), graph.input("k", ("tokens", head_dim))
     cache = graph.apply("kv_cache_write", k, graph.state("cache", head_dim))

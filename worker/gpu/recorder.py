@@ -14,7 +14,7 @@ from lahar.protocol.graph.general_signatures import GENERAL_SIGNATURES
 from lahar.protocol.steps import Limits, Run
 from lahar.worker.gpu.store import GpuStore
 from lahar.worker.gpu.trials import StepTrials
-from lahar.worker.kernels.attention import can_tile
+from lahar.worker.kernels.attention_runs import can_tile
 from lahar.worker.kernels.dispatch import Chooser, Target
 from lahar.worker.kernels.plan import Plan
 from lahar.worker.kernels.steering import write_masks

@@ -20,7 +20,7 @@ from lahar.protocol.steps import Run, lone_run
 from lahar.worker.gpu.recorder import SLOTS, Key, Prepared
 from lahar.worker.gpu.segment import GpuSegment
 from lahar.worker.gpu.trials import random_inputs
-from lahar.worker.kernels.attention import DEEPEST_TUNED
+from lahar.worker.kernels.attention_lone import DEEPEST_TUNED
 from lahar.worker.kernels.tables import widest
 from lahar.worker.steps import StageStep
 from lahar.worker.vulkan.recording import Recording

@@ -6,14 +6,9 @@ from dataclasses import replace
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Node
 from lahar.protocol.steps import PAGE_TOKENS, pages_for
-from lahar.worker.kernels.attention import (
-    Attention,
-    in_runs,
-    one_at_a_time,
-    scale_bits,
-    teams,
-    tilings,
-)
+from lahar.worker.kernels.attention_constants import Attention, scale_bits
+from lahar.worker.kernels.attention_lone import one_at_a_time
+from lahar.worker.kernels.attention_runs import in_runs, teams, tilings
 from lahar.worker.kernels.dispatch import Dispatch, Operand, Target, Temp, ceil_div
 from lahar.worker.kernels.simple import per_element
 from lahar.worker.kernels.tables import TILE_RUN_TOKENS, bucket
