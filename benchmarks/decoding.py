@@ -34,7 +34,7 @@ import lahar
 from lahar.scheduler.serving.speculation.pace import Depth, Pace
 
 TOKENS, PROMPT = 256, list(range(300, 332))
-_MTP_TOKENS, _WARM_UPS = 60, 2
+_MTP_TOKENS, _WARM_UPS = 60, 4
 # Steps of different sizes round differently. At a temperature of 1, that can decide a near tie
 # between a random model's tokens, and from there on the answer is not the one that was predicted.
 _BY_SEED_ALONE = 100

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
 
@@ -18,6 +18,8 @@ class Row:
     baseline: list[float]
     share: float | None = None
     limit: str = ""
+    facts: dict[str, float] = field(default_factory=dict)
+    """Whatever else was measured."""
 
     @property
     def ratio(self) -> float:
@@ -30,6 +32,7 @@ class Row:
         if self.limit:
             share = "not measured" if self.share is None else f"{self.share:.0%} of {self.limit}"
             cells.append(share)
+        cells += (f"{name} {value:,.2f}" for name, value in self.facts.items())
         return f"| {' | '.join(cells)} |"
 
 

@@ -43,7 +43,7 @@ def read_cached(name: str) -> bytes:
         return b""
 
 
-def write_cached(name: str, data: bytes) -> None:
+def write_cached(name: str, data: bytes | memoryview) -> None:
     """Replaces the file in one step, since several processes share the folder."""
     path = cache_dir() / name
     draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}")

@@ -145,3 +145,8 @@ else:
 
     def is_overloaded() -> bool:
         return os.getloadavg()[0] > (os.cpu_count() or 1)
+
+
+def usable_cores() -> int:
+    """macOS cannot confine a process to some of them."""
+    return len(getattr(psutil.Process(), "cpu_affinity", list)()) or os.cpu_count() or 1

@@ -17,6 +17,7 @@ from lahar.protocol.narrowing import narrowed, widened
 from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, feed_source
 from lahar.protocol.timing import DispatchInfo, Recorded, StageSpan
 from lahar.protocol.values import Array
+from lahar.protocol.wakefulness import stay_awake
 from lahar.worker.download import Download
 from lahar.worker.executor import Executor
 from lahar.worker.host.ceiling import host_gflops
@@ -212,6 +213,7 @@ class Stage:
         )
 
     async def _masks_of(self, step: int) -> dict[int, Array]:
+        stay_awake()
         await self._until(lambda: step in self._masks)
         return self._masks.pop(step)
 

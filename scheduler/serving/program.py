@@ -12,6 +12,7 @@ from lahar.protocol.graph import Graph
 from lahar.protocol.scattered import WeightReader
 from lahar.protocol.status import ServingStatus
 from lahar.protocol.timing import Placed, Recorded, RequestTimed, TimingEvent
+from lahar.protocol.wakefulness import stay_awake
 from lahar.scheduler.cluster.journal import Journal
 from lahar.scheduler.cluster.membership import Member
 from lahar.scheduler.planning.memory import Demand
@@ -202,7 +203,8 @@ class LoadedProgram:
                 epoch.note_done(message.stage)
                 if message.recorded:
                     epoch.history.append(message.recorded.model_copy(update={"program": self.id}))
-                    self._emit(epoch.history[-1])
+                    self._outlets.to_log(epoch.history[-1])
+                    self._to_timed(epoch.history[-1])
                 if issued := epoch.pipeline.stage_done(message):
                     self._retire(issued)
             case m.WantBatches() if epoch.loader:
@@ -342,19 +344,23 @@ class LoadedProgram:
         if replies:
             self.setbacks, self.last_used_s = 0, time.perf_counter()
         # A step that awaits a mask is already under way, and the client needs its token for that.
-        if not (replies_first := self.awaits_masks):
+        if is_urgent := self.awaits_masks:
+            stay_awake()
+        else:
             self.issue_steps()
         # A client that has its result has also had the step's timing.
-        self._emit(issued.timed(self.id))
+        self._to_timed(timed := issued.timed(self.id))
+        if not is_urgent:
+            self._outlets.to_log(timed)
         for client, reply in replies:
             self._outlets.send(client, reply)
-        if replies_first:
+        if is_urgent:
+            self._outlets.to_log(timed)
             self.issue_steps()
 
     def _request_ended(self, **fields: Any) -> None:
         self._outlets.log_request(RequestTimed(program=self.id, **fields))
 
-    def _emit(self, event: TimingEvent) -> None:
-        self._outlets.to_log(event)
+    def _to_timed(self, event: TimingEvent) -> None:
         for client in self._timed:
             self._outlets.send(client, m.Timed(event=event))

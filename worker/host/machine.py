@@ -1,7 +1,6 @@
 """The host as a device."""
 
 import contextlib
-import os
 import platform
 from collections.abc import Iterator
 from functools import cache
@@ -11,6 +10,7 @@ import psutil
 
 from lahar.protocol.graph import HardwareInfo
 from lahar.protocol.messages import DeviceReport
+from lahar.protocol.system import usable_cores
 from lahar.worker.host.ceiling import host_gbps
 
 _ASSUMED_CACHE_BYTES = 64 * 2**20
@@ -52,7 +52,7 @@ def _room_in(folder: Path, limit: str, usage: str, prefix: str) -> int:
 
 def blas_threads(sharers: int = 1) -> int:
     """Idle BLAS threads spin, so on every core they would delay one another and the sockets."""
-    cores = len(getattr(psutil.Process(), "cpu_affinity", list)()) or os.cpu_count() or 1
+    cores = usable_cores()
     return max(1, (cores - cores // 8) // sharers)
 
 

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from lahar.protocol.paths import read_cached, write_cached
 from lahar.shaders import Shader, shaders
 from lahar.worker.vulkan.api import ffi, lib, translated, vk
@@ -236,8 +238,11 @@ class Pipelines:
         lib.vkGetPipelineCacheData(self._device, self._cache, size, ffi.NULL)
         if size[0] <= self._saved_bytes:
             return
-        space = ffi.new("char[]", size[0])
+        # It can be hundreds of megabytes, and a copy would keep steps waiting for the interpreter.
+        stored = np.empty(_DIGEST_BYTES + size[0], np.uint8).data
+        space = ffi.from_buffer(stored[_DIGEST_BYTES:])
         if lib.vkGetPipelineCacheData(self._device, self._cache, size, space) == vk.VK_SUCCESS:
-            data = ffi.buffer(space, size[0])[:]
-            write_cached(self._cache_name, hashlib.sha256(data).digest() + data)
-            self._saved_bytes = len(data)
+            stored = stored[: _DIGEST_BYTES + size[0]]
+            stored[:_DIGEST_BYTES] = hashlib.sha256(stored[_DIGEST_BYTES:]).digest()
+            write_cached(self._cache_name, stored)
+            self._saved_bytes = size[0]

@@ -9,6 +9,7 @@ import trio
 from lahar.models import Tokenizer
 from lahar.protocol.client.asynchronous import AsyncGeneration, AsyncProgram
 from lahar.protocol.timing import RequestTimes
+from lahar.protocol.wakefulness import stay_awake
 from lahar.server.intake import Intake
 from lahar.server.prepared import Prepared
 from lahar.server.reading import AnswerReader, Delta
@@ -98,6 +99,7 @@ class Choice:
             self._note(generation)
             finish_reason = generation.finish_reason
             if self._request.mask and finish_reason != "stop":
+                stay_awake()
                 mask = await self._sandbox.call(Intake.advance, self.index, token)
                 if not (finish_reason := mask.finish_reason or finish_reason):
                     generation.allow(mask.allowed)
