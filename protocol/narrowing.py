@@ -16,7 +16,7 @@ def narrowed(rows: Array) -> tuple[Array, Array]:
     exponents = np.maximum(np.frexp(largest)[1] - _TOP_EXPONENT, _LEAST_EXPONENT)
     scales = np.ldexp(np.float32(1), exponents)
     with np.errstate(over="ignore"):  # Only in a row that was not finite anyway.
-        return (rows / scales).astype(np.float16), scales
+        return np.divide(rows, scales, out=np.empty(rows.shape, np.float16)), scales
 
 
 def widened(rows: Array, scales: Array) -> Array:

@@ -6,6 +6,7 @@ import zmq
 
 from lahar.protocol import messages as m
 from lahar.protocol.codec import Frame, encode
+from lahar.protocol.shortcut import Shortcut
 from lahar.protocol.sockets import PeerGone, PeerStalled, Socket
 
 MAX_BACKLOG_BYTES = 128 * 2**20
@@ -34,12 +35,12 @@ class _Backlog:
 
 
 class Outbox:
-    def __init__(self, socket: Socket) -> None:
+    def __init__(self, socket: Socket, shortcut: Shortcut | None) -> None:
         self.gone: set[bytes] = set()
         """Peers that have disconnected or stopped reading. The owner empties it."""
         self.stalled: set[bytes] = set()
         """Those of them that are still connected. The owner says farewell."""
-        self._socket = socket
+        self._socket, self._shortcut = socket, shortcut
         self._results: dict[bytes, _Backlog] = {}
         self._others: dict[bytes, _Backlog] = {}
 
@@ -55,6 +56,13 @@ class Outbox:
             self.stalled.add(peer)
         except PeerGone:
             self.gone.add(peer)
+
+    def by_shortcut(self, worker: m.Register, message: m.Message) -> bool:
+        """Whether it went that way, as it can to one of the scheduler's own workers."""
+        shortcut, address = self._shortcut, worker.addresses[0]
+        if shortcut and shortcut.is_beside(address):
+            return shortcut.send(address, encode(message))
+        return False
 
     def sweep(self) -> None:
         for backlogs in (self._results, self._others):

@@ -2,13 +2,14 @@
 
 import platform
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 
 import trio
 import zmq
 
 from lahar.protocol import messages as m
+from lahar.protocol import system
 from lahar.protocol.addresses import endpoint
 from lahar.protocol.codec import MalformedMessage, decode
 from lahar.protocol.errors import GraphError, LaharError, ModelError, sole_error
@@ -16,6 +17,7 @@ from lahar.protocol.keys import Key, find_key
 from lahar.protocol.logs import Logger, Throttled
 from lahar.protocol.paths import private_folder
 from lahar.protocol.scattered import WeightReader
+from lahar.protocol.shortcut import Shortcut, scheduler_in
 from lahar.protocol.sockets import DEFAULT_PATIENCE_S, Socket
 from lahar.scheduler.cluster.roster import Roster
 from lahar.scheduler.config import SchedulerConfig
@@ -38,13 +40,19 @@ _STALLED = m.Failed(
 
 
 @asynccontextmanager
-async def open_scheduler(config: SchedulerConfig, log: Logger) -> AsyncIterator["Scheduler"]:
+async def open_scheduler(
+    config: SchedulerConfig, log: Logger, folder: str | None = None
+) -> AsyncIterator["Scheduler"]:
+    """`folder` is the private one in which its own workers listen."""
     with ExitStack() as stack, sole_error():
         key = find_key(config.key_file) if endpoint(config.listen) else None
         patience_s = max(DEFAULT_PATIENCE_S, config.worker_timeout_s)
         socket = stack.enter_context(Socket.open(zmq.ROUTER, key, patience_s))
         private = socket.bind(f"ipc://{stack.enter_context(private_folder())}/own") if key else None
         public = socket.bind(config.listen)
+        shortcut = None
+        if folder and system.HAS_UNIX_SOCKETS:
+            shortcut = stack.enter_context(Shortcut(scheduler_in(folder)))
         timings = stack.enter_context(
             TimingOutlet(
                 config.timing_log,
@@ -56,7 +64,9 @@ async def open_scheduler(config: SchedulerConfig, log: Logger) -> AsyncIterator[
         monitor = stack.enter_context(socket.monitored())
         async with trio.open_nursery() as nursery:
             nursery.start_soon(monitor.drop_silent_peers)
-            scheduler = Scheduler(config, socket, nursery, log, timings, public, private, key)
+            scheduler = Scheduler(
+                config, socket, shortcut, nursery, log, timings, public, private, key
+            )
             log.info("listening", address=public, **({"encrypted": True} if key else {}))
             yield scheduler
             nursery.cancel_scope.cancel()
@@ -67,6 +77,7 @@ class Scheduler:
         self,
         config: SchedulerConfig,
         socket: Socket,
+        shortcut: Shortcut | None,
         nursery: trio.Nursery,
         log: Logger,
         timings: TimingOutlet,
@@ -86,7 +97,7 @@ class Scheduler:
         self._nursery = nursery
         self._log = log
         self._warn = Throttled(log.warning)
-        self._outbox = outbox = Outbox(socket)
+        self._outbox = outbox = Outbox(socket, shortcut)
         self.roster = Roster(config.worker_timeout_s, outbox, log, self._worker_lost)
         self._programs = Programs(self.roster.announce)
         self.catalog = Catalog(self._programs)
@@ -94,6 +105,7 @@ class Scheduler:
         timings.listeners.append(self._followers.emit)
         outlets = Outlets(
             outbox.send,
+            outbox.by_shortcut,
             outbox.is_congested,
             timings.emit,
             self.library,
@@ -116,6 +128,8 @@ class Scheduler:
         """For peers that were dropped with a full queue, and have yet to hear of it."""
         for task in (self._listen, self._watch, self._watch_masks, self._placer.improve):
             nursery.start_soon(task)
+        if shortcut:
+            nursery.start_soon(self._listen_on, shortcut)
 
     async def wait_for_expected(self) -> None:
         await self.roster.until(lambda: not self.roster.expected)
@@ -133,6 +147,14 @@ class Scheduler:
                 self._refuse(peer, error.request, error)
             except Exception as error:
                 self._refuse(peer, request, error)
+            self._forget_gone()
+
+    async def _listen_on(self, shortcut: Shortcut) -> None:
+        """Only its own workers can reach the folder, so the sender needs no checking."""
+        while True:
+            with suppress(MalformedMessage):
+                if isinstance(done := decode([await shortcut.receive()]), m.StageDone):
+                    self._from_stage(None, done)
             self._forget_gone()
 
     async def _watch(self) -> None:
@@ -271,10 +293,10 @@ class Scheduler:
     def _worker_lost(self, name: str, reason: str) -> None:
         self._placer.worker_lost(name, reason)
 
-    def _from_stage(self, peer: bytes, message: m.StageMessage) -> None:
+    def _from_stage(self, peer: bytes | None, message: m.StageMessage) -> None:
         if not ((program := self._programs.in_epoch(message.epoch)) and (epoch := program.epoch)):
             return
-        if epoch.peers[message.stage : message.stage + 1] != [peer]:
+        if peer and epoch.peers[message.stage : message.stage + 1] != [peer]:
             raise LaharError("that stage is not on this worker")
         match message:
             case m.StageFailed(blames_file=True):

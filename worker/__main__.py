@@ -13,6 +13,7 @@ from typing import BinaryIO
 from lahar.protocol.errors import LaharError
 from lahar.protocol.keys import find_key
 from lahar.protocol.logs import stderr_logger
+from lahar.protocol.shortcut import scheduler_in
 from lahar.protocol.system import taken_from
 from lahar.worker.children import WorkerLaunch
 from lahar.worker.process import run_worker
@@ -31,9 +32,10 @@ def main(launch: WorkerLaunch) -> None:
     stdin = taken_from(sys.stdin.fileno(), "r")
     threading.Thread(target=_exit_with_parent, args=[stdin, launch.folder], daemon=True).start()
     log = stderr_logger(quiet=launch.folder is not None)
-    private = f"ipc://{launch.folder}/{launch.turn}" if launch.folder else None
+    folder = launch.folder
+    private = (f"ipc://{folder}/{launch.turn}", scheduler_in(folder)) if folder else ()
     try:
-        identity = Identity(launch.config, find_key(), log, private)
+        identity = Identity(launch.config, find_key(), log, *private)
         run_worker(identity, launch.turn, measures=launch.measures)
     except LaharError as error:
         sys.stdout.buffer.write(str(error).encode(errors="replace"))

@@ -16,11 +16,14 @@ from lahar.protocol.errors import LaharError
 from lahar.protocol.interfaces import reachable_at
 from lahar.protocol.keys import Key
 from lahar.protocol.logs import Logger, Throttled
+from lahar.protocol.shortcut import Shortcut
 from lahar.protocol.sockets import PeerGone, Socket
-from lahar.worker.shortcut import Shortcut
 
 Deliver = Callable[[m.StageMessage], None]
 Send = Callable[[str, m.StageMessage], None]
+
+# No ZeroMQ peer has this identity.
+_BY_SHORTCUT = b""
 
 
 class LinkError(LaharError):
@@ -68,10 +71,7 @@ class Peers:
         connections: dict[str, Connection] = {}
 
         def send(address: str, message: m.StageMessage) -> None:
-            frames = encode(message)
-            if not (
-                len(frames) == 1 and self._shortcut and self._shortcut.send(address, frames[0])
-            ):
+            if not self.by_shortcut(address, frames := encode(message)):
                 connections[address].socket.send_frames(frames)
 
         async def watch(address: str) -> None:
@@ -91,17 +91,21 @@ class Peers:
                 yield send
                 nursery.cancel_scope.cancel()
 
+    def by_shortcut(self, address: str, frames: Sequence[Frame]) -> bool:
+        """Whether the message could be sent that way."""
+        return bool(self._shortcut and self._shortcut.send(address, frames))
+
     def poll(self, deliver: Deliver) -> None:
         """Delivers a message if one has arrived, sooner than `listen` would."""
         if self._shortcut and (frame := self._shortcut.poll()):
-            self._accept([b"", frame], deliver)
+            self._accept([_BY_SHORTCUT, frame], deliver)
         elif frames := self._inbox.poll():
             self._accept(frames, deliver)
 
     async def listen(self, deliver: Deliver) -> None:
         async def on_shortcut() -> None:
             while self._shortcut:
-                self._accept([b"", await self._shortcut.receive()], deliver)
+                self._accept([_BY_SHORTCUT, await self._shortcut.receive()], deliver)
 
         async with trio.open_nursery() as nursery:
             nursery.start_soon(on_shortcut)
@@ -116,6 +120,8 @@ class Peers:
             return
         match message:
             case m.Activations() | m.Sampled():
+                deliver(message)
+            case m.Step() | m.Masks() if frames[0] == _BY_SHORTCUT:
                 deliver(message)
             case m.Echo():
                 with suppress(PeerGone):

@@ -9,7 +9,7 @@ import trio
 import zmq
 
 from lahar.protocol import messages as m
-from lahar.protocol.codec import MalformedMessage, VersionMismatch
+from lahar.protocol.codec import MalformedMessage, VersionMismatch, encode
 from lahar.protocol.dialling import dial
 from lahar.protocol.errors import DeviceError, LaharError, ModelError, foremost, sole_error
 from lahar.protocol.keys import Key
@@ -36,6 +36,7 @@ class Identity:
     log: Logger
     private_address: str | None = None
     """Only a scheduler's own worker has one."""
+    scheduler_shortcut: str | None = None
 
 
 async def serve(identity: Identity, gpu: "Gpu | None", speeds: Speeds | None) -> None:
@@ -81,8 +82,9 @@ class _Membership:
         self.is_dismissed = False
         self.config = identity.config
         self.policy = policy
-        self.scheduler = scheduler
+        self._scheduler = scheduler
         self.peers = peers
+        self._shortcut = identity.scheduler_shortcut
         self._log = identity.log
         self._gpu = gpu
         self._patience_s = DEFAULT_PATIENCE_S
@@ -90,7 +92,7 @@ class _Membership:
         self._stage_ended = trio.lowlevel.ParkingLot()
 
     def start(self, registration: m.Register, nursery: trio.Nursery) -> None:
-        self.scheduler.send(registration)
+        self._scheduler.send(registration)
         nursery.start_soon(self._beat)
         nursery.start_soon(self._listen, nursery)
         nursery.start_soon(self.peers.listen, self.deliver)
@@ -98,6 +100,11 @@ class _Membership:
     def deliver(self, message: m.StageMessage) -> None:
         if entry := self._stages.get((message.epoch, message.stage)):
             entry[0].deliver(message)
+
+    def to_scheduler(self, message: m.Message) -> None:
+        frames, shortcut = encode(message), isinstance(message, m.StageDone) and self._shortcut
+        if not (shortcut and self.peers.by_shortcut(shortcut, frames)):
+            self._scheduler.send_frames(frames)
 
     async def _beat(self) -> None:
         beat = m.Heartbeat(name=self.config.name, incarnation=self.peers.incarnation)
@@ -111,7 +118,7 @@ class _Membership:
     async def _listen(self, nursery: trio.Nursery) -> None:
         while True:
             try:
-                message = await self.scheduler.receive()
+                message = await self._scheduler.receive()
             except VersionMismatch as error:
                 raise LaharError(f"cannot join {self.config.connect}: {error}") from None
             except MalformedMessage as error:
@@ -141,7 +148,7 @@ class _Membership:
     async def _measure(self, order: m.MeasureLink) -> None:
         addresses = order.addresses if order.target else [self.config.connect]
         result = await probe(addresses, order.target, self.peers.key)
-        self.scheduler.send(m.LinkMeasured(target=order.target, result=result))
+        self._scheduler.send(m.LinkMeasured(target=order.target, result=result))
 
     async def _run_stage(
         self, spec: m.BeginStage, links: "_WorkerView", stage: Stage, scope: trio.CancelScope
@@ -159,7 +166,7 @@ class _Membership:
         except* DeviceError:
             raise
         except* Exception as errors:
-            self.scheduler.send(self._failure(spec, foremost(errors)))
+            self._scheduler.send(self._failure(spec, foremost(errors)))
         finally:
             del self._stages[spec.epoch, spec.stage]
             self._stage_ended.unpark_all()
@@ -190,7 +197,7 @@ class _WorkerView:
         return Download(spec, self.to_scheduler, self._membership.policy)
 
     def to_scheduler(self, message: m.Message) -> None:
-        self._membership.scheduler.send(message)
+        self._membership.to_scheduler(message)
 
     def to_worker(self, address: str, message: m.StageMessage) -> None:
         if address == m.SAME_WORKER:

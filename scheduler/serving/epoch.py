@@ -22,17 +22,22 @@ class Assignment:
 
 
 class Epoch:
-    def __init__(self, assignment: Assignment, send: Callable[[bytes, m.Message], None]) -> None:
+    def __init__(
+        self,
+        assignment: Assignment,
+        send: Callable[[bytes, m.Message], None],
+        by_shortcut: Callable[[m.Register, m.Message], bool],
+    ) -> None:
         self.number, self.placement, self.peers = (
             assignment.number,
             assignment.placement,
             assignment.peers,
         )
-        self.pipeline = Pipeline(assignment.number, assignment.placement, self.to_stage)
+        self.pipeline = Pipeline(assignment.number, assignment.placement, self._in_any_order)
         self.loader: Loader | None = None
         self.history: list[Placed | Recorded] = []
         """What a reader of its steps' timings needs first. Empty while it loads."""
-        self._send = send
+        self._send, self._by_shortcut = send, by_shortcut
         self._steps_done = [0] * len(assignment.peers)
         self._stuck_s = 0.0
 
@@ -41,6 +46,10 @@ class Epoch:
 
     def to_stage(self, message: m.StageMessage) -> None:
         self._send(self.peers[message.stage], message)
+
+    def _in_any_order(self, message: m.StageMessage) -> None:
+        if not self._by_shortcut(self.placement.stages[message.stage].worker, message):
+            self.to_stage(message)
 
     def note_done(self, stage: int) -> None:
         self._steps_done[stage] += 1

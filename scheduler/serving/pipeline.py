@@ -1,7 +1,7 @@
 """Sends steps to the stages of a placement, and gathers their results."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -69,16 +69,22 @@ class Pipeline:
     """Every stage takes steps in order, so steps also finish in order."""
 
     def __init__(self, epoch: int, placement: Placement, to_stage: ToStage) -> None:
-        self.next_step = 0
+        self.next_step = self._retired = 0
         self._epoch = epoch
         self._stages = placement.stages
         self._to_stage = to_stage
+        routes = (route for stage in placement.stages for route in stage.routes)
+        slow_links = sum(route.narrow_from_bytes is not None for route in routes)
         self._depth = steps_in_flight(placement.devices)
+        # A slow link is busy with one step of a prompt, as a device is.
+        self._prefill_depth = steps_in_flight(placement.devices + slow_links)
         self._issued: dict[int, IssuedStep] = {}
 
     @property
     def has_room(self) -> bool:
-        return len(self._issued) < self._depth
+        newest = self._issued.get(self.next_step - 1)
+        is_prefilling = newest and newest.phase == "prefill"
+        return len(self._issued) < (self._prefill_depth if is_prefilling else self._depth)
 
     def issue(
         self,
@@ -111,13 +117,17 @@ class Pipeline:
         stage = next(stage.index for stage in self._stages if sampled in stage.writes)
         self._to_stage(m.Masks(epoch=self._epoch, stage=stage, step=step, allowed=allowed))
 
-    def stage_done(self, done: m.StageDone) -> IssuedStep | None:
-        """The step, if this was its last stage."""
+    def stage_done(self, done: m.StageDone) -> Iterator[IssuedStep]:
+        """The steps that are now finished. Reports may overtake one another on their way."""
         issued = self._issued[done.step]
         issued.returned_ns[done.stage] = time.perf_counter_ns()
         issued.outputs |= done.outputs
         issued.spans[done.stage] = done.span
-        return self._issued.pop(done.step) if len(issued.spans) == len(self._stages) else None
+        while (oldest := self._issued.get(self._retired)) and len(oldest.spans) == len(
+            self._stages
+        ):
+            self._retired += 1
+            yield self._issued.pop(oldest.step)
 
 
 def _unsteered(run: Run) -> Run:

@@ -34,6 +34,7 @@ FromClient: TypeAlias = m.RunStep | m.Reset | m.Generate | m.Allow | m.Cancel | 
 @dataclass(frozen=True)
 class Outlets:
     send: Callable[[bytes, m.Message], None]
+    by_shortcut: Callable[[m.Register, m.Message], bool]
     is_congested: Callable[[bytes], bool]
     to_log: Callable[[TimingEvent], None]
     library: WeightReader
@@ -145,7 +146,7 @@ class LoadedProgram:
     # Placements
 
     def start(self, assignment: Assignment) -> None:
-        epoch = self.epoch = Epoch(assignment, self._outlets.send)
+        epoch = self.epoch = Epoch(assignment, self._outlets.send, self._outlets.by_shortcut)
         self._limits = assignment.placement.limits
         if self._generator:
             for client, failed in self._generator.restart(
@@ -205,7 +206,7 @@ class LoadedProgram:
                     epoch.history.append(message.recorded.model_copy(update={"program": self.id}))
                     self._outlets.to_log(epoch.history[-1])
                     self._to_timed(epoch.history[-1])
-                if issued := epoch.pipeline.stage_done(message):
+                for issued in epoch.pipeline.stage_done(message):
                     self._retire(issued)
             case m.WantBatches() if epoch.loader:
                 epoch.loader.send_batches(message)

@@ -88,7 +88,7 @@ async def start_cluster(
         )
         if is_private or not is_service:
             config = config.model_copy(update={"listen": f"ipc://{folder}/scheduler"})
-        async with open_scheduler(config, log) as scheduler:
+        async with open_scheduler(config, log, folder) as scheduler:
             scheduler.roster.expected.update(worker.name for worker in workers)
             # The workers end first, or they would complain that they had lost the scheduler.
             with ExitStack() as children:

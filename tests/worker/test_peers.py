@@ -57,6 +57,18 @@ async def test_only_activations_and_tokens_are_taken_from_a_worker(tmp_path_fact
     assert "unexpected DropStage" in capsys.readouterr().err
 
 
+async def test_a_step_is_taken_only_from_the_private_folder(pair):
+    (sender, receiver), arrived = pair, []
+    (address,) = receiver.addresses()
+    async with sender.linked([address], 60) as send:
+        send(address, step := m.Step(epoch=1, stage=1, step=0, runs=(), inputs={}, outputs=()))
+        send(address, activations(0, 1))
+        while not (arrived and isinstance(arrived[-1], m.Activations)):
+            receiver.poll(arrived.append)
+            await trio.sleep(0.001)
+    assert arrived[:-1] == ([step] if address.startswith("ipc") else [])
+
+
 def test_a_file_beside_the_address_is_left_alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("p")
     (folder / "a.dgram").write_text("mine")
