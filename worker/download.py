@@ -1,15 +1,12 @@
 """Pulls a stage's node batches and weights from the scheduler, a few pieces ahead."""
 
 import hashlib
-import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
 import trio
 
 from lahar.protocol import messages as m
@@ -17,8 +14,8 @@ from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Buffer, Node, OpType
 from lahar.protocol.paths import cache_dir
 from lahar.protocol.values import Array
-from lahar.protocol.weight_files import OpenFile, changed
 from lahar.worker.executor import Executor
+from lahar.worker.file_pieces import FilePieces
 from lahar.worker.weight_cache import WeightCache
 
 _BATCHES_AT_ONCE = 64
@@ -44,7 +41,6 @@ class Download:
         self._policy = policy
         self._ids: dict[str, Any] = {"epoch": spec.epoch, "stage": spec.stage}
         self._arrived, self._parts = trio.open_memory_channel[Part](_BATCHES_AT_ONCE)
-        self._files: dict[bytes, OpenFile] = {}
 
     def deliver(self, part: Part) -> None:
         """Drops what was never asked for."""
@@ -78,7 +74,6 @@ class Download:
                 else:
                     missing += pieces
             await self._fetch(missing, executor, cache)
-        self._files.clear()
         await trio.to_thread.run_sync(executor.finish_loading)
 
     async def _fetch(self, pieces: list[_Piece], executor: Executor, cache: WeightCache) -> None:
@@ -87,7 +82,7 @@ class Download:
 
         def store(weight: Buffer, offset: int, size: int, part: Part) -> None:
             nonlocal digest
-            data = self._bytes_of(part, size)
+            data = self._bytes_of(part, size, files)
             if data.shape != (size,) or data.itemsize != 1:
                 raise LaharError(f"a piece of weight {weight.name!r} came with the wrong size")
             executor.write(weight, offset, data)
@@ -102,10 +97,11 @@ class Download:
                 digest = hashlib.sha256()
 
         self._ask_for(pieces[: m.PIECES_IN_FLIGHT])
-        for index, (weight, offset, size) in enumerate(pieces):
-            part = await self._parts.receive()
-            self._ask_for(pieces[index + m.PIECES_IN_FLIGHT :][:1])
-            await trio.to_thread.run_sync(store, weight, offset, size, part)
+        with FilePieces() as files:
+            for index, (weight, offset, size) in enumerate(pieces):
+                part = await self._parts.receive()
+                self._ask_for(pieces[index + m.PIECES_IN_FLIGHT :][:1])
+                await trio.to_thread.run_sync(store, weight, offset, size, part)
 
     def _ask_for(self, pieces: Sequence[_Piece]) -> None:
         for weight, offset, size in pieces:
@@ -113,20 +109,12 @@ class Download:
                 m.WantWeight(**self._ids, sha256=str(weight.sha256), offset=offset, size=size)
             )
 
-    def _bytes_of(self, part: Part, size: int) -> Array:
+    def _bytes_of(self, part: Part, size: int, files: FilePieces) -> Array:
         if isinstance(part, m.WeightData):
             return part.data
         if not (isinstance(part, m.WeightInFile) and self._policy.reads_files):
             raise _unexpected(part)
-        path = Path(os.fsdecode(part.path))
-        try:
-            file = self._files[part.path] = self._files.get(part.path) or OpenFile(path)
-        except OSError:
-            raise changed(path) from None
-        file.read_into(data := np.empty(size, np.uint8), part.offset)
-        if file.current_stamp() != part.stamp:
-            raise changed(path)
-        return data
+        return files.read(part, size)
 
 
 async def _recall(pieces: Sequence[_Piece], executor: Executor, cache: WeightCache) -> bool:

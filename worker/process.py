@@ -1,5 +1,6 @@
 """A worker's whole life: opens its device, checks it, measures it, and serves."""
 
+import gc
 import os
 import sys
 
@@ -20,6 +21,7 @@ def run_worker(identity: Identity, turn: int = 0, *, measures: bool = True) -> N
     """A parent numbers its workers by `turn`, so that they spread over the devices."""
     config, log = identity.config, identity.log
     with open_device(config, turn) as gpu:
+        gc.freeze()  # The modules are no garbage.
         if gpu and gpu.device.info.kind == "software" and config.device == "auto" and not turn:
             log.warning(SOFTWARE_ONLY, device=gpu.device.info.name)
         if gpu:

@@ -1,0 +1,53 @@
+"""Reads pieces of weights from the files that a worker's own scheduler names."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from lahar.protocol.messages import WeightInFile
+from lahar.protocol.values import Array
+from lahar.protocol.weight_files import OpenFile, changed
+
+_THREADS, _BYTES_A_READ = 4, 2**22
+
+
+class FilePieces:
+    """One thread cannot keep up with the bus, and nor can fresh memory for every piece."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, OpenFile] = {}
+        self._threads = ThreadPoolExecutor(_THREADS)
+        self._space = np.empty(0, np.uint8)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown()
+
+    def read(self, place: WeightInFile, size: int) -> Array:
+        """The next call overwrites the result."""
+        file = self._opened(Path(os.fsdecode(place.path)))
+        if len(self._space) < size:
+            self._space = np.empty(size, np.uint8)
+        data = self._space[:size]
+
+        def read_from(start: int) -> None:
+            file.read_into(data[start:][:_BYTES_A_READ], place.offset + start)
+
+        starts = range(0, size, _BYTES_A_READ)
+        list((self._threads.map if len(starts) > 1 else map)(read_from, starts))
+        if file.current_stamp() != place.stamp:
+            raise changed(file.path)
+        return data
+
+    def _opened(self, path: Path) -> OpenFile:
+        if path not in self._files:
+            try:
+                self._files[path] = OpenFile(path)
+            except OSError:
+                raise changed(path) from None
+        return self._files[path]
