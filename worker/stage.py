@@ -207,7 +207,7 @@ class Stage:
         if any(run.steering and run.steering.awaits_mask for run in order.runs):
             step.masks = partial(self._masks_of, order.step)
         finish = await executor.launch(step)
-        self._seen[size] += step.timed == due  # A step on a stand-in shape passes its turn on.
+        self._seen[size] += step.timed == due  # A GPU may pass a step's turn on.
         return _LaunchedStep(
             step, finish, order.outputs, arrivals, started_ns, time.perf_counter_ns()
         )

@@ -11,7 +11,8 @@ from lahar.worker.executor import Executor
 from lahar.worker.steps import StageStep
 from support.gpu import LIMITS, run_of
 
-VALUES = np.arange(4, dtype=np.float32)
+# Enough for several threads to share.
+VALUES = np.arange(2**21 + 5, dtype=np.float32)
 
 
 async def copy_of_a_weight_in(path, reads_files):

@@ -120,6 +120,27 @@ def test_steps_of_one_shape_replay_their_recording(gpu):
     assert [job.setup_ns > 0 for job in jobs] == [True] + [False] * 5
 
 
+async def test_a_step_takes_a_slot_that_has_its_recording_and_only_one_is_timed(gpu):
+    graph = doubling()
+
+    async def together(*steps):
+        jobs = [loaded.job([run_of(n)], {"x": graph.normal(n, 5)}, timed) for n, timed in steps]
+        for finish in [await loaded.executor.launch(job) for job in jobs]:
+            await finish()
+        for job in jobs:
+            assert_close(job.values["y"], 2 * job.values["x"], 0)
+        return [(job.setup_ns > 0, job.timed) for job in jobs]
+
+    with load(gpu, graph) as loaded:
+        assert await together((8, True), (8, True), (1, False)) == [
+            (True, True),
+            (True, False),
+            (True, False),
+        ]
+        for step in (8, True), (1, False), (8, False):
+            assert await together(step) == [(False, step[1])]
+
+
 def test_forgotten_plans_and_recordings_are_made_again(gpu, monkeypatch):
     monkeypatch.setattr(recorder, "_MAX_SHAPES", 1)
     graph = doubling()

@@ -55,13 +55,14 @@ class GpuSegment:
             self._has_idle.acquire_nowait()
         except trio.WouldBlock:
             await self._has_idle.acquire()
-        recorder, slot = self.recorder, self._idle.pop()
+        recorder = self.recorder
         self._gpu.last_step_s = time.monotonic()
         key = own = recorder.key_of(step.runs, step.wanted)
         if self.stand_in and key not in recorder.prepared:
             key = self.stand_in(own, step)
             step.timed &= key == own  # The padding would make every kernel look slow.
         prepared = recorder.prepared.get(key)
+        self._idle.remove(slot := self._slot_for(prepared, step) if prepared else self._idle[-1])
         if not (prepared and (replay := recorder.replay(prepared, slot, step.timed))):
             started_ns = time.perf_counter_ns()
             prepared, replay = await trio.to_thread.run_sync(self._record, key, slot, step)
@@ -84,6 +85,18 @@ class GpuSegment:
             slot, prepared, replay, own.exported, step.values, step.extents, submitted_ns, pauses
         )
         return partial(self._finish, step, self._last)
+
+    def _slot_for(self, prepared: Prepared, step: StageStep) -> int:
+        """An idle one, with a recording if any has. Making one costs as much as many steps."""
+
+        def recorded(timed: bool) -> list[int]:
+            return [slot for slot in range(SLOTS) if self.recorder.replay(prepared, slot, timed)]
+
+        # One timed recording is enough. While an earlier step has its slot, the turn passes on.
+        if step.timed and not step.runs[0].is_draft and (slots := recorded(timed=True)):
+            step.timed = any(slot in self._idle for slot in slots)
+        slots = recorded(step.timed)
+        return next((slot for slot in reversed(self._idle) if slot in slots), self._idle[-1])
 
     def _copies(self, step: StageStep, plan: Plan, upload: Region) -> Iterator[Copy]:
         assert self._last
