@@ -2,14 +2,13 @@
 
 import json
 import os
-import runpy
 from pathlib import Path
 
 import gguf
 import pytest
 
 from support.commands import complaint, lahar, output
-from support.models import SYNTH_GGUF, TINY_CONFIG, tiny_checkpoint
+from support.models import TINY_CONFIG, synthetic_gguf, tiny_checkpoint
 
 ONE_GPU = '[[hypothetical]]\nname = "gpu"\nmemory = "24GiB"\nbandwidth_gbps = 900\n'
 
@@ -24,9 +23,7 @@ def planned(source):
 
 
 def synthetic(shape, **options):
-    path = Path(f"{shape}.gguf")
-    runpy.run_path(str(SYNTH_GGUF))["write"](shape, "Q4_K_M", path, **options)
-    return path
+    return synthetic_gguf(shape, "Q4_K_M", Path(f"{shape}.gguf"), **options)
 
 
 def test_recurrent_state_is_counted_apart_from_the_kv_cache():

@@ -1,8 +1,10 @@
 """Checkpoints for tests. None of them needs torch."""
 
 import json
-import runpy
+import sys
+from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
 import gguf
 import numpy as np
@@ -10,7 +12,7 @@ import safetensors
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SYNTH_GGUF = Path(__file__).parents[2] / "benchmarks" / "synth_gguf.py"
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 TINY_CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -52,13 +54,18 @@ def tiny_checkpoint(folder, *, seed=0, dtype="F32", **config_overrides):
     return folder
 
 
+def synthetic_gguf(shape, mix, path, **options):
+    with patch.object(sys, "path", [*sys.path, str(BENCHMARKS)]):
+        import_module("synth_gguf").write(shape, mix, path, **options)
+    return path
+
+
 def tiny_gguf(path, mix="Q4_K_M"):
     """A random Llama file: 4 layers, hidden 256, 512 SentencePiece tokens, no chat template.
 
     `mix` is F16, Q8_0, Q4_0 or Q4_K_M.
     """
-    runpy.run_path(str(SYNTH_GGUF))["write"]("tiny", mix, Path(path))
-    return Path(path)
+    return synthetic_gguf("tiny", mix, Path(path))
 
 
 def smollm2_folder():
