@@ -42,7 +42,7 @@ class GpuSegment:
         is_software = self._gpu.device.info.kind == "software"
         self._wait_slice_ns = _SOFTWARE_WAIT_SLICE_NS if is_software else _WAIT_SLICE_NS
         # The last one out goes first, so that steps which never overlap record only once.
-        self._idle = [*range(SLOTS)]
+        self._idle = list(range(SLOTS))
         self._has_idle = trio.Semaphore(SLOTS)
         self._last: _Launched | None = None
 

@@ -1,11 +1,11 @@
 """Says in plain words what takes a run's time, and what to change."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from lahar.protocol.graph import Graph
 from lahar.scheduler.reports.costs import NodeCosts
 from lahar.scheduler.reports.findings import balance, devices, links, overheads
-from lahar.scheduler.reports.findings.evidence import Claim, Evidence
+from lahar.scheduler.reports.findings.evidence import Claim, Evidence, Remedy
 from lahar.scheduler.reports.measured import Finding, PhaseTime
 from lahar.scheduler.reports.measurements import Measurements
 from lahar.scheduler.reports.units import duration
@@ -16,7 +16,7 @@ FEWEST_STEPS = 5
 _LEAST_SHARE, _MAJOR_SHARE = 0.03, 0.25
 _FAULTS = ("link", "slow_worker", "lopsided_split", "host_node", "bus", "speculation")
 _MORE_STEPS = {
-    "decode": "Generate more tokens, with -n.",
+    "decode": "Ask for a longer answer, raise -n, or use `lahar bench`.",
     "prefill": "Send a longer prompt, or use `lahar bench`.",
     "graph": "Run more steps, with --repeat.",
 }
@@ -33,7 +33,7 @@ def findings(
     ]
     if phases and not judged:
         return (_too_few_steps(*[*phases.items()][-1]),)
-    found = [finding for evidence in judged for finding in _findings(evidence)]
+    found = {finding: remedy for evidence in judged for finding, remedy in _findings(evidence)}
     cold = {evidence.name for evidence in judged if not evidence.gaps.is_warm}
     run_ns = sum(finding.at_stake_ns for finding in found if finding.phase not in cold)
 
@@ -41,7 +41,23 @@ def findings(
         is_major = finding.kind in _FAULTS and finding.at_stake_ns >= _MAJOR_SHARE * run_ns
         return finding.phase in cold, not is_major, -finding.at_stake_ns
 
-    return tuple(sorted(found, key=rank)[:MAX_FINDINGS])
+    ranked = sorted(found, key=rank)[:MAX_FINDINGS]
+    return tuple(_with_remedies((finding, found[finding]) for finding in ranked))
+
+
+def _with_remedies(ranked: Iterable[tuple[Finding, Remedy]]) -> Iterator[Finding]:
+    """A gain that two findings stated would seem to count twice, so only the first has it."""
+    stated = set()
+    for finding, (advice, gain_ns) in ranked:
+        if gain_ns and (finding.phase, advice) in stated:
+            yield finding
+            continue
+        stated.add((finding.phase, advice))
+        if gain_ns:
+            share_pct = finding.share_pct * gain_ns / finding.ns_per_gap
+            advice += f" That should save about {duration(gain_ns)} a step, or {share_pct:.0f}%."
+        advice = f"{finding.advice} {advice}".strip()
+        yield finding.model_copy(update={"advice": advice, "gain_ns_per_gap": gain_ns or None})
 
 
 def _claims(evidence: Evidence) -> Iterator[Claim]:
@@ -57,7 +73,7 @@ def _claims(evidence: Evidence) -> Iterator[Claim]:
     yield from overheads.overheads(evidence, {claim.worker for claim in breaks} | slowed)
 
 
-def _findings(evidence: Evidence) -> Iterator[Finding]:
+def _findings(evidence: Evidence) -> Iterator[tuple[Finding, Remedy]]:
     """No time is claimed twice, so a phase's findings add up to the whole of it at most."""
     gaps, totals = evidence.gaps, evidence.totals
     left_ns, count = gaps.mean_ns, gaps.counted * totals.steps / (totals.steps - totals.untraced)
@@ -65,11 +81,7 @@ def _findings(evidence: Evidence) -> Iterator[Finding]:
         if (ns := min(claim.ns_per_gap, left_ns)) < _LEAST_SHARE * gaps.mean_ns:
             continue
         left_ns -= ns
-        gain = ""
-        if claim.gain_ns:
-            share = claim.gain_ns / gaps.mean_ns
-            gain = f" That should save about {duration(claim.gain_ns)} a step, or {share:.0%}."
-        yield Finding(
+        finding = Finding(
             kind=claim.kind,
             phase=evidence.name,
             worker=claim.worker,
@@ -77,9 +89,9 @@ def _findings(evidence: Evidence) -> Iterator[Finding]:
             ns_per_gap=ns,
             share_pct=100 * ns / gaps.mean_ns,
             title=claim.title.replace(duration(claim.ns_per_gap), duration(ns)),
-            advice=claim.advice + gain,
-            gain_ns_per_gap=claim.gain_ns or None,
+            advice=claim.advice,
         )
+        yield finding, claim.remedy
 
 
 def _too_few_steps(name: str, phase: PhaseTime) -> Finding:

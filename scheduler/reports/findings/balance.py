@@ -85,7 +85,7 @@ def _slow_workers(evidence: Evidence, paces: Paces) -> Iterator[Claim]:
             continue
         on_path_ns = min(working_ns, evidence.on_path(worker, "gpu", "host", "worker"))
         remedies = filter(None, (_rebalanced(evidence, paces), on_one_worker(evidence, paces)))
-        advice, gain_ns = max(remedies, key=lambda each: each.gain_ns, default=Remedy("", 0))
+        remedy = max(remedies, key=lambda each: each.gain_ns, default=Remedy())
         devices = {stage.device for stage in evidence.stages if stage.worker in (worker, best)}
         cause = (
             "Its device is another kind." if len(devices) > 1 else "Look for another load on it."
@@ -96,8 +96,8 @@ def _slow_workers(evidence: Evidence, paces: Paces) -> Iterator[Claim]:
             on_path_ns * (1 - 1 / ratio),
             f"{worker} is {figure(ratio)} times as slow as {best} for the same work",
             f"It takes {duration(paces.busy_ns[worker])} for {paces.share(worker):.0%} of the "
-            f"work. {cause} {advice}".strip(),
-            gain_ns,
+            f"work. {cause}",
+            remedy,
         )
 
 
@@ -107,10 +107,9 @@ def _lopsided_split(evidence: Evidence, paces: Paces) -> Iterator[Claim]:
     extra_ns = (paces.work[heaviest] - fmean(paces.work.values())) * paces.pace(paces.best)
     if busy[heaviest] < _HEAVIER * mean_ns or paces.share(heaviest) * len(busy) < _HEAVIER:
         return
-    advice, gain_ns = _rebalanced(evidence, paces) or Remedy(
+    remedy = _rebalanced(evidence, paces) or Remedy(
         "An even split would speed up long prompts and several streams, but not this run, whose "
-        "stages take turns.",
-        0,
+        "stages take turns."
     )
     yield Claim(
         "lopsided_split",
@@ -118,8 +117,8 @@ def _lopsided_split(evidence: Evidence, paces: Paces) -> Iterator[Claim]:
         min(extra_ns, busy[heaviest] - mean_ns),
         f"The split is lopsided: {heaviest} has {paces.share(heaviest):.0%} of the work",
         f"Its stage takes {duration(busy[heaviest])}, and the lightest "
-        f"{duration(min(busy.values()))}. {advice}",
-        gain_ns,
+        f"{duration(min(busy.values()))}.",
+        remedy,
     )
 
 

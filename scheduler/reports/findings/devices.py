@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from lahar.protocol.graph import BottleneckKind, BufferKind, ExecDomain, OpType
 from lahar.protocol.offload import FETCH_KERNELS
 from lahar.scheduler.reports import words
-from lahar.scheduler.reports.findings.evidence import Claim, Evidence
+from lahar.scheduler.reports.findings.evidence import Claim, Evidence, Remedy
 from lahar.scheduler.reports.measured import DispatchTime
 from lahar.scheduler.reports.units import counted, duration, figure, listed, percent
 
@@ -90,9 +90,8 @@ def _guesses(evidence: Evidence, device_ns: float) -> Iterator[Claim]:
             None,
             ns,
             f"Guessing tokens costs {duration(ns)} more than it saves",
-            f"Only {phase.accepted_tokens:,} of {phase.drafted_tokens:,} guesses were right. Turn "
-            "it off, with --no-speculation.",
-            ns,
+            f"Only {phase.accepted_tokens:,} of {phase.drafted_tokens:,} guesses were right.",
+            Remedy("Turn it off, with --no-speculation.", ns),
         )
 
 

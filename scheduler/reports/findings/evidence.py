@@ -13,19 +13,19 @@ from lahar.scheduler.reports.measured import Gaps, PhaseTime
 from lahar.scheduler.reports.measurements import Measurements, PhaseTotals
 
 
+class Remedy(NamedTuple):
+    advice: str = ""
+    gain_ns: float = 0
+    """What following the advice should save in each gap, if that can be told."""
+
+
 class Claim(NamedTuple):
     kind: str
     worker: str | None
     ns_per_gap: float
     title: str
     advice: str
-    gain_ns: float = 0
-    """What following the advice should save in each gap, if that can be told."""
-
-
-class Remedy(NamedTuple):
-    advice: str
-    gain_ns: float
+    remedy: Remedy = Remedy()
 
 
 @dataclass

@@ -76,9 +76,9 @@ def links(evidence: Evidence, late_ns: Mapping[_Ends, float]) -> Iterator[Claim]
         cause = "Its messages are small, so this is latency."
         if sent_bytes >= _SMALL_MESSAGE_BYTES:
             cause = f"It carries {size(sent_bytes)} a step."
-        advice, gain_ns = on_one_worker(evidence) or Remedy("Only a faster link would help.", 0)
+        remedy = on_one_worker(evidence) or Remedy("Only a faster link would help.")
         title = f"The link from {source} to {target} takes {duration(ns)}"
-        yield Claim("link", source, ns, title, f"{cause} {advice}", gain_ns)
+        yield Claim("link", source, ns, title, cause, remedy)
 
 
 def _advice_for_the_scheduler(evidence: Evidence) -> str:

@@ -59,18 +59,15 @@ def host_nodes(evidence: Evidence) -> Iterator[Claim]:
 
 def overheads(evidence: Evidence, answered: Collection[str | None]) -> Iterator[Claim]:
     """The overheads of the `answered` workers belong to other findings."""
-    yield from (idling := [*_idling(evidence, (x for x in evidence.workers if x not in answered))])
-    # A gain that two findings stated would seem to count twice.
-    merging = None if any(claim.gain_ns for claim in idling) else on_one_worker(evidence)
+    yield from _idling(evidence, (x for x in evidence.workers if x not in answered))
     for kind, (title, advice) in _OVERHEADS.items():
         parts = [x for x in evidence.gaps.parts if x.kind == kind and x.worker not in answered]
         if parts := sorted(parts, key=lambda part: -part.ns_per_gap):
             ns = sum(part.ns_per_gap for part in parts)
             names = listed([part.worker or "" for part in parts if part.ns_per_gap > 0])
-            remedy = (kind == "worker" and merging) or Remedy("", 0)
-            advice = f"{advice} {remedy.advice}".strip()
+            remedy = (kind == "worker" and on_one_worker(evidence)) or Remedy()
             title = title.format(names, duration(ns))
-            yield Claim(kind, parts[0].worker, ns, title, advice, remedy.gain_ns)
+            yield Claim(kind, parts[0].worker, ns, title, advice, remedy)
     ns = evidence.gaps.unexplained_ns_per_gap
     yield Claim(
         "unexplained",
@@ -86,15 +83,15 @@ def _idling(evidence: Evidence, workers: Iterable[str]) -> Iterator[Claim]:
     for worker in workers:
         sharers[evidence.measurements.device_uuids.get(worker, worker)].append(worker)
     for names in sharers.values():
-        ns, gain_ns = sum(evidence.on_path(worker, "gpu_idle") for worker in names), 0.0
+        ns, remedy = sum(evidence.on_path(worker, "gpu_idle") for worker in names), Remedy()
         if len(names) > 1:
             title = f"{listed(names)} share a GPU, which idles {duration(ns)} between them"
-            advice, gain_ns = on_one_worker(evidence) or Remedy("Run one worker on each GPU.", 0)
-            advice = f"A GPU is slow to switch between processes. {advice}"
+            advice = "A GPU is slow to switch between processes."
+            remedy = on_one_worker(evidence) or Remedy("Run one worker on each GPU.")
         else:
             title = f"{names[0]} waits {duration(ns)} for its GPU to start and to signal"
             advice = (
                 "Work is submitted but has yet to start, or is done and has yet to be noticed. "
                 "Look for another user of the GPU, or a loaded CPU."
             )
-        yield Claim("gpu_idle", names[0], ns, title, advice, gain_ns)
+        yield Claim("gpu_idle", names[0], ns, title, advice, remedy)

@@ -40,6 +40,15 @@ def test_a_planted_fault_is_the_top_finding(first, second, streams, kind, worker
         assert sum(finding.share_pct for finding in found) <= 100.001
 
 
+def test_a_gain_is_stated_once():
+    workers = [Worker(name, link_ns=3000 * US) for name in "ab"]
+    first, second, *_ = Simulation(workers).measured().findings
+    assert (first.kind, second.kind) == ("link", "link")
+    assert ("--workers 1" in first.advice, "--workers 1" in second.advice) == (True, False)
+    assert first.gain_ns_per_gap > first.ns_per_gap
+    assert second.gain_ns_per_gap is None
+
+
 def test_a_healthy_cluster_blames_nobody():
     workers = [Worker("a", layers=8), Worker("b", layers=8)]
     assert {tuple(kinds(Simulation(workers, noise=0.2, seed=n))) for n in range(10)} == {
