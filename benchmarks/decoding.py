@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -102,7 +103,8 @@ def prediction(path: Path, device: str) -> Iterator[Row]:
 def far(path: Path, device: str) -> Iterator[Row]:
     """Three workers, behind proxies that add 10 ms to each hop."""
     with Cluster('placement = "spread"', *3 * [f'device = "{device}"'], delay_ms=10) as cluster:
-        yield from with_guesses(cluster.address, path, [(1, 1)])
+        (row,) = with_guesses(cluster.address, path, [(1, 1)])
+    yield replace(row, work=f"Far, {row.work}")
 
 
 def link(path: Path, device: str) -> Iterator[Row]:

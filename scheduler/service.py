@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import partial
 
 import trio
@@ -152,9 +152,11 @@ class Scheduler:
     async def _listen_on(self, shortcut: Shortcut) -> None:
         """Only its own workers can reach the folder, so the sender needs no checking."""
         while True:
-            with suppress(MalformedMessage):
+            try:
                 if isinstance(done := decode([await shortcut.receive()]), m.StageDone):
                     self._from_stage(None, done)
+            except MalformedMessage as error:
+                self._warn("dropped a message", reason=str(error))
             self._forget_gone()
 
     async def _watch(self) -> None:

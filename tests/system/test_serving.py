@@ -12,7 +12,9 @@ import trio
 import lahar
 from lahar import GraphError, LaharError, Sampling
 from lahar.local import open_cluster, worker_configs
+from lahar.protocol import system
 from lahar.protocol.client.asynchronous import connect_service
+from lahar.protocol.shortcut import Shortcut
 from lahar.scheduler.config import SchedulerConfig
 from lahar.server.served_models import load_served
 
@@ -181,3 +183,15 @@ async def test_stepping_a_program_empties_its_prefix_cache(tiny_folder):
         await program.step({"tokens": [9] * 128})
         await program.reset()
         assert await collect(program.generate(prompt, max_tokens=8)) == expected
+
+
+@pytest.mark.skipif(not system.HAS_UNIX_SOCKETS, reason="the shortcut is a Unix socket")
+async def test_steps_and_their_reports_skip_zeromq_on_own_workers(tiny_folder, monkeypatch):
+    sent, received, (send, poll) = [], [], (Shortcut.send, Shortcut.poll)
+    monkeypatch.setattr(Shortcut, "send", lambda *args: sent.append(send(*args)) or sent[-1])
+    monkeypatch.setattr(Shortcut, "poll", lambda it: received.append(poll(it)) or received[-1])
+    async with serving(tiny_folder) as (_, served):
+        await collect(served.program.generate([5, 6, 7], max_tokens=4, speculate=False))
+    # Four steps, on two stages.
+    assert sent == [True] * 8
+    assert len([*filter(None, received)]) == 8

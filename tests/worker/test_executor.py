@@ -120,7 +120,7 @@ def test_steps_of_one_shape_replay_their_recording(gpu):
     assert [job.setup_ns > 0 for job in jobs] == [True] + [False] * 5
 
 
-async def test_a_step_takes_a_slot_that_has_its_recording_and_only_one_is_timed(gpu):
+async def test_steps_make_as_few_recordings_as_they_can(gpu):
     graph = doubling()
 
     async def together(*steps):
@@ -139,6 +139,10 @@ async def test_a_step_takes_a_slot_that_has_its_recording_and_only_one_is_timed(
         ]
         for step in (8, True), (1, False), (8, False):
             assert await together(step) == [(False, step[1])]
+        # Steps that all want timing come to get it.
+        for _ in range(20):
+            found = await together((8, True), (8, True))
+        assert found == [(False, True)] * 2
 
 
 def test_forgotten_plans_and_recordings_are_made_again(gpu, monkeypatch):

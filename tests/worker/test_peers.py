@@ -57,7 +57,7 @@ async def test_only_activations_and_tokens_are_taken_from_a_worker(tmp_path_fact
     assert "unexpected DropStage" in capsys.readouterr().err
 
 
-async def test_a_step_is_taken_only_from_the_private_folder(pair):
+async def test_a_step_is_taken_only_as_a_datagram(pair):
     (sender, receiver), arrived = pair, []
     (address,) = receiver.addresses()
     async with sender.linked([address], 60) as send:

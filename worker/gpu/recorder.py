@@ -66,6 +66,8 @@ class Prepared:
     """Then it is never forgotten to make room."""
     replays: dict[tuple[int, bool], Replay] = field(default_factory=dict)
     """By slot, and by whether they time each dispatch."""
+    turns_passed: int = 0
+    """By steps that were to be timed, since one that was not."""
     number: int = field(default_factory=itertools.count().__next__)
 
     def close(self) -> None:

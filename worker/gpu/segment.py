@@ -18,6 +18,7 @@ from lahar.worker.vulkan.memory import Region
 
 # A software device shares the cores with Python, so it is polled rarely.
 _WAIT_SLICE_NS, _SOFTWARE_WAIT_SLICE_NS = 200_000, 5_000_000
+_MOST_TURNS_PASSED = 8
 
 
 class _Launched(NamedTuple):
@@ -92,9 +93,13 @@ class GpuSegment:
         def recorded(timed: bool) -> list[int]:
             return [slot for slot in range(SLOTS) if self.recorder.replay(prepared, slot, timed)]
 
-        # One timed recording is enough. While an earlier step has its slot, the turn passes on.
-        if step.timed and not step.runs[0].is_draft and (slots := recorded(timed=True)):
-            step.timed = any(slot in self._idle for slot in slots)
+        # One timed recording is enough, unless earlier steps keep on holding its slot.
+        if not step.timed:
+            prepared.turns_passed = 0
+        elif not step.runs[0].is_draft and prepared.turns_passed < _MOST_TURNS_PASSED:
+            slots = recorded(timed=True)
+            step.timed = not slots or any(slot in self._idle for slot in slots)
+            prepared.turns_passed += not step.timed
         slots = recorded(step.timed)
         return next((slot for slot in reversed(self._idle) if slot in slots), self._idle[-1])
 

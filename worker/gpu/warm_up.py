@@ -142,9 +142,8 @@ class WarmUp:
         def recorded() -> Prepared:
             prepared = make(key)
             try:
-                for slot in range(SLOTS):
-                    self._recorder.record(prepared, slot, timed=False)
-                self._recorder.record(prepared, 0, timed=True)
+                for slot, timed in product(range(SLOTS), (False, True)):
+                    self._recorder.record(prepared, slot, timed)
             except BaseException:
                 prepared.close()
                 raise
