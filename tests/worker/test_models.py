@@ -1,5 +1,7 @@
 """Whole models, against the NumPy path and against transformers."""
 
+from itertools import chain
+
 import numpy as np
 import pytest
 import torch
@@ -18,6 +20,7 @@ from support.gpu import (
     assert_close,
     assert_same_outputs,
     compare,
+    groups_of,
     load,
     narrowed,
     run_of,
@@ -54,6 +57,16 @@ def model(folder):
 
 def compare_logits(gpu, model, steps, tolerance):
     return compare(gpu, model.graph, steps, tolerance, model.weights, names=["logits"])
+
+
+def test_a_step_that_samples_nothing_only_caches_the_last_layers_keys_and_values(gpu, model):
+    steps = [([run_of(70, 0, A)], ids(TOKENS[:70])), PREFILL_THEN_DECODE[1]]
+    unsampled, _ = compare_logits(narrowed(gpu, int8_dot=False), model, steps, F16)
+    last = max(node.layer_index or 0 for node in model.graph.nodes)
+    ran = [*chain(*groups_of(model.graph, unsampled))]
+    assert f"blk.{last}.v_write" in ran
+    assert f"blk.{last - 1}.down" in ran
+    assert not {f"blk.{last}.attn", f"blk.{last}.down"} & {*ran}
 
 
 def test_the_gpu_gives_the_logits_of_transformers(gpu, folder, model):

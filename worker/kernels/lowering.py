@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from lahar.protocol.graph import Node, OpType
+from lahar.protocol.graph import BufferKind, Node, OpType
 from lahar.protocol.graph.tensor_types import GRID_TYPES
 from lahar.worker.kernels.attention import ATTENTION_OPS
 from lahar.worker.kernels.custom import lower_custom
@@ -14,7 +14,7 @@ from lahar.worker.kernels.fetching import fetch_experts, fetch_matrices
 from lahar.worker.kernels.fragments import Fragments, fragment_variants
 from lahar.worker.kernels.fusion import fuse
 from lahar.worker.kernels.gemm import lower_finished
-from lahar.worker.kernels.groups import Epilogue, Finished, Heads, Norm, Projection
+from lahar.worker.kernels.groups import Epilogue, Finished, Group, Heads, Norm, Projection
 from lahar.worker.kernels.head_matmul import lower_head_matmul
 from lahar.worker.kernels.heads import lower_heads
 from lahar.worker.kernels.matmul import Matmul, matmul_variants
@@ -49,11 +49,14 @@ _LOWERINGS = {
 
 
 def lower(nodes: Sequence[Node], exported: Collection[str], target: Target) -> list[Dispatch]:
-    """Nodes with no rows in this shape of step are left out."""
+    """Nodes with no rows in this shape of step are left out, and so is what only they need."""
     active = [node for node in nodes if target.rows(node.outputs[0])]
+    groups = list(fuse(active, target.buffers, exported, lambda found: _fits(found, target)))
+    if len(active) < len(nodes):
+        groups = _needed(groups, exported, target)
     variants: dict[str, list[_Way]] = {}
     dispatches = []
-    for group in fuse(active, target.buffers, exported, lambda found: _fits(found, target)):
+    for group in groups:
         match group:
             case Projection():
                 lowered = list(_lower_projection(group, target, variants))
@@ -71,6 +74,23 @@ def lower(nodes: Sequence[Node], exported: Collection[str], target: Target) -> l
             lowered[0].waits = True
         dispatches += lowered
     return dispatches
+
+
+def _needed(groups: Sequence[Group], exported: Collection[str], target: Target) -> list[Group]:
+    """A step that samples nothing needs little of its last layer but the keys and values."""
+    read: set[str | None] = set(exported)
+    buffers, needed = target.buffers, []
+    for group in reversed(groups):
+        operands = [name for node in group.nodes for name in node.inputs]
+        results = [node.outputs[0] for node in group.nodes]
+        if (
+            any(name in read or buffers[name].kind is BufferKind.STATE for name in results)
+            # Reading these changes them.
+            or any(buffers[name].is_recurrent or name in target.host.caches for name in operands)
+        ):
+            read.update(operands, group.given)
+            needed.append(group)
+    return needed[::-1]
 
 
 def _fits(projection: Projection, target: Target) -> bool:

@@ -91,10 +91,10 @@ class Pipelines:
         self._holders: Counter[UserKernel] = Counter()
         self._cache_name = f"pipelines/{cache_key(info)}"
         # Drivers trust the cache's body, so a damaged one must not reach them.
-        stored = read_cached(self._cache_name)
+        stored = memoryview(read_cached(self._cache_name))
         digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
         if hashlib.sha256(data).digest() != digest or len(data) > _MAX_CACHE_BYTES:
-            data = b""
+            data = data[:0]
         self._saved_bytes = len(data)
         create = vk.VkPipelineCacheCreateInfo(
             initialDataSize=len(data), pInitialData=ffi.from_buffer(data) if data else None
