@@ -12,6 +12,8 @@ from lahar.models.formats.history import (
     Message,
     alternating,
     calls_in,
+    in_call_order,
+    with_calls_concluded,
     with_whole_turns,
     without_system,
 )
@@ -40,13 +42,13 @@ def render_prompt(
     thinks_by_default: bool | None,
 ) -> Rendered:
     messages, begun = _with_answer_apart(request)
-    described = [tool.model_dump(exclude={"function": {"strict"}}) for tool in tools]
+    described = [format.described(t.model_dump(exclude={"function": {"strict"}})) for t in tools]
     options = _options(request, format, thinks_by_default)
     # The template may end the turn, or trim it, so the text is cut at a mark.
     mark = secrets.token_hex(8)
     if begun:
         messages.append(begun | {"content": begun["content"] + mark})
-    messages = format.history(messages)
+    messages = format.history(in_call_order(messages))
     if isinstance(format, Prompted) and described:
         messages, described = format.introduced(messages, described), []
     options["add_generation_prompt"] = request.add_generation_prompt and not begun
@@ -126,7 +128,8 @@ def _plainer(
         yield messages, variables
         yield (merged := alternating(messages)), variables
         yield (whole := with_whole_turns(merged)), variables
-        yield without_system(whole), variables
+        yield (concluded := with_calls_concluded(whole)), variables
+        yield without_system(concluded), variables
 
 
 def _for_template(message: ChatMessage) -> Message:

@@ -28,6 +28,10 @@ class ChatFormat:
         """The conversation as the template needs it."""
         return messages
 
+    def described(self, tool: Message) -> Message:
+        """A tool as the template needs it."""
+        return tool
+
     def reasoning_after(self, prompt: str) -> Reasoning | None:
         return self._reasoning.after(prompt) if self._reasoning else None
 

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Callable, Collection
 from functools import partial
+from itertools import chain, groupby, pairwise, repeat
 
 from lahar.models.formats.calls import CallParser
 from lahar.models.formats.gemma4_values import QUOTE, ValueGrammar
-from lahar.models.formats.history import Message, preface_as_reasoning
+from lahar.models.formats.history import Message, calls_in, preface_as_reasoning
 from lahar.models.formats.lark import Lark
 from lahar.models.formats.offer import Function, Offer
 from lahar.models.formats.parameters import UNTYPED
@@ -103,9 +104,19 @@ class Gemma4(TaggedFormat):
     end = _CLOSE
     separator = _CLOSE + _OPEN
 
+    def __init__(self, template: str) -> None:
+        super().__init__(template)
+        self._takes_responses = "tool_responses" in template
+        # Gemma 4's first template knows no `tool` role, and begins a turn for each message.
+        self._joins_turns = "tool_call_id" in template
+
     def history(self, messages: list[Message]) -> list[Message]:
         """The template would put a preface after the call's result, and end the turn there."""
-        return super().history([*map(preface_as_reasoning, messages)])
+        messages = super().history([*map(preface_as_reasoning, messages)])
+        if not self._takes_responses:
+            return messages
+        messages = _with_responses(messages)
+        return messages if self._joins_turns else _with_answers(messages)
 
     def reasoning_after(self, prompt: str) -> Reasoning:
         """Even after a prompt that closes the channel, a model may open it again."""
@@ -117,3 +128,37 @@ class Gemma4(TaggedFormat):
 
     def _arguments(self, lark: Lark, function: Function) -> str:
         return ValueGrammar(lark, function.parameters if function.is_held else {}).arguments()
+
+
+def _with_responses(messages: list[Message]) -> list[Message]:
+    """Results go into their calls' message. One that follows no call would be left out."""
+    turns: list[Message] = []
+    for is_result, run in groupby(messages, key=lambda message: message["role"] == "tool"):
+        if not is_result:
+            turns += run
+        elif calls := turns and calls_in(turns[-1]):
+            names = {call["id"]: call["function"]["name"] for call in calls if call["id"]}
+            # A result whose id is unknown answers the call at its own place.
+            by_place = chain(calls, repeat(calls[-1]))
+            responses = [
+                {
+                    "name": names.get(result.get("tool_call_id"), call["function"]["name"]),
+                    "response": result["content"],
+                }
+                for result, call in zip(run, by_place, strict=False)
+            ]
+            turns[-1] = turns[-1] | {"tool_responses": responses}
+        else:
+            turns += [result | {"role": "user"} for result in run]
+    return turns
+
+
+def _with_answers(messages: list[Message]) -> list[Message]:
+    """An answer goes into the message whose results it follows."""
+    turns = messages[:1]
+    for last, message in pairwise(messages):
+        if "tool_responses" in last and message["role"] == "assistant" and not calls_in(message):
+            turns[-1] = last | {"content": message["content"]}
+        else:
+            turns.append(message)
+    return turns

@@ -1,5 +1,6 @@
 """gpt-oss's Harmony. A turn is a series of messages, each with a header that names its channel."""
 
+import json
 import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -86,6 +87,14 @@ class Harmony(JsonFormat):
     def history(self, messages: list[Message]) -> list[Message]:
         return [_with_thinking(message) for message in one_call_each(messages)]
 
+    def described(self, tool: Message) -> Message:
+        match tool["function"]:
+            case {"parameters": {"properties": dict(properties)} as schema}:
+                shown = {name: _with_default_as_text(each) for name, each in properties.items()}
+                parameters = {**schema, "properties": shown}
+                return tool | {"function": tool["function"] | {"parameters": parameters}}
+        return tool
+
     def reasoning_after(self, prompt: str) -> None:
         """It has no pair of tags."""
 
@@ -134,3 +143,11 @@ def _with_thinking(message: Message) -> Message:
     if thinking := message.get("reasoning_content"):
         texts["thinking"] = thinking
     return message | {key: text.replace(_CHANNEL, " ") for key, text in texts.items()}
+
+
+def _with_default_as_text(schema: object) -> object:
+    """Beside a list of choices, the template takes only a string as the default."""
+    if not isinstance(schema, dict) or isinstance(default := schema.get("default", ""), str):
+        return schema
+    is_choice = schema.get("enum") or schema.get("oneOf")
+    return schema | {"default": json.dumps(default, ensure_ascii=False)} if is_choice else schema

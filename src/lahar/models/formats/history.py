@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import groupby, pairwise
 from typing import Any, TypeAlias
 
 from pydantic_core import from_json, to_json
@@ -54,6 +55,16 @@ def calls_in(message: Message) -> list[Message]:
     return list(message.get("tool_calls", ()))
 
 
+def in_call_order(messages: list[Message]) -> list[Message]:
+    """Most templates show no ids, so a result's place is all that ties it to its call."""
+    ordered: list[Message] = []
+    for role, turns in groupby(messages, key=lambda message: message["role"]):
+        calls = calls_in(ordered[-1]) if ordered and role == "tool" else []
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        ordered += sorted(turns, key=lambda turn: places.get(turn.get("tool_call_id"), len(calls)))
+    return ordered
+
+
 def one_call_each(messages: list[Message]) -> list[Message]:
     """For a template that has one call in a message, and takes a result for the last call's."""
     groups: list[list[Message]] = []
@@ -101,3 +112,13 @@ def with_whole_turns(messages: list[Message]) -> list[Message]:
         else m
         for m in whole
     ]
+
+
+def with_calls_concluded(messages: list[Message]) -> list[Message]:
+    """Some templates let the user speak only after an answer, but users interrupt their agents."""
+    concluded = messages[:1]
+    for last, message in pairwise(messages):
+        if message["role"] == "user" and (last["role"] == "tool" or calls_in(last)):
+            concluded.append({"role": "assistant", "content": " "})
+        concluded.append(message)
+    return concluded

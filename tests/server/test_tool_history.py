@@ -1,0 +1,99 @@
+"""Tool loops as agents send them, through small templates that are as strict as published ones."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lahar.models import Model
+from lahar.models.formats.history import in_call_order
+from support.answers import Chat
+from support.formats import FAMILIES, checkpoint, each_call
+from support.servers import HELLO
+
+THANKS = {"role": "user", "content": "thanks"}
+ANSWER = {"role": "assistant", "content": "noon"}
+
+
+def calling(*names):
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in names]
+    return {"role": "assistant", "tool_calls": calls}
+
+
+def result(id):
+    return {"role": "tool", "tool_call_id": id, "content": id.upper()}
+
+
+def model_with(folder, family, body):
+    """The template has the family's signs, in a comment, and shows that it takes tools."""
+    signs = "{# " + "".join(FAMILIES[family].tags) + " #}"
+    signs += "{{ tools[0].function.description if tools }}"
+    (checkpoint(folder, family) / "chat_template.jinja").write_text(signs + body)
+    return Model(folder)
+
+
+def each_turn(body):
+    return "{% for m in messages %}" + body + "{% endfor %}"
+
+
+@given(order=st.permutations("abcd"), again=st.permutations("abc"))
+def test_results_take_the_order_of_their_own_calls(order, again):
+    def loop(first, second):
+        rounds = [calling(*"abc"), *map(result, first), calling(*"cba"), *map(result, second)]
+        return [*HELLO, THANKS, *rounds]
+
+    assert in_call_order(loop(order, again)) == loop("abcd", "cba")
+
+
+def test_the_template_gets_results_in_that_order(tmp_path):
+    model = model_with(tmp_path, "glm", each_turn("{{ m.content }} "))
+    chat = Chat(model, messages=[*HELLO, calling("a", "b"), result("b"), result("a")])
+    assert chat.prompt.split() == ["hello", "A", "B"]
+
+
+@pytest.mark.parametrize(
+    ("mention", "messages", "expected"),
+    [
+        ("", [calling("a", "b"), result("b"), result("a")], "(assistant a b a=A b=B )"),
+        ("", [calling("a", "b"), *map(result, "xyz")], "(assistant a b a=X b=Y b=Z )"),
+        ("", [calling("a"), result("a"), ANSWER], "(assistant a a=A noon)"),
+        ("tool_call_id", [calling("a"), result("a"), ANSWER], "(assistant a a=A )(assistant noon)"),
+        ("", [result("a")], "(user A)"),
+    ],
+)
+def test_gemma_gets_results_within_their_calls_message(tmp_path, mention, messages, expected):
+    responses = "{% for r in m.tool_responses %}{{ r.name }}={{ r.response }} {% endfor %}"
+    turn = "({{ m.role }} " + each_call("{{ f.name }} ") + responses + "{{ m.content }})"
+    model = model_with(tmp_path, "gemma", each_turn(turn) + "{# " + mention + " #}")
+    assert Chat(model, messages=[*HELLO, *messages]).prompt == "(user hello)" + expected
+
+
+@pytest.mark.parametrize(
+    ("schema", "shown"),
+    [
+        ({"enum": [1, 2], "default": 1}, "1"),
+        ({"enum": ["a", None], "default": None}, "null"),
+        ({"oneOf": [{"type": "array"}], "default": ["火"]}, '["火"]'),
+        ({"enum": ["a"], "default": "a"}, "a"),
+        ({"type": "integer", "default": 1}, "1"),
+    ],
+)
+def test_harmony_shows_any_default(tmp_path, schema, shown):
+    body = (
+        "{% set x = tools[0].function.parameters.properties.x %}"
+        "{{ '=' + (x.default if x.enum or x.oneOf else x.default | tojson) }}"
+    )
+    function = {"name": "f", "parameters": {"properties": {"x": schema, "y": True}}}
+    chat = Chat(model_with(tmp_path, "harmony", body), tools=[{"function": function}])
+    assert chat.prompt == "=" + shown
+
+
+@pytest.mark.parametrize("results", [[], [result("a")]])
+def test_a_user_may_interrupt_a_tool_loop(tmp_path, results):
+    body = (
+        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{{ raise_exception('out of turn') if m.role != loop.cycle('user', 'assistant') }}"
+        "{% endfor %}" + each_turn("{{ m.content }} ")
+    )
+    messages = [*HELLO, calling("a"), *results, THANKS]
+    chat = Chat(model_with(tmp_path, "glm", body), messages=messages)
+    assert chat.prompt.split() == ["hello", *["A"] * len(results), "thanks"]
