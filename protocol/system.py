@@ -1,6 +1,7 @@
 """What differs between Linux, Windows and macOS."""
 
 import io
+import math
 import mmap
 import os
 import signal
@@ -15,6 +16,7 @@ from typing import Any, BinaryIO
 
 import psutil
 
+from lahar.protocol.cgroups import cpu_quotas
 from lahar.protocol.values import Array
 
 UNIX_FAMILY: int = getattr(socket, "AF_UNIX", 0)
@@ -149,4 +151,5 @@ else:
 
 def usable_cores() -> int:
     """macOS cannot confine a process to some of them."""
-    return len(getattr(psutil.Process(), "cpu_affinity", list)()) or os.cpu_count() or 1
+    allowed = len(getattr(psutil.Process(), "cpu_affinity", list)()) or os.cpu_count() or 1
+    return min([allowed, *map(math.ceil, cpu_quotas())])

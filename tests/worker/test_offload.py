@@ -6,7 +6,6 @@ import pytest
 from lahar import LaharError
 from lahar.protocol.offload import Offload
 from lahar.worker.gpu import store
-from lahar.worker.host import machine
 from lahar.worker.kernels.tuning import Tuner
 from support.gpu import (
     F32,
@@ -116,26 +115,6 @@ def test_a_host_that_refuses_the_memory_is_named_and_the_device_serves_on(float_
     with pytest.raises(LaharError, match=r"host refused 2,560 bytes.*lower max_host_memory"):
         offloaded_steps(float_gpu, graph, steps, Offload(weights=("up",)))
     assert_same_outputs(run_steps(float_gpu, graph, steps), run_steps(None, graph, steps), F32)
-
-
-@pytest.mark.parametrize(
-    ("own", "files", "prefix"),
-    [
-        ("0::/pod/job", ("memory.max", "memory.current"), ""),
-        ("4:memory:/pod/job", ("memory.limit_in_bytes", "memory.usage_in_bytes"), "total_"),
-    ],
-)
-def test_free_memory_is_within_every_cgroup_above_the_process(tmp_path, own, files, prefix):
-    (tmp_path / "own").write_text(f"1:cpu:/other\n{own}\n")
-    root = tmp_path / own.split(":")[1]
-    for path, values in {"pod/job": ("max", 500), "pod": (1000, 900)}.items():
-        (root / path).mkdir(parents=True, exist_ok=True)
-        (root / path / "memory.stat").write_text(
-            f"{prefix}active_file 20\n{prefix}inactive_file 30\n"
-        )
-        for name, value in zip(files, values, strict=True):
-            (root / path / name).write_text(f"{value}\n")
-    assert list(machine._cgroup_rooms(tmp_path / "own", tmp_path)) == [150]
 
 
 def test_tuning_leaves_the_cache_of_experts_whole(float_gpu, tmp_path, monkeypatch):

@@ -2,12 +2,12 @@
 
 import contextlib
 import platform
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 import psutil
 
+from lahar.protocol.cgroups import memory_rooms
 from lahar.protocol.graph import HardwareInfo
 from lahar.protocol.messages import DeviceReport
 from lahar.protocol.system import usable_cores
@@ -15,39 +15,16 @@ from lahar.worker.host.ceiling import host_gbps
 
 _ASSUMED_CACHE_BYTES = 64 * 2**20
 _KEPT_FREE_BYTES = 2 * 10**9
-_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# By controller. Version 2 has one hierarchy, without a name.
-_CGROUP_FILES = {
-    "": ("memory.max", "memory.current", ""),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-}
 
 
 def free_host_bytes() -> int:
-    return min([psutil.virtual_memory().available, *_cgroup_rooms()])
+    return min([psutil.virtual_memory().available, *memory_rooms()])
 
 
 def spare_host_bytes() -> int:
     """What weights may take, and still leave room for Lahar's processes and for others."""
     free = free_host_bytes()
     return max(0, free - max(_KEPT_FREE_BYTES, free // 10))
-
-
-def _cgroup_rooms(own: Path = _OWN_CGROUPS, root: Path = _CGROUPS) -> Iterator[int]:
-    """What this process's cgroup, and each one above it, may still take. Cached files give way."""
-    with contextlib.suppress(OSError):
-        for line in own.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if names := _CGROUP_FILES.get(controllers):
-                for each in (inner := Path(path.lstrip("/")), *inner.parents):
-                    with contextlib.suppress(OSError, ValueError, KeyError):
-                        yield _room_in(root / controllers / each, *names)
-
-
-def _room_in(folder: Path, limit: str, usage: str, prefix: str) -> int:
-    stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-    cached = sum(int(stats[f"{prefix}{kind}_file"]) for kind in ("active", "inactive"))
-    return max(0, int((folder / limit).read_text()) - int((folder / usage).read_text()) + cached)
 
 
 def blas_threads(sharers: int = 1) -> int:
