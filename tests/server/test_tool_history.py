@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lahar.models import Model
-from lahar.models.formats.history import in_call_order
+from lahar.models.formats.results import in_call_order, one_call_each
 from support.answers import Chat
 from support.formats import FAMILIES, checkpoint, each_call
 from support.servers import HELLO
@@ -42,6 +42,46 @@ def test_results_take_the_order_of_their_own_calls(order, again):
         return [*HELLO, THANKS, *rounds]
 
     assert in_call_order(loop(order, again)) == loop("abcd", "cba")
+
+
+@pytest.mark.parametrize(
+    ("ids", "results"),
+    [
+        ("xyz", {"B": {"tool_call_id": "y"}, "A": {}, "C": {"tool_call_id": "w"}}),
+        (
+            "xyx",
+            {"A": {"tool_call_id": "x"}, "C": {"tool_call_id": "x"}, "B": {"tool_call_id": "y"}},
+        ),
+        ([""] * 3, {name.upper(): {"tool_call_id": "", "name": name} for name in "cab"}),
+        ([""] * 3, {text: {} for text in "ABC"}),
+    ],
+)
+@pytest.mark.parametrize("are_apart", [False, True])
+def test_a_result_finds_its_call_by_id_name_or_place(ids, results, are_apart):
+    calls = [{"id": id, "function": {"name": name}} for id, name in zip(ids, "abc", strict=True)]
+    lists = [[call] for call in calls] if are_apart else [calls]
+    messages = [{"role": "assistant", "tool_calls": each} for each in lists]
+    messages += [{"role": "tool", "content": text} | fields for text, fields in results.items()]
+
+    def spelt(messages):
+        return "".join(
+            m.get("content") or "".join(call["function"]["name"] for call in m["tool_calls"])
+            for m in messages
+        )
+
+    assert spelt(in_call_order(messages)) == "abcABC"
+    assert spelt(one_call_each(messages)) == "aAbBcC"
+
+
+def test_a_late_result_goes_back_to_its_call():
+    a, b = calling("a"), calling("b")
+    late = [a, THANKS, b, result("b"), result("a")]
+    assert in_call_order(late) == [a, result("a"), THANKS, b, result("b")]
+
+
+def test_text_between_a_call_and_its_result_joins_the_call():
+    joined = calling("a") | ANSWER
+    assert in_call_order([calling("a"), ANSWER, result("a")]) == [joined, result("a")]
 
 
 def test_the_template_gets_results_in_that_order(tmp_path):

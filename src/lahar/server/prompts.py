@@ -8,18 +8,11 @@ from typing import Any, NamedTuple
 
 from lahar.models.chat import ChatTemplate
 from lahar.models.formats import ChatFormat
-from lahar.models.formats.history import (
-    Message,
-    alternating,
-    calls_in,
-    in_call_order,
-    with_calls_concluded,
-    with_whole_turns,
-    without_system,
-)
+from lahar.models.formats.history import Message, alternating, calls_in, without_system
 from lahar.models.formats.json_text import read_json
 from lahar.models.formats.prompted import Prompted
 from lahar.models.formats.reasoning import Reasoning
+from lahar.models.formats.results import in_call_order, with_calls_concluded, with_whole_turns
 from lahar.protocol.errors import ModelError
 from lahar.server.errors import ApiError
 from lahar.server.schemas import Call, ChatMessage, ChatRequest, Tool

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection
 from functools import partial
-from itertools import chain, groupby, pairwise, repeat
+from itertools import pairwise, starmap
 
 from lahar.models.formats.calls import CallParser
 from lahar.models.formats.gemma4_values import QUOTE, ValueGrammar
@@ -12,6 +12,7 @@ from lahar.models.formats.lark import Lark
 from lahar.models.formats.offer import Function, Offer
 from lahar.models.formats.parameters import UNTYPED
 from lahar.models.formats.reasoning import Reasoning
+from lahar.models.formats.results import by_call, rounds
 from lahar.models.formats.scanner import Reader, Take
 from lahar.models.formats.tagged_calls import TaggedCallParser, TaggedFormat
 
@@ -115,7 +116,7 @@ class Gemma4(TaggedFormat):
         messages = super().history([*map(preface_as_reasoning, messages)])
         if not self._takes_responses:
             return messages
-        messages = _with_responses(messages)
+        messages = [*starmap(_with_responses, rounds(messages))]
         return messages if self._joins_turns else _with_answers(messages)
 
     def reasoning_after(self, prompt: str) -> Reasoning:
@@ -130,27 +131,16 @@ class Gemma4(TaggedFormat):
         return ValueGrammar(lark, function.parameters if function.is_held else {}).arguments()
 
 
-def _with_responses(messages: list[Message]) -> list[Message]:
+def _with_responses(message: Message, results: list[Message]) -> Message:
     """Results go into their calls' message. One that follows no call would be left out."""
-    turns: list[Message] = []
-    for is_result, run in groupby(messages, key=lambda message: message["role"] == "tool"):
-        if not is_result:
-            turns += run
-        elif calls := turns and calls_in(turns[-1]):
-            names = {call["id"]: call["function"]["name"] for call in calls if call["id"]}
-            # A result whose id is unknown answers the call at its own place.
-            by_place = chain(calls, repeat(calls[-1]))
-            responses = [
-                {
-                    "name": names.get(result.get("tool_call_id"), call["function"]["name"]),
-                    "response": result["content"],
-                }
-                for result, call in zip(run, by_place, strict=False)
-            ]
-            turns[-1] = turns[-1] | {"tool_responses": responses}
-        else:
-            turns += [result | {"role": "user"} for result in run]
-    return turns
+    if message["role"] == "tool":
+        return message | {"role": "user"}
+    responses = [
+        {"name": call["function"]["name"], "response": result["content"]}
+        for call, own in by_call(message, results)
+        for result in own
+    ]
+    return message | {"tool_responses": responses} if responses else message
 
 
 def _with_answers(messages: list[Message]) -> list[Message]:

@@ -7,11 +7,12 @@ from dataclasses import replace
 from functools import partial
 
 from lahar.models.formats.calls import CallParser
-from lahar.models.formats.history import Message, one_call_each, preface_as_reasoning
+from lahar.models.formats.history import Message, preface_as_reasoning
 from lahar.models.formats.json_calls import JsonFormat
 from lahar.models.formats.lark import Lark, either
 from lahar.models.formats.offer import Function, Offer
 from lahar.models.formats.reasoning import Reasoning, Splitter
+from lahar.models.formats.results import one_call_each
 from lahar.models.formats.scanner import Reader, Scanner
 
 _START, _CHANNEL, _CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"

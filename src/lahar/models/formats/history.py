@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import groupby, pairwise
 from typing import Any, TypeAlias
 
 from pydantic_core import from_json, to_json
@@ -55,33 +54,6 @@ def calls_in(message: Message) -> list[Message]:
     return list(message.get("tool_calls", ()))
 
 
-def in_call_order(messages: list[Message]) -> list[Message]:
-    """Most templates show no ids, so a result's place is all that ties it to its call."""
-    ordered: list[Message] = []
-    for role, turns in groupby(messages, key=lambda message: message["role"]):
-        calls = calls_in(ordered[-1]) if ordered and role == "tool" else []
-        places = {call["id"]: place for place, call in enumerate(calls)}
-        ordered += sorted(turns, key=lambda turn: places.get(turn.get("tool_call_id"), len(calls)))
-    return ordered
-
-
-def one_call_each(messages: list[Message]) -> list[Message]:
-    """For a template that has one call in a message, and takes a result for the last call's."""
-    groups: list[list[Message]] = []
-    unanswered: dict[str, list[Message]] = {}
-    for message in messages:
-        if group := unanswered.pop(message.get("tool_call_id", ""), None):
-            group.append(message)
-        elif calls := calls_in(message):
-            turns = [message, *[{"role": "assistant", "content": ""}] * (len(calls) - 1)]
-            split = [[turn | {"tool_calls": [c]}] for turn, c in zip(turns, calls, strict=True)]
-            unanswered = {c["id"]: own for c, own in zip(calls, split, strict=True) if c["id"]}
-            groups += split
-        else:
-            groups.append([message])
-    return [message for group in groups for message in group]
-
-
 def alternating(messages: list[Message]) -> list[Message]:
     """With one system message at most, which is first, and no two turns of one speaker in a row."""
     turns: list[list[Message]] = []
@@ -101,24 +73,3 @@ def alternating(messages: list[Message]) -> list[Message]:
 
 def without_system(messages: list[Message]) -> list[Message]:
     return alternating([m | {"role": "user"} if m["role"] == "system" else m for m in messages])
-
-
-def with_whole_turns(messages: list[Message]) -> list[Message]:
-    """Some templates refuse an empty turn, half a call, or several calls at once."""
-    whole = [with_arguments(message, as_object) for message in one_call_each(messages)]
-    return [
-        m | {"content": " "}
-        if m["role"] == "assistant" and not (m["content"] or calls_in(m))
-        else m
-        for m in whole
-    ]
-
-
-def with_calls_concluded(messages: list[Message]) -> list[Message]:
-    """Some templates let the user speak only after an answer, but users interrupt their agents."""
-    concluded = messages[:1]
-    for last, message in pairwise(messages):
-        if message["role"] == "user" and (last["role"] == "tool" or calls_in(last)):
-            concluded.append({"role": "assistant", "content": " "})
-        concluded.append(message)
-    return concluded
