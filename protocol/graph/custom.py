@@ -62,7 +62,7 @@ def _check_buffers(kernel: CustomKernel, operands: Sequence[Buffer], result: Buf
     for operand in operands:
         require(operand.kind is not BufferKind.STATE, f"the state {operand} cannot be bound")
         require(not operand.type.is_quantised, f"{operand} cannot be bound: workers repack it")
-    # A step that samples nothing skips only the nodes whose results are then empty.
+    # A step that samples nothing could still run a node whose result is not empty.
     needs_rows = "sampled" in (*kernel.workgroups, *(operand.axis for operand in operands))
     require(result.axis == "sampled" or not needs_rows, f"{result} must have 'sampled' rows too")
 
