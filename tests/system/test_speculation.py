@@ -14,6 +14,7 @@ from lahar.protocol.steps import PAGE_TOKENS
 from lahar.scheduler.planning import stages
 from lahar.scheduler.reports.measurements import Measurements
 from lahar.scheduler.reports.report import measure
+from lahar.scheduler.serving.speculation.pace import Depth, Pace
 from support.commands import PATIENCE_S, free_address
 from support.divergence import TEXT
 from support.models import SMOLLM2, read_safetensors, write_safetensors
@@ -29,6 +30,16 @@ def hybrid(tmp_path_factory):
     """A folder with an MTP block, and its reference."""
     folder = tmp_path_factory.mktemp("mtp")
     return folder, random_mtp(folder)
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Three guesses wherever there is room. By the clock, few would be worthwhile on a CPU."""
+
+    def depth(self, acceptance, load, by_model=False):
+        return Depth(1 + min(3, load.most_guesses)) if acceptance.first else Depth()
+
+    monkeypatch.setattr(Pace, "depth", depth)
 
 
 def flawed(tokens):
@@ -80,7 +91,7 @@ def test_vulkan_drafts_as_numpy_does(hybrid):
 
 
 @pytest.mark.parametrize("workers", [1, 3])
-def test_a_hybrid_gives_the_same_tokens_through_preemption(hybrid, workers):
+def test_a_hybrid_gives_the_same_tokens_through_preemption(hybrid, eager, workers):
     """The first steps of all three fit the pool, and their answers do not."""
     model, events = Model(hybrid[0], drafts=True), []
     room = {"context": 192, "sequences": 2, "on_timing": events.append}
@@ -128,7 +139,7 @@ def test_guesses_outlive_a_worker(hybrid, tmp_path):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("workers", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 3))])
-def test_smollm2_gives_the_same_tokens(workers):
+def test_smollm2_gives_the_same_tokens(eager, workers):
     model, events = Model(SMOLLM2), []
     prompt = model.tokenizer.encode_chat([{"role": "user", "content": "What is a volcano?"}])
     with (
