@@ -69,7 +69,7 @@ class Pipeline:
     """Every stage takes steps in order, so steps also finish in order."""
 
     def __init__(self, epoch: int, placement: Placement, to_stage: ToStage) -> None:
-        self.next_step = self._retired = 0
+        self.next_step = 0
         self._epoch = epoch
         self._stages = placement.stages
         self._to_stage = to_stage
@@ -123,10 +123,10 @@ class Pipeline:
         issued.returned_ns[done.stage] = time.perf_counter_ns()
         issued.outputs |= done.outputs
         issued.spans[done.stage] = done.span
-        while (oldest := self._issued.get(self._retired)) and len(oldest.spans) == len(
-            self._stages
-        ):
-            self._retired += 1
+        while self._issued:
+            oldest = next(iter(self._issued.values()))
+            if len(oldest.spans) < len(self._stages):
+                return
             yield self._issued.pop(oldest.step)
 
 

@@ -29,8 +29,11 @@ def by_call(message: Message, results: list[Message]) -> list[tuple[Message, lis
     The last call also gets any results that are left over.
     """
     calls = [(call, list[Message]()) for call in calls_in(message)]
+    # Every result has the same role, so that pass goes by place.
     for key in ("tool_call_id", "name", "role"):
-        unanswered = defaultdict[str | None, deque[list[Message]]](deque)
+        if not results:
+            break
+        unanswered: dict[str | None, deque[list[Message]]] = defaultdict(deque)
         for call, own in calls:
             sign = {"tool_call_id": call["id"], "name": call["function"]["name"], "role": "tool"}
             if sign[key] and not own:
