@@ -3,6 +3,7 @@
 // A workgroup stages KEYS keys at a time. A subgroup scores one tile of them over a part of the
 // head, and then weights its share of every value.
 #include "common.glsl"
+#include "tiles.glsl"
 #include "tiled_cache.glsl"
 
 layout(constant_id = 6) const uint HEADS = 1;  // At most HEIGHT.

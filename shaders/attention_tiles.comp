@@ -7,6 +7,7 @@
 // HEADROOM, which is rare after the first keys.
 #include "common.glsl"
 #extension GL_KHR_shader_subgroup_vote : require
+#include "tiles.glsl"
 #include "tiled_cache.glsl"
 
 layout(constant_id = 6) const uint KEYS = 64;  // Divides PAGE_TOKENS.

@@ -19,6 +19,7 @@ layout(constant_id = 12) const uint WINDOW_WIDTH = 1;
 layout(constant_id = 13) const uint TAPS = 1;
 const uint DEPTH = 16;
 #include "shares.glsl"
+const uint UNROLL = 8;
 #include "outer.glsl"
 
 layout(binding = 0) readonly buffer A { float a[]; };

@@ -5,7 +5,7 @@
 
 layout(binding = 5) readonly buffer X { vec4 x[]; };
 
-const uint DEPTH = 32;
+const uint DEPTH = 32, UNROLL = STRAIGHT ? DEPTH : 8;
 #include "outer.glsl"
 
 Block blocks[CEIL_DIV(GROUP_ROWS, THREADS)];

@@ -20,6 +20,9 @@ layout(constant_id = 18) const uint UNROLL = 1;  // Strides in a span. It divide
 layout(constant_id = 19) const bool PER_TOKEN = false;
 // Whether the next span waits in registers while this one is multiplied.
 layout(constant_id = 20) const bool AHEAD = true;
+// The octets of each block of x that pass through shared memory at a time: 2, 4 or none. With any,
+// SPLITS and UNROLL are 1, and AHEAD is true.
+layout(constant_id = 21) const uint STAGED = 0;
 
 // Octets, as [token / 8][stride][octet of a block][token % 8][block of the stride].
 layout(binding = 8) readonly buffer Rounded { uvec4 rounded[]; };
@@ -27,12 +30,15 @@ layout(binding = 9) readonly buffer Factors { float factors[]; };
 
 const uint STRIDES = CEIL_DIV(BLOCKS, 4), SPANS = STRIDES / UNROLL, BANDS = PAIR_BANDS * TOKEN_BANDS;
 const uint GROUP_TILES = TOKEN_BANDS * TOKEN_TILES;
+const uint PHASE_OCTETS = STAGED == 0 ? 4 : STAGED, PHASES = 4 / PHASE_OCTETS, PHASE_ITEMS = GROUP_TILES * PHASE_OCTETS * 32;
 #define LANE gl_SubgroupInvocationID
 #define SPLIT (SPLITS == 1 ? 0 : gl_SubgroupID / BANDS)
 #define TOKEN_BAND (gl_SubgroupID / PAIR_BANDS % TOKEN_BANDS)
 
 shared vec4 partials[SPLITS > 1 ? SPLITS * BANDS * TOKEN_TILES * 32 : 1];
+shared uvec4 staged[STAGED == 0 ? 1 : 2 * PHASE_ITEMS];  // One side is read while the other fills.
 
+uvec4 next_x[CEIL_DIV(PHASE_ITEMS, THREADS)];
 Block blocks[UNROLL][PAIR_TILES][2], next[UNROLL][PAIR_TILES][2];
 Sums sums[PAIR_TILES][TOKEN_TILES];
 uint expert_row;
@@ -47,8 +53,25 @@ void fetch_span(uint part, uint first_pair, uint span) {
     }
 }
 
-void add_stride(uint part, uint u, uint first_tile, uint stride) {
-    UNROLLED(octet, 4) {
+void take_span() { UNROLLED(u, UNROLL) UNROLLED(p, PAIR_TILES) UNROLLED(i, 2) blocks[u][p][i] = next[u][p][i]; }
+
+// Where a phase of one of the workgroup's tiles of tokens starts.
+uint rounded_at(uint tile, uint stride, uint phase) {
+    return (((gl_WorkGroupID.x * GROUP_TILES + tile) * STRIDES + stride) * PHASES + phase) * PHASE_OCTETS * 32;
+}
+
+uint staged_at(uint stride, uint phase) { return (PHASES == 1 ? stride : phase) % 2 * PHASE_ITEMS; }
+
+void fetch_x(uint stride, uint phase) {
+    UNROLLED(i, CEIL_DIV(PHASE_ITEMS, THREADS)) {
+        const uint wanted = i * THREADS + THREAD, item = PHASE_ITEMS % THREADS == 0 ? wanted : min(wanted, PHASE_ITEMS - 1);
+        next_x[i] = rounded[rounded_at(item / (PHASE_OCTETS * 32), stride, phase) + item % (PHASE_OCTETS * 32)];
+    }
+}
+
+void add_phase(uint part, uint u, uint stride, uint phase) {
+    UNROLLED(o, PHASE_OCTETS) {
+        const uint octet = phase * PHASE_OCTETS + o;
         Weights weights[PAIR_TILES][2];
         UNROLLED(p, PAIR_TILES) UNROLLED(i, 2) {
             weights[p][i] = weights_of(
@@ -56,11 +79,41 @@ void add_stride(uint part, uint u, uint first_tile, uint stride) {
                 quad_halves(type_of(partner_of(part)), blocks[u][p][1], 2 * octet + i));
         }
         UNROLLED(t, TOKEN_TILES) {
-            const uvec4 x = rounded[(((first_tile + t) * STRIDES + stride) * 4 + octet) * 32 + LANE];
+            const uint tile = TOKEN_BAND * TOKEN_TILES + t, at = o * 32 + LANE;
+            const uvec4 x = STAGED == 0
+                ? rounded[rounded_at(tile, stride, phase) + at]
+                : staged[staged_at(stride, phase) + tile * PHASE_OCTETS * 32 + at];
             UNROLLED(i, 2) UNROLLED(p, PAIR_TILES) {
                 sums[p][t] = coopMatMulAdd(weights[p][i], inputs_of(i == 0 ? x.xy : x.zw), sums[p][t]);
             }
         }
+    }
+}
+
+void add_spans(uint part, uint first_pair) {
+    if (AHEAD) fetch_span(part, first_pair, SPLIT);
+    [[dont_unroll]] for (uint span = SPLIT; span < SPANS; span += SPLITS) {
+        if (!AHEAD) fetch_span(part, first_pair, span);
+        take_span();
+        if (AHEAD && span + SPLITS < SPANS) fetch_span(part, first_pair, span + SPLITS);
+        UNROLLED(u, UNROLL) add_phase(part, u, span * UNROLL + u, 0);
+    }
+}
+
+// The last stride is fetched twice, so that no branch divides the loop.
+void add_staged_strides(uint part, uint first_pair) {
+    fetch_x(0, 0);
+    fetch_span(part, first_pair, 0);
+    [[dont_unroll]] for (uint stride = 0; stride < STRIDES; stride++) UNROLLED(phase, PHASES) {
+        const uint following = min(stride + 1, STRIDES - 1);
+        SHARED_OUT(item, PHASE_ITEMS) staged[staged_at(stride, phase) + item] = next_x[turn];
+        fetch_x(phase + 1 < PHASES ? stride : following, (phase + 1) % PHASES);
+        if (phase == 0) {
+            take_span();
+            fetch_span(part, first_pair, following);
+        }
+        barrier();
+        add_phase(part, 0, stride, phase);
     }
 }
 
@@ -96,13 +149,8 @@ void multiply(const uint part, uint group) {
     const uint first_pair = (group * PAIR_BANDS + gl_SubgroupID % PAIR_BANDS) * PAIR_TILES * 8;
     const uint first_tile = gl_WorkGroupID.x * GROUP_TILES + TOKEN_BAND * TOKEN_TILES;
     UNROLLED(p, PAIR_TILES) UNROLLED(t, TOKEN_TILES) sums[p][t] = Sums(0.0);
-    if (AHEAD) fetch_span(part, first_pair, SPLIT);
-    [[dont_unroll]] for (uint span = SPLIT; span < SPANS; span += SPLITS) {
-        if (!AHEAD) fetch_span(part, first_pair, span);
-        UNROLLED(u, UNROLL) UNROLLED(p, PAIR_TILES) UNROLLED(i, 2) blocks[u][p][i] = next[u][p][i];
-        if (AHEAD && span + SPLITS < SPANS) fetch_span(part, first_pair, span + SPLITS);
-        UNROLLED(u, UNROLL) add_stride(part, u, first_tile, span * UNROLL + u);
-    }
+    if (STAGED == 0) add_spans(part, first_pair);
+    else add_staged_strides(part, first_pair);
     finish_tiles(part, first_pair, first_tile);
 }
 

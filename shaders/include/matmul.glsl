@@ -19,6 +19,8 @@ layout(constant_id = 18) const uint TOKENS_EACH = 4;
 layout(constant_id = 19) const bool PER_TOKEN = false;
 // Whether the next stride waits in registers while this one is multiplied.
 layout(constant_id = 20) const bool AHEAD = false;
+// Whether a stride has no loop or branch within it, which takes more registers. It needs AHEAD.
+layout(constant_id = 21) const bool STRAIGHT = false;
 
 layout(binding = 3) readonly buffer Tokens { Token tokens[]; };
 layout(binding = 3) readonly buffer SortedRoutes { SortedRoute sorted[]; };
@@ -55,8 +57,9 @@ void multiply(const uint part, uint group, uint part_at) {
     [[dont_unroll]] for (uint stride = begin; stride < end; stride++) {
         if (!AHEAD) fetch(part, stride);
         stage(type_of(part));
+        if (STRAIGHT) fetch(part, min(stride + 1, end - 1));
         barrier();
-        if (AHEAD && stride + 1 < end) fetch(part, stride + 1);
+        if (!STRAIGHT && AHEAD && stride + 1 < end) fetch(part, stride + 1);
         add_stride(type_of(part));
         barrier();
     }

@@ -1,5 +1,4 @@
 // Queries, keys and values as the attention kernels on cooperative matrices take them: in octets of f16.
-#include "tiles.glsl"
 #include "cache.glsl"
 
 uvec4 scaled_query(vec4 low, vec4 high) {

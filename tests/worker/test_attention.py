@@ -20,6 +20,9 @@ from support.gpu import (
     slow,
 )
 
+# Each has its own softmax, for heads of that length.
+SOFTMAXES = [("float_gpu", 16), ("tile_gpu", 16), ("fragment_gpu", 64)]
+
 
 @pytest.mark.parametrize("params", [{}, {"window": 1}, {"window": 37, "scale": 0.4}], ids=str)
 def test_numpy_attention_is_the_textbook_formula(params):
@@ -93,6 +96,27 @@ def test_variants_for_runs_in_tiles(tile_gpu, tiles):
     assert any("tiles" in dispatch.kernel for dispatch in jobs[0].dispatches)
 
 
+@pytest.mark.parametrize(
+    ("heads", "params"),
+    [
+        ((128, 4, 2), {}),
+        ((64, 4, 1), {"window": 21, "scale": 0.4}),
+        ((64, 2, 1, 4), {"window": 65}),
+        ((192, 2, 1), {}),
+        ((256, 2, 1, 3), {}),
+    ],
+    ids=str,
+)
+def test_runs_in_fragments(fragment_gpu, heads, params):
+    graph = Attention(*heads, **params)
+    runs, inputs = graph.step(run_of(3 * PAGE_TOKENS, 0, A), run_of(64, 0, B), run_of(64, 0, C))
+    poison = runs, {name: np.full_like(x, np.nan) for name, x in inputs.items()}
+    steps = graph.mixed_steps()
+    jobs = run_steps(fragment_gpu, graph, [poison, *steps])
+    assert_same_outputs(jobs[1:], run_steps(None, graph, steps), 2 * F16 if graph.bits else F16)
+    assert "attention_fragments" in {dispatch.kernel for dispatch in jobs[1].dispatches}
+
+
 @pytest.mark.parametrize("bits", [0, slow(4)])
 def test_values_that_are_transposed_as_they_are_staged(tile_gpu, bits):
     graph = Attention(2 * tile_gpu.device.info.tile, 2, 1, bits)
@@ -100,15 +124,15 @@ def test_values_that_are_transposed_as_they_are_staged(tile_gpu, bits):
     compare(gpu, graph, [graph.step(run_of(70, 0, A))], F16)
 
 
-@pytest.mark.parametrize("device", ["float_gpu", "tile_gpu"])
+@pytest.mark.parametrize(("device", "dim"), SOFTMAXES)
 @pytest.mark.parametrize("slope", [-1, 1])
-def test_scores_far_from_the_first_ones(request, device, slope):
+def test_scores_far_from_the_first_ones(request, device, dim, slope):
     """Every row's running maximum either keeps moving or leaves later keys far behind."""
-    graph = Attention()
+    graph = Attention(dim, 6, 3)
     runs, inputs = graph.step(run_of(150, 0, A))
     # Only the first dimension is large, and it is exact in f16 after the kernels' scaling.
-    inputs["q"][:, ::16] = 4 * np.log(2) * graph.rng.integers(0, 3, (150, 6))
-    inputs["k"][:, ::16] = slope * (np.arange(150)[:, None] - 200)
+    inputs["q"][:, ::dim] = dim**0.5 * np.log(2) * graph.rng.integers(0, 3, (150, 6))
+    inputs["k"][:, ::dim] = slope * (np.arange(150)[:, None] - 200)
     compare_variants(request.getfixturevalue(device), graph, [(runs, inputs)], F16)
 
 
@@ -131,20 +155,20 @@ def test_a_window_and_a_scale(request, device, window):
     compare(request.getfixturevalue(device), graph, graph.mixed_steps(), TOLERANCES[device])
 
 
-@pytest.mark.parametrize("device", ["float_gpu", "tile_gpu"])
-def test_a_row_that_starts_late_finds_its_own_maximum(request, device):
+@pytest.mark.parametrize(("device", "dim"), SOFTMAXES)
+def test_a_row_that_starts_late_finds_its_own_maximum(request, device, dim):
     """All scores are far below zero, and most rows see none of their run's first keys."""
-    graph = Attention(window=21, scale=np.log(2))
+    graph = Attention(dim, 6, 3, window=21, scale=np.log(2))
     runs, inputs = graph.step(run_of(150, 0, A))
-    inputs["q"][:, ::16], inputs["k"][:, ::16] = 4, -50
+    inputs["q"][:, ::dim], inputs["k"][:, ::dim] = 4, -50
     compare_variants(request.getfixturevalue(device), graph, [(runs, inputs)], F16)
 
 
-@pytest.mark.parametrize("device", ["float_gpu", "tile_gpu"])
+@pytest.mark.parametrize(("device", "dim"), SOFTMAXES)
 @pytest.mark.parametrize("bits", [0, 4])
-def test_keys_outside_the_window_are_never_read(request, device, bits):
+def test_keys_outside_the_window_are_never_read(request, device, dim, bits):
     """Masking a NaN would not do: its weight of 0 would still spoil the sum."""
-    graph = Attention(bits=bits, window=21)
+    graph = Attention(dim, 6, 3, bits, window=21)
     steps = [graph.step(run_of(n, at, A)) for n, at in [(130, 0), (20, 130), (1, 150)]]
     expected = run_steps(None, graph, steps)
     for name in "kv":
@@ -220,9 +244,13 @@ def test_the_cache_saturates_instead_of_overflowing(float_gpu):
     assert job.values["y"][0, :2] == pytest.approx([65504, -65504])
 
 
-@pytest.mark.parametrize("device", TOLERANCES)
 @pytest.mark.parametrize(
-    ("head_dim", "value_dim"), [(48, 32), slow(256, 256), slow(512, 512), slow(576, 512)]
+    ("device", "head_dim", "value_dim"),
+    [
+        *((device, 48, 32) for device in TOLERANCES),
+        *(slow(device, dim, min(dim, 512)) for device in TOLERANCES for dim in (256, 512, 576)),
+        ("fragment_gpu", 96, 64),
+    ],
 )
 def test_sinks_and_values_within_the_keys(request, device, head_dim, value_dim):
     graph = RandomGraph()
@@ -240,7 +268,7 @@ def test_sinks_and_values_within_the_keys(request, device, head_dim, value_dim):
         )
         for at, count in [(0, 200), (200, 1)]
     ]
-    compare_variants(request.getfixturevalue(device), graph, steps, TOLERANCES[device])
+    compare_variants(request.getfixturevalue(device), graph, steps, TOLERANCES.get(device, F16))
 
 
 @pytest.mark.parametrize(

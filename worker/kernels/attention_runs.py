@@ -19,6 +19,10 @@ from lahar.worker.vulkan.info import DeviceInfo
 # The most keys at a time, the query heads in a workgroup, and whether keys are fetched ahead.
 TILE_WAYS = ((32, 1, True), (32, 2, True), (64, 1, False))
 TILE_SPANS = (128, 256)
+# The keys at a time, and the elements of a value, best first.
+FRAGMENT_WAYS = ((64, 128), (32, 128), (64, 64))
+# Up to here, a workgroup's start weighs as much as its pace, so another variant may win.
+_SHALLOW_KEYS = 2048
 _OTHER_REGISTERS, _AHEAD_REGISTERS = 52, 24
 # Without cooperative matrices: a team's threads, its queries, and a thread's most octets of values.
 TEAMS = ((16, 4, 1), (16, 4, 2), (8, 2, 2), (8, 4, 1))
@@ -53,6 +57,31 @@ class Tiling:
         )
 
 
+@dataclass(frozen=True)
+class FragmentTiling:
+    """See shaders/attention_fragments.comp."""
+
+    keys: int
+    span: int
+    heads: int = 2
+
+    @property
+    def threads(self) -> int:
+        return 2 * TILE_RUN_TOKENS * self.heads
+
+    def fits(self, device: DeviceInfo, attention: Attention) -> bool:
+        keys, span, dim = self.keys, self.span, attention.HEAD_DIM
+        shared_bytes = 2 * keys * (dim + 32 + span)
+        held = dim // 4 + (span + keys) // 2 + keys * (dim + span) // 2 // self.threads
+        return (
+            shared_bytes + attention.table_bytes <= device.max_shared_bytes
+            and held + _OTHER_REGISTERS <= device.registers
+            and attention.CAUSAL
+            and dim % 32 == attention.VALUE_DIM % span == 0
+            and attention.QUERY_HEADS // attention.KV_HEADS % self.heads == 0
+        )
+
+
 def tilings(device: DeviceInfo, attention: Attention) -> list[Tiling]:
     tile, value_dim = device.tile, attention.VALUE_DIM
     if not tile or attention.HEAD_DIM % tile or value_dim % tile:
@@ -70,6 +99,14 @@ def tilings(device: DeviceInfo, attention: Attention) -> list[Tiling]:
             yield from islice((way for way in ways if way.fits(device, attention)), 1)
 
     return [*fitting(*TILE_SPANS)] or [*fitting(64)] or [*fitting(32)]
+
+
+def _tile_variants(device: DeviceInfo, attention: Attention) -> list[Tiling | FragmentTiling]:
+    """A way in fragments, where one fits, competes with only the first of the others."""
+    ways = (FragmentTiling(keys, span) for keys, span in FRAGMENT_WAYS if device.fragments)
+    if way := next((way for way in ways if way.fits(device, attention)), None):
+        return [way, *tilings(device, attention)[:1]]
+    return [*tilings(device, attention)]
 
 
 def teams(device: DeviceInfo, attention: Attention) -> list[tuple[int, int, int]]:
@@ -102,17 +139,24 @@ def in_runs(attention: Attention, bindings: dict[str, Operand], target: Target) 
 
 def _in_tiles(attention: Attention, bindings: dict[str, Operand], target: Target) -> Dispatch:
     device = target.device
-    problem = f"attention_tiles {tuple(attention)}"
-    way = target.choose(problem, tilings(device, attention))
-    constants = {
-        "TILE": device.tile,
-        "HEIGHT": device.tile_height,
-        **{name.upper(): value for name, value in vars(way).items()},
-        "TRANSPOSED": not device.transposes_tiles,
-        "LOCKSTEP": device.kind == "software",
-    }
+    is_deep = attention.reach(target.shape.depth) > _SHALLOW_KEYS
+    problem = f"attention_tiles {tuple(attention)} deep={is_deep}"
+    way = target.choose(problem, _tile_variants(device, attention))
+    constants = attention.constants | {name.upper(): value for name, value in vars(way).items()}
+    if isinstance(way, FragmentTiling):
+        shader = kernel("attention_fragments", way.threads, **constants)
+    else:
+        shader = kernel(
+            "attention_tiles",
+            way.threads(device),
+            **constants,
+            TILE=device.tile,
+            HEIGHT=device.tile_height,
+            TRANSPOSED=not device.transposes_tiles,
+            LOCKSTEP=device.kind == "software",
+        )
     return Dispatch(
-        kernel("attention_tiles", way.threads(device), **attention.constants, **constants),
+        shader,
         bindings,
         (attention.QUERY_HEADS // way.heads, target.shape.tiled, attention.VALUE_DIM // way.span),
         problem=problem,

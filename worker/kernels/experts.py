@@ -48,7 +48,7 @@ FRAGMENTS = {
     2**31: (
         Fragments(2, 3, pair_bands=4, ahead=False),
         Fragments(3, 3, pair_bands=4, ahead=False),
-        Fragments(2, 8, pair_bands=4),
+        Fragments(2, 8, pair_bands=4, staged=2),
     ),
 }
 

@@ -15,6 +15,8 @@ _TILE = 8
 """Pairs of rows, or tokens."""
 _STRIDE_COLUMNS = 128
 _TILE_SUMS_BYTES = 16 * _LANES
+_STAGED_TOKEN_BYTES = 64
+"""An octet of each block of a stride."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Fragments:
     splits: int = 1
     unroll: int = 1
     ahead: bool = True
+    staged: int = 0
 
     @property
     def subgroups(self) -> int:
@@ -52,6 +55,7 @@ class Fragments:
     def fits(self, product: Product, target: Target) -> bool:
         device, columns = target.device, round_up(product.columns, _STRIDE_COLUMNS)
         shared_bytes = self.subgroups * self.token_tiles * _TILE_SUMS_BYTES * (self.splits > 1)
+        shared_bytes += 2 * self.tile_tokens * self.staged * _STAGED_TOKEN_BYTES
         return (
             shared_bytes + decoding_bytes(product.types) <= device.max_shared_bytes
             and self.subgroups * _LANES <= device.max_threads
@@ -104,8 +108,8 @@ VARIANTS = {
         Fragments(2, 8, pair_bands=2, splits=2),
     ),
     2**31: (
-        Fragments(2, 8, pair_bands=4, ahead=False),
-        Fragments(2, 8, pair_bands=4),
+        Fragments(2, 8, pair_bands=4, staged=2),
+        Fragments(2, 8, pair_bands=8, staged=4),
         Fragments(2, 8, pair_bands=2, splits=2),
     ),
 }

@@ -1,7 +1,7 @@
 """Matrices times many tokens, on a device without cooperative matrices."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lahar.worker.kernels.dispatch import Dispatch, Target, kernel
 from lahar.worker.kernels.matmul import Tiled
@@ -10,13 +10,13 @@ from lahar.worker.kernels.matvec import arrange_f32, round_to_int8
 from lahar.worker.kernels.products import Product
 
 _GROUPS_PER_COMPUTE_UNIT = 4
+_SMALLEST, _LARGEST = (64, 16, 4, 4), (128, 128, 8, 8)
 # By the most tokens that they suit. A workgroup's rows and tokens, and a thread's.
 TILINGS = {
     16: ((128, 16, 4, 4), (64, 16, 4, 4)),
     32: ((128, 32, 4, 4), (128, 32, 8, 4)),
-    2**31: ((128, 64, 4, 8), (64, 64, 4, 4), (128, 128, 8, 8), (128, 64, 8, 8)),
+    2**31: ((128, 64, 4, 8), (64, 64, 4, 4), _LARGEST, (128, 64, 8, 8)),
 }
-_SMALLEST = (64, 16, 4, 4)
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class PlainMatmul(Tiled):
     int8: bool
     rows_each: int
     tokens_each: int
+    straight: bool = False
 
     @property
     def threads(self) -> int:
@@ -52,7 +53,8 @@ class PlainMatmul(Tiled):
             x = yield from arrange_f32(product, target, by_quad=False)
         name = "matmul_int8" if self.int8 else "matmul_float"
         each = {"ROWS_EACH": self.rows_each, "TOKENS_EACH": self.tokens_each}
-        shader = kernel(name, self.threads, **each, AHEAD=not target.device.has_few_registers)
+        ahead = not target.device.has_few_registers
+        shader = kernel(name, self.threads, **each, AHEAD=ahead, STRAIGHT=self.straight)
         yield from self._multiplied(shader, x, product, target, {})
 
 
@@ -69,4 +71,7 @@ def plain_variants(product: Product, target: Target) -> list[PlainMatmul]:
     if target.device.kind == "software":
         return fitting(_SMALLEST)
     suited = next(tilings for most, tilings in TILINGS.items() if product.tokens <= most)
-    return fitting(*suited) or fitting(_SMALLEST)
+    ways = fitting(*suited) or fitting(_SMALLEST)
+    if _LARGEST in suited and not (int8 or target.device.has_few_registers):
+        ways += (replace(way, straight=True) for way in fitting(_LARGEST))
+    return ways
