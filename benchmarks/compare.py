@@ -126,9 +126,11 @@ def against_llama_cpp(name: str, path: Path, card: Card) -> Iterator[Row]:
     works = [
         *(workload(tokens=TOKENS, depth=depth) for depth in depths),
         *(workload(prompt=size) for size in case.prefills),
-        *(workload(0, STREAM_TOKENS, STREAM_PROMPT, streams) for streams in case.streams),
     ]
-    ours = iter(lahar_rates(path, works, disable=case.disable))
+    # These get a load of their own, or each stream would have room for the longest prompt.
+    together = [workload(0, STREAM_TOKENS, STREAM_PROMPT, streams) for streams in case.streams]
+    loads = filter(None, (works, together))
+    ours = iter([r for each in loads for r in lahar_rates(path, each, disable=case.disable)])
     peer = partial(llama_bench, path, disable=case.disable)
     theirs = peer("-p", ",".join(map(str, case.prefills)) or 0, "-n", TOKENS)
     yield card.decode(
