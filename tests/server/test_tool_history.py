@@ -95,7 +95,8 @@ def test_the_template_gets_results_in_that_order(tmp_path):
     [
         ("", [calling("a", "b"), result("b"), result("a")], "(assistant a b a=A b=B )"),
         ("", [calling("a", "b"), *map(result, "xyz")], "(assistant a b a=X b=Y b=Z )"),
-        ("", [calling("a"), result("a"), ANSWER], "(assistant a a=A noon)"),
+        ("", [calling("a"), result("a"), ANSWER, *HELLO], "(assistant a a=A noon)(user hello)"),
+        ("", [calling("a"), result("a"), ANSWER], "(assistant a a=A )(assistant noon)"),
         ("tool_call_id", [calling("a"), result("a"), ANSWER], "(assistant a a=A )(assistant noon)"),
         ("", [result("a")], "(user A)"),
     ],

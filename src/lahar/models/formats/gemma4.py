@@ -117,7 +117,7 @@ class Gemma4(TaggedFormat):
         if not self._takes_responses:
             return messages
         messages = [*starmap(_with_responses, rounds(messages))]
-        return messages if self._joins_turns else _with_answers(messages)
+        return messages if self._joins_turns else [*_with_answers(messages[:-1]), *messages[-1:]]
 
     def reasoning_after(self, prompt: str) -> Reasoning:
         """Even after a prompt that closes the channel, a model may open it again."""
@@ -144,7 +144,10 @@ def _with_responses(message: Message, results: list[Message]) -> Message:
 
 
 def _with_answers(messages: list[Message]) -> list[Message]:
-    """An answer goes into the message whose results it follows."""
+    """An answer goes into the message whose results it follows.
+
+    The template opens no turn after such a message, so a conversation's last must stay apart.
+    """
     turns = messages[:1]
     for last, message in pairwise(messages):
         if "tool_responses" in last and message["role"] == "assistant" and not calls_in(message):
