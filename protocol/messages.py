@@ -410,6 +410,13 @@ class Masks(StageMessage):
     """By the index of the run. One whose sequence has ended gets none."""
 
 
+class Drawn(StageMessage):
+    """A step's outputs but for its drafts, from a stage whose later steps may name those."""
+
+    step: Count
+    outputs: Arrays
+
+
 class StageDone(StageMessage):
     step: Count
     outputs: Arrays
@@ -458,6 +465,6 @@ MESSAGE_TYPES: tuple[type[Message], ...] = (
     *(Timed, Followed, Register, Welcome, Heartbeat, Ping, Rejoin, Dismiss),
     *(MeasureLink, LinkMeasured, Echo, Echoed),
     *(BeginStage, WantBatches, NodeBatch, WantWeight, WeightData, WeightInFile, WeightCached),
-    *(StageReady, StageFailed, LinkBroken, DropStage, Step, Masks, StageDone),
+    *(StageReady, StageFailed, LinkBroken, DropStage, Step, Masks, Drawn, StageDone),
     *(Activations, Sampled),
 )

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field, InstanceOf
 
 from lahar.protocol.graph import Buffer, Extents
+from lahar.protocol.graph.drafter import MAX_DRAFTED
 from lahar.protocol.values import Array, Count, Frozen, Positive
 
 PAGE_TOKENS = 64
@@ -120,8 +121,8 @@ class Save(NamedTuple):
 class Drafting(Frozen):
     """What a graph's drafter does after a run."""
 
-    following: tuple[TokenId, ...]
-    """The token after each of the run's, as far as they are known or guessed."""
+    following: tuple[int, ...]
+    """The token after each of the run's, as far as they are known, guessed or named."""
     guesses: Count
     """How many to make. With none, it only stores its keys and values."""
 
@@ -179,6 +180,15 @@ def first_page_seen(position: int, window: int) -> int:
 def feed_index(step: int, row: int, limits: Limits) -> int:
     """Where a sampled token waits. A later step names it, as `~index`, in place of a token id."""
     return step % MAX_STEPS_IN_FLIGHT * limits.step_rows + row
+
+
+def guess_index(step: int, row: int, depth: int, limits: Limits) -> int:
+    """The same for a drafter's guess: the one that is `depth` tokens after that row's draw."""
+    return depth * MAX_STEPS_IN_FLIGHT * limits.step_rows + feed_index(step, row, limits)
+
+
+def feed_size(limits: Limits) -> int:
+    return guess_index(0, 0, 1 + MAX_DRAFTED, limits)
 
 
 def feed_source(index: int, reader: int, limits: Limits) -> tuple[int, int]:

@@ -153,8 +153,8 @@ class Scheduler:
         """Only its own workers can reach the folder, so the sender needs no checking."""
         while True:
             try:
-                if isinstance(done := decode([await shortcut.receive()]), m.StageDone):
-                    self._from_stage(None, done)
+                if isinstance(said := decode([await shortcut.receive()]), (m.Drawn, m.StageDone)):
+                    self._from_stage(None, said)
             except MalformedMessage as error:
                 self._warn("dropped a message", reason=str(error))
             self._forget_gone()

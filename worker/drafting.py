@@ -1,13 +1,15 @@
 """Runs a graph's drafter after a step: over the step's tokens, and then once for each guess."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import trio
 
 from lahar.protocol.graph import Buffer, ExecDomain, OpType
 from lahar.protocol.graph.drafter import MAX_DRAFTED, Drafter
-from lahar.protocol.steps import NO_TOKEN, PAGE_TOKENS, Run, pages_for
+from lahar.protocol.steps import NO_TOKEN, PAGE_TOKENS, Limits, Run, guess_index, pages_for
 from lahar.protocol.values import Array
 from lahar.worker.steps import Carried, Finish, Section, Segment, StageStep, already_finished
 
@@ -44,7 +46,9 @@ class _Chain(NamedTuple):
 
 
 class DraftLoop:
-    def __init__(self, drafter: Drafter, buffers: Mapping[str, Buffer], has_gpu: bool) -> None:
+    def __init__(
+        self, drafter: Drafter, buffers: Mapping[str, Buffer], limits: Limits, has_gpu: bool
+    ) -> None:
         self.sampled, self.hidden = drafter.start.inputs
         self.result = drafter.end.outputs[0]
         self._tokens = drafter.start.outputs[0]
@@ -60,9 +64,26 @@ class DraftLoop:
         on_host = not has_gpu or drafter.end.domain is ExecDomain.CPU_HOST
         nodes = [*drafter.body, drafter.end.model_copy(update=draw)]
         self.section = Section(nodes, on_host, frozenset())
+        self.all_launched = trio.Event()
+        """Of the latest step's passes. Only then may another step follow them."""
+        self.all_launched.set()
+        self._limits = limits
+        self._by_name: dict[int, int] = {}
+        """Recent guesses, which a step may have been given before they were made."""
 
-    async def run(self, segment: Segment, step: StageStep) -> None:
-        """The step's other nodes have finished. It gets a row of guesses for each of its draws."""
+    def after(self, finish: Finish, segment: Segment, step: StageStep) -> Finish:
+        """Extends a launched step, so that it gets a row of guesses for each of its draws."""
+        self.all_launched = trio.Event()
+        return partial(self._finish, finish, segment, step)
+
+    async def _finish(
+        self,
+        finish: Finish,
+        segment: Segment,
+        step: StageStep,
+        pass_on: Callable[[], None] | None = None,
+    ) -> None:
+        await finish(step.on_drawn)
         drafts = np.full((step.extents["sampled"], MAX_DRAFTED), NO_TOKEN, np.int32)
         runs, values, wanted, busy_ns = step.runs, step.values, step.wanted, _busy_ns(step)
         step.wanted = frozenset([self._guess, self._next_hidden])
@@ -74,8 +95,14 @@ class DraftLoop:
             }
             for made, (rows, results) in enumerate(await self._passes(segment, step, chains)):
                 drafts[rows, made] = results[self._guess]
+                names = (~index for index in self._indices(step, rows, 1 + made))
+                self._by_name.update(zip(names, results[self._guess].tolist(), strict=True))
+        else:
+            self.all_launched.set()
         step.runs, step.values, step.wanted = runs, values | {self.result: drafts}, wanted
-        step.carried, step.draft_ns = {}, _busy_ns(step) - busy_ns
+        step.carried, step.feeds, step.draft_ns = {}, (), _busy_ns(step) - busy_ns
+        if pass_on:
+            pass_on()
 
     async def _passes(
         self, segment: Segment, step: StageStep, chains: Sequence[_Chain]
@@ -88,15 +115,21 @@ class DraftLoop:
         finish: Finish = already_finished
         while chains:
             step.runs = [chain.as_run() for chain in chains]
-            finish_earlier, finish = finish, await segment.launch(step)
-            await finish_earlier()
             guessing = [chain for chain in chains if chain.guesses]
-            passes.append(([chain.row for chain in guessing], step.values))
+            rows = [chain.row for chain in guessing]
+            step.feeds = self._indices(step, rows, 1 + len(passes))
+            finish_earlier, finish = finish, await segment.launch(step)
+            passes.append((rows, step.values))
             following = {n: it for n, chain in enumerate(guessing) if (it := chain.following())}
-            chains = [*following.values()]
+            if not (chains := [*following.values()]):
+                self.all_launched.set()
+            await finish_earlier()
             self._feed_back(step, [*following])
         await finish()
         return passes
+
+    def _indices(self, step: StageStep, rows: Sequence[int], depth: int) -> list[int]:
+        return [guess_index(step.number, row, depth, self._limits) for row in rows]
 
     def _feed_back(self, step: StageStep, rows: list[int]) -> None:
         """Makes those rows of a pass's results the inputs of the next."""
@@ -117,7 +150,8 @@ class DraftLoop:
         for run in step.runs:
             if run.drafting:
                 drawn = step.values[self.sampled][first_row:][: run.sampled].clip(0).tolist()
-                unsampled, following = run.count - run.sampled, run.drafting.following
+                unsampled = run.count - run.sampled
+                following = [self._by_name.get(token, token) for token in run.drafting.following]
                 pairs = enumerate(zip(drawn, following[unsampled:], strict=False), 1)
                 standing = next((n for n, (token, guess) in pairs if token != guess), run.sampled)
                 tokens = [*following[:unsampled], *drawn[:standing]]

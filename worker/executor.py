@@ -14,7 +14,7 @@ from lahar.protocol.steps import Limits
 from lahar.protocol.values import Array
 from lahar.worker.drafting import DraftLoop
 from lahar.worker.host.segment import HostSegment, HostStore
-from lahar.worker.steps import PIECE_BYTES, Finish, Section, Segment, StageStep, already_finished
+from lahar.worker.steps import PIECE_BYTES, Finish, Section, Segment, StageStep
 
 if TYPE_CHECKING:
     from lahar.worker.gpu.backend import Gpu
@@ -56,7 +56,7 @@ class Executor:
         offload: Offload | None = None,
     ) -> None:
         nodes, drafter = without_drafter(nodes)
-        self._drafting = drafter and DraftLoop(drafter, buffers, gpu is not None)
+        self._drafting = drafter and DraftLoop(drafter, buffers, limits, gpu is not None)
         if self._drafting:
             buffers = self._drafting.buffers
             sections = sections_of(nodes, gpu is not None, [self._drafting.hidden])
@@ -74,6 +74,8 @@ class Executor:
             node.op is not OpType.EMBED for node in host_nodes
         )
         """Whether sampled tokens reach the next step without leaving the device."""
+        self.feeds_guesses = bool(self.feeds_itself and self._drafting and not sections[-1].on_host)
+        """Whether its drafter's guesses do too."""
         self._host = HostStore((buffers[name] for name in on_host), limits)
         self._writers = [self._host.write]
         with ExitStack() as stack:
@@ -131,15 +133,17 @@ class Executor:
         wanted = {*wanted, *(self._drafting.exported if self._drafting else ())}
         return [WarmUp(segment, wanted) for segment in self._on_gpu if segment.recorder.pads]
 
+    async def ready(self) -> None:
+        """Waits until another step may be launched. That may need the last one to be finishing."""
+        if self._drafting and not self._drafting.all_launched.is_set():
+            await self._drafting.all_launched.wait()
+
     async def launch(self, step: StageStep) -> Finish:
-        """Runs every section but the last, and starts that one. A step that drafts runs whole."""
+        """Runs every section but the last, and starts that one. Finishing runs any drafter."""
         if not (self._drafting and self._drafter and self._drafting.result in step.wanted):
             return await self._launch_sections(step)
         step.wanted |= {self._drafting.sampled, self._drafting.hidden}
-        finish = await self._launch_sections(step)
-        await finish()
-        await self._drafting.run(self._drafter, step)
-        return already_finished
+        return self._drafting.after(await self._launch_sections(step), self._drafter, step)
 
     async def _launch_sections(self, step: StageStep) -> Finish:
         for segment in self._segments[:-1]:

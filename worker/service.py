@@ -102,7 +102,8 @@ class _Membership:
             entry[0].deliver(message)
 
     def to_scheduler(self, message: m.Message) -> None:
-        frames, shortcut = encode(message), isinstance(message, m.StageDone) and self._shortcut
+        frames = encode(message)
+        shortcut = isinstance(message, (m.Drawn, m.StageDone)) and self._shortcut
         if not (shortcut and self.peers.by_shortcut(shortcut, frames)):
             self._scheduler.send_frames(frames)
 

@@ -198,6 +198,7 @@ class Stage:
         values, fed = order.inputs | arrivals.arrays, order.fed_input
         if fed in values and not executor.feeds_itself:
             values[fed] = await self._with_fed_tokens(values[fed], arrivals)
+        await executor.ready()
         started_ns = time.perf_counter_ns()
         del self._arrivals[self._next_step]
         self._next_step += 1
@@ -206,6 +207,8 @@ class Stage:
         step = StageStep(order.step, order.runs, values, wanted, due := self._is_timing_due(size))
         if any(run.steering and run.steering.awaits_mask for run in order.runs):
             step.masks = partial(self._masks_of, order.step)
+        if executor.feeds_guesses:
+            step.on_drawn = partial(self._report_drawn, step, order.outputs)
         finish = await executor.launch(step)
         self._seen[size] += step.timed == due  # A GPU may pass a step's turn on.
         return _LaunchedStep(
@@ -283,6 +286,10 @@ class Stage:
         gpu = None if dispatch.domain is ExecDomain.CPU_HOST else self._gpu
         gflops = gpu.ceilings.gflops_for(dispatch.kernel) if gpu else host_gflops()
         return dispatch.model_copy(update={"peak_gflops": gflops})
+
+    def _report_drawn(self, step: StageStep, outputs: tuple[str, ...]) -> None:
+        ready = {name: step.values[name] for name in outputs if name in step.values}
+        self._links.to_scheduler(m.Drawn(**self._ids, step=step.number, outputs=ready))
 
     def _report(self, launched: _LaunchedStep) -> None:
         step, recording, recorded = launched.step, None, None

@@ -94,6 +94,10 @@ class StageStep:
     """Then a GPU stores none of its keys, values or sampled tokens."""
     carried: Mapping[str, Carried] = field(default_factory=dict)
     """The GPU copies these over the inputs that they are keyed by."""
+    feeds: Sequence[int] = ()
+    """For a drafter's pass: where each guess waits for later steps."""
+    on_drawn: Callable[[], None] | None = None
+    """Is called before a step drafts, once it has its other values."""
     gpu_ns: int | None = None
     gpu_runs: list[GpuRun] = field(default_factory=list)
     host_ns: int = 0

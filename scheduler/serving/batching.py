@@ -215,14 +215,15 @@ class Batcher:
 
     def _add_decode(self, plan: StepPlan, sequence: TokenSequence) -> None:
         start, is_ahead = sequence.issued, bool(sequence.awaited)
-        if sequence.next_is_named:
+        if is_named := sequence.next_is_named:
             tokens = [~feed_index(*sequence.awaited[-1], self._limits)]
         elif not (tokens := self._window(plan, sequence)):
             return
         plan.tokens += tokens
         sequence.ahead += tokens if is_ahead else tokens[1:]
         known = len(sequence.tokens)
-        rows = [Row(sequence, at, at >= known and t >= 0) for at, t in enumerate(tokens, start)]
+        positions = range(start, start + len(tokens))
+        rows = [Row(sequence, at, at >= known and not is_named) for at in positions]
         wanted = sequence.draft.wanted
         drafting = None if wanted is None else Drafting(following=tuple(tokens[1:]), guesses=wanted)
         self._add_draws(plan, sequence, rows, drafting)

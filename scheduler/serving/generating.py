@@ -1,10 +1,10 @@
 """A program's requests for tokens: checks them on the way in, and routes their tokens out."""
 
+import math
 import time
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import takewhile
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from lahar.scheduler.serving.pipeline import IssuedStep, Phase, Pipeline
 from lahar.scheduler.serving.sequences import TokenSequence
 from lahar.scheduler.serving.speculation.drafting import Guesser, load_of
 from lahar.scheduler.serving.speculation.pace import Load, Pace
+from lahar.scheduler.serving.speculation.pending import PendingDrafts
 from lahar.scheduler.serving.stopwatch import Stopwatch
 
 MAX_SEQUENCES = 4096
@@ -53,6 +54,8 @@ class Generator:
         self._limits = limits
         self._pace, self._load = Pace(lanes), load_of((), limits)
         self._rows: dict[int, list[Row]] = {}
+        """Of each step whose tokens are yet to be taken."""
+        self._drafts = PendingDrafts(limits, self._loop.vocabulary)
 
     def status(self) -> ServingStatus:
         status = self.batcher.status()
@@ -166,11 +169,28 @@ class Generator:
 
     def retire(self, issued: IssuedStep) -> list[tuple[bytes, m.Message]]:
         """The step's tokens, and its failures, each with its client."""
+        self._measure(issued)
+        replies = self._commit(issued) if issued.step in self._rows else []
+        if self._loop.drafts in issued.outputs:
+            self._drafts.take(issued.outputs[self._loop.drafts or ""].tolist())
+        return replies
+
+    def commit_early(self, issued: IssuedStep) -> list[tuple[bytes, m.Message]]:
+        """Takes the tokens of a step that is still drafting, so that the next can follow at once.
+
+        A request's last token waits for `retire`, since a client must have every timing by then.
+        """
+        drawn = zip(
+            self._rows[issued.step], issued.outputs[self._loop.sampled].tolist(), strict=True
+        )
+        may_end = any(row.sequence.would_end(row.position + 1, token) for row, token in drawn)
+        return [] if may_end else self._commit(issued)
+
+    def _commit(self, issued: IssuedStep) -> list[tuple[bytes, m.Message]]:
         items: dict[bytes, list[m.Committed]] = defaultdict(list)
         failures: list[tuple[bytes, m.Message]] = []
-        self._measure(issued)
-        self._take_drafts(issued)
-        commits = self.batcher.finish(issued.step, issued.outputs[self._loop.sampled].tolist())
+        with self._drafts.named(issued.step, issued.runs, self._rows[issued.step]):
+            commits = self.batcher.finish(issued.step, issued.outputs[self._loop.sampled].tolist())
         self._count(issued, commits)
         now_ns = time.perf_counter_ns()
         for sequence, row, token, finish in commits:
@@ -184,7 +204,9 @@ class Generator:
             if sequence.logprobs is not None and self._loop.logprobs:
                 logprobs = _logprobs(issued.outputs[self._loop.logprobs][row], sequence.logprobs)
             if sequence.is_constrained:
-                self.late_masks.asked(sequence, time.perf_counter(), sum(issued.stages_s))
+                self.late_masks.asked(
+                    sequence, time.perf_counter(), sum(issued.stages_s) or math.inf
+                )
             cached, predicted = sequence.cached_tokens or 0, _predicted_tokens(sequence)
             stopwatch = self._stopwatches[sequence]
             times = stopwatch.times if stopwatch.token(now_ns, sequence.preemptions) else None
@@ -228,17 +250,6 @@ class Generator:
         issued.committed = sum(row.position + 1 >= row.sequence.prompt_length for row in used)
         self._drafted += issued.drafted
         self._accepted += issued.accepted
-
-    def _take_drafts(self, issued: IssuedStep) -> None:
-        if self._loop.drafts not in issued.outputs:
-            return
-        drafts = issued.outputs[self._loop.drafts or ""].tolist()
-        for index, (row, tokens) in enumerate(zip(self._rows[issued.step], drafts, strict=True)):
-            guesser = row.sequence.drafter
-            guesses = list(takewhile(range(self._loop.vocabulary).__contains__, tokens))
-            is_awaited = guesses and (issued.step, index) in row.sequence.awaited
-            if is_awaited and isinstance(guesser, Guesser) and guesser.model:
-                guesser.model.add(row.position + 2, guesses)
 
     def _conditions(self) -> tuple[Pace, Load]:
         return self._pace, self._load

@@ -117,6 +117,19 @@ class Pipeline:
         stage = next(stage.index for stage in self._stages if sampled in stage.writes)
         self._to_stage(m.Masks(epoch=self._epoch, stage=stage, step=step, allowed=allowed))
 
+    def drawn(self, drawn: m.Drawn) -> IssuedStep | None:
+        """The step, if its tokens can be taken now. Otherwise they come again when it is done."""
+        issued = next(iter(self._issued.values()), None)
+        if (
+            not issued
+            or issued.step != drawn.step
+            or issued.phase == "graph"
+            or len(self._stages) > 1
+        ):
+            return None
+        issued.outputs |= drawn.outputs
+        return issued
+
     def stage_done(self, done: m.StageDone) -> Iterator[IssuedStep]:
         """The steps that are now finished. Reports may overtake one another on their way."""
         issued = self._issued[done.step]

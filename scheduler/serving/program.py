@@ -208,6 +208,11 @@ class LoadedProgram:
                     self._to_timed(epoch.history[-1])
                 for issued in epoch.pipeline.stage_done(message):
                     self._retire(issued)
+            case m.Drawn() if self._generator and (drawn := epoch.pipeline.drawn(message)):
+                replies = self._generator.commit_early(drawn)
+                self.issue_steps()
+                for client, reply in replies:
+                    self._outlets.send(client, reply)
             case m.WantBatches() if epoch.loader:
                 epoch.loader.send_batches(message)
             case m.WantWeight() if epoch.loader:
@@ -342,7 +347,7 @@ class LoadedProgram:
             replies = self._generator.retire(issued)
         else:
             replies = [self._stepper.retire(issued)]
-        if replies:
+        if replies or issued.committed:
             self.setbacks, self.last_used_s = 0, time.perf_counter()
         # A step that awaits a mask is already under way, and the client needs its token for that.
         if is_urgent := self.awaits_masks:

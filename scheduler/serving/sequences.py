@@ -4,15 +4,18 @@ import hashlib
 from array import array
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, MutableSequence, Sequence
+from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from lahar.protocol.messages import FinishReason
-from lahar.protocol.steps import PAGE_TOKENS, Sampling, Steering
+from lahar.protocol.steps import NO_TOKEN, PAGE_TOKENS, Sampling, Steering
 from lahar.protocol.values import Array
 from lahar.scheduler.serving.steering import Steerer
+
+_NEVER_DRAWN = 2**31
 
 
 class Awaited(NamedTuple):
@@ -26,6 +29,7 @@ class Draft(NamedTuple):
     """Guesses at the tokens that follow the committed ones."""
 
     tokens: Sequence[int] = ()
+    """Those that the graph's drafter is still making are named, until `learn`."""
     window: int = 1
     """How many of the sequence's tokens one step takes. The rest go in the steps behind it."""
     wanted: int | None = None
@@ -133,6 +137,9 @@ class TokenSequence:
             fields |= {"allowed": self.allowed} if is_known else {"awaits_mask": True}
         return Steering(**fields) if fields else None
 
+    def would_end(self, position: int, token: int) -> bool:
+        return token in self.stop_tokens or token == NO_TOKEN or position + 1 >= self.max_length
+
     def commit(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
         self.allowed = None
@@ -148,6 +155,13 @@ class TokenSequence:
             may_draft = not self.is_constrained and len(self.tokens) >= self.min_length
             most = self.max_length - 1 - len(self.tokens) if may_draft else 0
             self.draft = draft._replace(tokens=draft.tokens[:most]) if most else Draft()
+
+    def learn(self, guesses: Mapping[int, int]) -> None:
+        """Replaces the names of a drafter's guesses. `NO_TOKEN` is one that it did not make."""
+        known = {name: token if token >= 0 else _NEVER_DRAWN for name, token in guesses.items()}
+        self.ahead = deque(known.get(token, token) for token in self.ahead)
+        tokens = (known.get(token, token) for token in self.draft.tokens)
+        self.draft = self.draft._replace(tokens=[*takewhile(_NEVER_DRAWN.__ne__, tokens)])
 
     def take_back(self, issued: int) -> None:
         """Forgets every step past that many positions. Their results will be ignored."""

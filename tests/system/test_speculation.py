@@ -2,7 +2,7 @@
 
 import os
 import signal
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 import pytest
@@ -88,6 +88,42 @@ def test_vulkan_drafts_as_numpy_does(hybrid):
     ):
         assert list(program.generate(prompt, max_tokens=4)) == expected[len(prompt) :]
     assert [step.stages[0].draft_ns > 0 for step in steps_of(events)[:3]] == [True] * 3
+
+
+@pytest.mark.parametrize("streams", [1, 3])
+def test_a_gpu_checks_guesses_that_the_scheduler_has_not_seen(hybrid, eager, streams):
+    """A guess shares its draw's noise, so at these temperatures some are right and some wrong.
+
+    The answers cross the end of a page, where the drafter makes fewer guesses than were asked for.
+    """
+    model, events = Model(hybrid[0], drafts=True), []
+    room = {"context": 128, "sequences": 3, "on_timing": events.append}
+    penalties = {"repetition_penalty": 1.5, "presence_penalty": 1}
+    asked = [
+        (random_prompt(PAGE_TOKENS - 12 - n, n), Sampling(temperature=3 + n, seed=n, **penalties))
+        for n in range(streams)
+    ]
+    with (
+        lahar.local_cluster(1) as address,
+        lahar.connect(address) as client,
+        client.load(model.graph, weights=model.weights, **room) as program,
+    ):
+
+        def answers(**how):
+            begun = [program.generate(p, max_tokens=40, sampling=s, **how) for p, s in asked]
+            return [*map(list, begun)]
+
+        assert answers(speculate=False) == answers()
+    steps, measurements = steps_of(events), Measurements()
+    assert sum(step.committed for step in steps) == 2 * 40 * streams
+    early = [b for a, b in pairwise(steps) if b.drafted and b.issued_ns < a.returned_ns[0]]
+    assert 0 < sum(step.accepted for step in early) < sum(step.drafted for step in early)
+    # The drafter has to go on from the last guess that was right.
+    assert any(a.accepted and b.accepted for a, b in pairwise(early) if b.step == a.step + 1)
+    for event in events:
+        measurements.add(event)
+    gaps = measure(model.graph, measurements).phases["decode"].gaps
+    assert abs(gaps.unexplained_ns_per_gap) < 0.05 * gaps.mean_ns
 
 
 @pytest.mark.parametrize("workers", [1, 3])

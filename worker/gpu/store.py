@@ -12,7 +12,7 @@ from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Buffer, BufferKind
 from lahar.protocol.graph.tensor_types import GRID_TYPES, device_row_bytes
 from lahar.protocol.offload import ExpertGroup, Offload, expert_groups
-from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, Limits
+from lahar.protocol.steps import Limits, feed_size
 from lahar.protocol.values import Array
 from lahar.worker.host.machine import free_host_bytes
 from lahar.worker.kernels.dispatch import ceil_div, kernel, long_x
@@ -59,7 +59,7 @@ class GpuStore:
             self._place_on_host(host, [buffer for buffer in kept if buffer.name in on_host])
             groups = (group for each in sections for group in expert_groups(each.nodes, buffers))
             self.host = HostWeights(on_host, self._caches(groups, offload))
-            self.feed = self._filled(np.zeros(4 * MAX_STEPS_IN_FLIGHT * limits.step_rows, np.uint8))
+            self.feed = self._filled(np.zeros(4 * feed_size(limits), np.uint8))
             types = {buffer.type for buffer in kept} & GRID_TYPES
             self.grids = {type: self._filled(grid_of(type).reshape(-1)) for type in types}
             self._stack = stack.pop_all()

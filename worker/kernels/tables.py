@@ -206,12 +206,14 @@ def _source(run: Run) -> int:
 
 
 def _rows(step: StageStep, shape: StepShape, limits: Limits) -> bytes:
-    records, feeds = [], not (step.is_rehearsal or step.runs[0].is_draft)
+    records = []
     for index, row in enumerate(sampled_rows(step.runs)):
         how = row.sampling
         is_random = how.temperature >= MIN_TEMPERATURE
         keys = row.noise_keys() if is_random else (0, 0)
         filters = (how.temperature if is_random else 0, how.top_p, how.min_p, how.top_k)
-        feed = feed_index(step.number, index, limits) if feeds else _NO_FEED
-        records.append(_ROW.pack(row.token, feed, *keys, *filters))
+        feed = step.feeds[index] if step.feeds else feed_index(step.number, index, limits)
+        records.append(
+            _ROW.pack(row.token, _NO_FEED if step.is_rehearsal else feed, *keys, *filters)
+        )
     return b"".join(records) + _PADDING_ROW * (shape.sampled - len(records))

@@ -10,6 +10,8 @@ class ModelGuesses:
         self._first, self._later = HitRate(0.8), HitRate(0.7)
         self._by_start: dict[int, Sequence[int]] = {}
         """By the length of the sequence that they follow."""
+        self.names: dict[int, Sequence[int]] = {}
+        """Likewise, the names of those that it is still making."""
 
     @property
     def acceptance(self) -> Acceptance:
@@ -19,7 +21,7 @@ class ModelGuesses:
         self._by_start[length] = guesses
 
     def after(self, length: int) -> Sequence[int]:
-        return self._by_start.get(length, ())
+        return self.names.get(length) or self._by_start.get(length, ())
 
     def follow(self, tokens: Sequence[int], length: int) -> None:
         """Scores each draft up to its first wrong guess."""

@@ -127,7 +127,7 @@ class Pace:
             depth
             for depth in starmap(Depth, product(_WINDOWS, range(1, in_flight + 1)))
             if depth.guesses <= load.most_guesses and sizes[depth.window] <= max(known) + _REACH
-            # Its guesses come back with a step, so there is only ever one window of them.
+            # Its guesses follow a step's verdict, so there is only ever one window of them.
             if not by_model or (depth.windows == 1 and depth.guesses <= MAX_DRAFTED)
         ]
         best = max(depths, key=rate, default=Depth())
