@@ -1,9 +1,11 @@
 """What differs between Linux, Windows and macOS."""
 
+import ctypes
 import io
 import math
 import mmap
 import os
+import platform
 import signal
 import socket
 import subprocess
@@ -147,6 +149,12 @@ else:
 
     def is_overloaded() -> bool:
         return os.getloadavg()[0] > (os.cpu_count() or 1)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what threads have freed, which after a compile is hundreds of megabytes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def usable_cores() -> int:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from lahar.protocol.paths import read_cached, write_cached
+from lahar.protocol.system import return_freed_memory
 from lahar.shaders import Shader, shaders
 from lahar.worker.vulkan.api import ffi, lib, translated, vk
 from lahar.worker.vulkan.info import DeviceInfo
@@ -123,6 +124,7 @@ class Pipelines:
             with ThreadPoolExecutor(os.cpu_count()) as threads:
                 list(threads.map(self._create_pipeline, missing))
             self._save()
+        return_freed_memory()
 
     def statistics(self, kernel: Kernel) -> dict[str, int]:
         """The driver's counts for a compiled kernel, such as of registers and spills."""
