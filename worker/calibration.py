@@ -32,7 +32,7 @@ _CACHES_OUTGROWN = 8
 # At the read probe's rate, a step of the larger graph takes no longer.
 _LONGEST_STEP_NS = 5e6
 _KEPT_IF_BUSY_S = 900
-_FEWEST_STEPS = 3
+_FEWEST_STEPS, _DISTINCT_ROWS = 3, 16
 # An idle GPU is slow to raise its clocks.
 _GPU_SECONDS = 1.5
 _HOST_SECONDS = 0.5
@@ -153,11 +153,14 @@ async def _time(gpu: "Gpu | None", width: int, layers: int, with_prefill: bool =
 
 
 def _fill(executor: Executor) -> None:
-    """With bytes that are small, normal numbers in every type."""
+    """With a few random rows, repeated. The tuner could check no kernel on weights that cancel."""
+    from lahar.worker.checks.weights import random_weights  # Slow to import, and seldom needed.
+
+    rng = np.random.default_rng(0)
     for weight, offset, size in executor.pieces():
-        executor.write(
-            weight, offset, np.full(size, 0x11 if weight.type.is_quantised else 0x38, np.uint8)
-        )
+        spread = weight.width**-0.5 if len(weight.shape) > 1 else 1
+        rows = random_weights(rng, weight.type, (_DISTINCT_ROWS, weight.width), spread)
+        executor.write(weight, offset, np.resize(rows.reshape(-1).view(np.uint8), size))
     executor.finish_loading()
 
 

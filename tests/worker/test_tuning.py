@@ -7,10 +7,12 @@ from unittest.mock import patch
 from uuid import uuid4
 
 import pytest
+import trio
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lahar.protocol.paths import cache_dir
+from lahar.worker.calibration import calibrate
 from lahar.worker.gpu.backend import open_gpu
 from lahar.worker.kernels import tuning
 from lahar.worker.kernels.matvec import Matvec
@@ -143,6 +145,15 @@ def test_measuring_in_real_steps_leaves_their_results_alone(wide_gpu):
         compare(gpu, graph, steps, F16)
         assert bool(gpu.tuner.timings_ns) == measures
         assert all(len(timings) > 1 for timings in gpu.tuner.timings_ns.values())
+
+
+def test_a_device_is_calibrated_on_its_fast_kernels(int8_gpu):
+    """Were the tuner to reject them, the planner would get the speed of the plainest."""
+    int8_gpu.tuner = Tuner(int8_gpu.device.info)
+    int8_gpu.tuner.measures = True
+    assert trio.run(calibrate, int8_gpu, None)
+    (winners,) = cache_dir().glob("winners/*")
+    assert "int8=True" in winners.read_text()
 
 
 @pytest.mark.parametrize("broken", [1, slow(4)])
