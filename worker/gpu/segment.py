@@ -18,6 +18,8 @@ from lahar.worker.vulkan.memory import Region
 
 # A software device shares the cores with Python, so it is polled rarely.
 _WAIT_SLICE_NS, _SOFTWARE_WAIT_SLICE_NS = 200_000, 5_000_000
+# The next step arrives while a drafter runs, and takes several turns of the loop to launch.
+_DRAFT_SLICES = 8
 _MOST_TURNS_PASSED = 8
 
 
@@ -125,7 +127,8 @@ class GpuSegment:
         self, step: StageStep, launched: _Launched, pass_on: Callable[[], None] | None = None
     ) -> None:
         slot, prepared, replay, exported, values, extents, submitted_ns, has_paused = launched
-        while not replay.recording.wait(self._wait_slice_ns):
+        slice_ns = self._wait_slice_ns // (_DRAFT_SLICES if step.runs[0].is_draft else 1)
+        while not replay.recording.wait(slice_ns):
             await trio.lowlevel.checkpoint()
         signalled_ns, plan = time.perf_counter_ns(), prepared.plan
         for name in exported:
