@@ -63,7 +63,7 @@ DEFAULT_FILES = Path(tempfile.gettempdir(), "lahar-benchmark")
 MAIN, FEATURES = "8B Q4_K_M", "features"
 GROUPS = {"dense": [*list(CASES)[:4], FEATURES], "experts": ["30B-A3B Q4_K_M"]}
 TOKENS, DEPTH = 128, 8192
-# On such a prompt, llama.cpp is also tried with batches larger than its usual 512.
+# On such a prompt, both engines are also tried with batches larger than their usual 512.
 LONG_PROMPT, LARGE_BATCH = 16384, 2048
 
 
@@ -141,10 +141,12 @@ def against_llama_cpp(name: str, path: Path, card: Card) -> Iterator[Row]:
         work = f"{name}, decode at depth {DEPTH:,}"
         yield card.decode(work, path, next(ours), deep, 1, DEPTH + TOKENS // 2)
     for size in case.prefills:
-        tried = [theirs[size, 0]]
+        tried = [next(ours)], [theirs[size, 0]]
         if size >= LONG_PROMPT:
-            tried.append(peer("-p", size, "-n", 0, "-ub", LARGE_BATCH)[size, 0])
-        yield card.prefill(name, path, size, next(ours), max(tried, key=median))
+            tried[0].extend(lahar_rates(path, [workload(size)], LARGE_BATCH, disable=case.disable))
+            tried[1].append(peer("-p", size, "-n", 0, "-ub", LARGE_BATCH)[size, 0])
+        best, peers_best = (max(each, key=median) for each in tried)
+        yield card.prefill(name, path, size, best, peers_best)
     for streams, rates in engines.llama_streams(path, case.streams).items():
         depth = STREAM_PROMPT + STREAM_TOKENS // 2
         yield card.decode(f"{name}, {streams} streams", path, next(ours), rates, streams, depth)
