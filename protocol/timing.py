@@ -125,6 +125,8 @@ class StageSpan(Frozen):
     """The step that sampled them, if it held tokens."""
     sent_tokens: Count = 0
     """Sampled tokens sent to the stage that embeds them."""
+    drawn_ns: Count | None = None
+    """Its tokens were sent ahead, while it still had to draft."""
     reported_ns: Count | None = None
     """The results had been passed on, and this span was sent to the scheduler."""
 
@@ -154,6 +156,8 @@ class StepTimed(Frozen):
     """How many of the tokens that it sampled joined an answer. Older logs lack it."""
     sizes: dict[str, Count] | None = None
     """Of the graph's named dimensions."""
+    drawn_ns: Count | None = None
+    """Its tokens arrived ahead of its report."""
     returned_ns: tuple[Count, ...] = ()
     """Each stage's report arrived."""
     delivered_ns: Count | None = None

@@ -1,5 +1,6 @@
 """Runs a graph's drafter after a step: over the step's tokens, and then once for each guess."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -98,7 +99,7 @@ class DraftLoop:
                 names = (~index for index in self._indices(step, rows, 1 + made))
                 self._by_name.update(zip(names, results[self._guess].tolist(), strict=True))
         else:
-            self.all_launched.set()
+            self._let_steps_follow(step)
         step.runs, step.values, step.wanted = runs, values | {self.result: drafts}, wanted
         step.carried, step.feeds, step.draft_ns = {}, (), _busy_ns(step) - busy_ns
         if pass_on:
@@ -122,11 +123,15 @@ class DraftLoop:
             passes.append((rows, step.values))
             following = {n: it for n, chain in enumerate(guessing) if (it := chain.following())}
             if not (chains := [*following.values()]):
-                self.all_launched.set()
+                self._let_steps_follow(step)
             await finish_earlier()
             self._feed_back(step, [*following])
         await finish()
         return passes
+
+    def _let_steps_follow(self, step: StageStep) -> None:
+        step.submitted_ns = time.perf_counter_ns()
+        self.all_launched.set()
 
     def _indices(self, step: StageStep, rows: Sequence[int], depth: int) -> list[int]:
         return [guess_index(step.number, row, depth, self._limits) for row in rows]

@@ -67,7 +67,6 @@ class _LaunchedStep:
     outputs: tuple[str, ...]
     arrivals: _Arrivals
     started_ns: int
-    submitted_ns: int
     finished_ns: int = 0
     sent_bytes: int = 0
     sent_tokens: int = 0
@@ -211,9 +210,8 @@ class Stage:
             step.on_drawn = partial(self._report_drawn, step, order.outputs)
         finish = await executor.launch(step)
         self._seen[size] += step.timed == due  # A GPU may pass a step's turn on.
-        return _LaunchedStep(
-            step, finish, order.outputs, arrivals, started_ns, time.perf_counter_ns()
-        )
+        step.submitted_ns = time.perf_counter_ns()
+        return _LaunchedStep(step, finish, order.outputs, arrivals, started_ns)
 
     async def _masks_of(self, step: int) -> dict[int, Array]:
         stay_awake()
@@ -288,6 +286,7 @@ class Stage:
         return dispatch.model_copy(update={"peak_gflops": gflops})
 
     def _report_drawn(self, step: StageStep, outputs: tuple[str, ...]) -> None:
+        step.drawn_ns = time.perf_counter_ns()
         ready = {name: step.values[name] for name in outputs if name in step.values}
         self._links.to_scheduler(m.Drawn(**self._ids, step=step.number, outputs=ready))
 
@@ -311,7 +310,7 @@ class Stage:
             worker=self._links.name,
             received_ns=launched.arrivals.received_ns,
             started_ns=launched.started_ns,
-            submitted_ns=launched.submitted_ns,
+            submitted_ns=step.submitted_ns,
             finished_ns=launched.finished_ns,
             gpu_ns=step.gpu_ns,
             host_ns=step.host_ns,
@@ -329,6 +328,7 @@ class Stage:
             source=launched.arrivals.source,
             fed_by=launched.arrivals.fed_by,
             sent_tokens=launched.sent_tokens,
+            drawn_ns=step.drawn_ns,
             reported_ns=time.perf_counter_ns(),
         )
         outputs = {name: step.values[name] for name in launched.outputs}

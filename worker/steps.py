@@ -98,6 +98,9 @@ class StageStep:
     """For a drafter's pass: where each guess waits for later steps."""
     on_drawn: Callable[[], None] | None = None
     """Is called before a step drafts, once it has its other values."""
+    drawn_ns: int | None = None
+    submitted_ns: int = 0
+    """The last of its work was launched."""
     gpu_ns: int | None = None
     gpu_runs: list[GpuRun] = field(default_factory=list)
     host_ns: int = 0

@@ -104,7 +104,7 @@ class Tracer:
         self._finished: dict[tuple[int, int], _Mark] = {}
         self._launched: dict[tuple[int, str], _Mark] = {}
         self._freed: dict[Clock, deque[_Mark]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
-        self._runs: dict[Clock, deque[tuple[GpuRun, _Mark]]] = defaultdict(lambda: deque(maxlen=8))
+        self._runs: dict[Clock, deque[tuple[GpuRun, _Mark]]] = defaultdict(lambda: deque(maxlen=16))
         self._retired: deque[tuple[_Mark, int]] = deque(maxlen=_REMEMBERED)
         self._last_issued: _Mark | None = None
         self._last_result: _Mark | None = None
@@ -187,6 +187,10 @@ class Tracer:
             finished = self._work(span, started)
         else:
             finished = self._unplaced_work(step, span, started)
+        if span.drawn_ns and step.drawn_ns:
+            ran = _latest((ended for _, ended in self._runs[clock]), span.drawn_ns) or started
+            drawn = self._carry(self._then(ran, "worker", span.drawn_ns), SCHEDULER, step.drawn_ns)
+            self._retired.append((drawn, min(step.returned_ns, default=step.finished_ns)))
         self._finished[step.step, span.stage] = finished
         self._finished.pop((step.step - _REMEMBERED, span.stage), None)
         reported = self._then(finished, "worker", span.reported_ns or span.finished_ns)

@@ -1,6 +1,5 @@
 """A program's requests for tokens: checks them on the way in, and routes their tokens out."""
 
-import math
 import time
 from array import array
 from collections import defaultdict
@@ -193,6 +192,7 @@ class Generator:
             commits = self.batcher.finish(issued.step, issued.outputs[self._loop.sampled].tolist())
         self._count(issued, commits)
         now_ns = time.perf_counter_ns()
+        step_s = sum(issued.stages_s) or (now_ns - issued.issued_ns) / 1e9
         for sequence, row, token, finish in commits:
             if token == NO_TOKEN:
                 self._end(sequence, "failed")
@@ -204,9 +204,7 @@ class Generator:
             if sequence.logprobs is not None and self._loop.logprobs:
                 logprobs = _logprobs(issued.outputs[self._loop.logprobs][row], sequence.logprobs)
             if sequence.is_constrained:
-                self.late_masks.asked(
-                    sequence, time.perf_counter(), sum(issued.stages_s) or math.inf
-                )
+                self.late_masks.asked(sequence, time.perf_counter(), step_s)
             cached, predicted = sequence.cached_tokens or 0, _predicted_tokens(sequence)
             stopwatch = self._stopwatches[sequence]
             times = stopwatch.times if stopwatch.token(now_ns, sequence.preemptions) else None

@@ -28,6 +28,7 @@ class IssuedStep:
     drafted: int = 0
     accepted: int = 0
     committed: int | None = None
+    drawn_ns: int | None = None
     outputs: dict[str, Array] = field(default_factory=dict)
     spans: dict[int, StageSpan] = field(default_factory=dict)
     returned_ns: dict[int, int] = field(default_factory=dict)
@@ -61,6 +62,7 @@ class IssuedStep:
             issued_ns=self.issued_ns,
             finished_ns=time.perf_counter_ns(),
             stages=tuple(self.spans[stage] for stage in stages),
+            drawn_ns=self.drawn_ns,
             returned_ns=tuple(self.returned_ns[stage] for stage in stages),
         )
 
@@ -128,6 +130,7 @@ class Pipeline:
         ):
             return None
         issued.outputs |= drawn.outputs
+        issued.drawn_ns = time.perf_counter_ns()
         return issued
 
     def stage_done(self, done: m.StageDone) -> Iterator[IssuedStep]:

@@ -15,7 +15,7 @@ from lahar.scheduler.planning import stages
 from lahar.scheduler.reports.measurements import Measurements
 from lahar.scheduler.reports.report import measure
 from lahar.scheduler.serving.speculation.pace import Depth, Pace
-from support.commands import PATIENCE_S, free_address
+from support.commands import PATIENCE_S, eventually, free_address
 from support.divergence import TEXT
 from support.models import SMOLLM2, read_safetensors, write_safetensors
 from support.mtp import mtp_gguf, random_mtp, steps_at_depth
@@ -124,6 +124,36 @@ def test_a_gpu_checks_guesses_that_the_scheduler_has_not_seen(hybrid, eager, str
         measurements.add(event)
     gaps = measure(model.graph, measurements).phases["decode"].gaps
     assert abs(gaps.unexplained_ns_per_gap) < 0.05 * gaps.mean_ns
+
+
+def test_the_steps_of_a_prompt_add_up_while_a_gpu_drafts(hybrid):
+    model, measurements = Model(hybrid[0], drafts=True), Measurements()
+    room = {"context": 256, "step_tokens": 16, "on_timing": measurements.add}
+    with (
+        lahar.local_cluster(1) as address,
+        lahar.connect(address) as client,
+        client.load(model.graph, weights=model.weights, **room) as program,
+    ):
+        for seed in range(3):
+            list(program.generate(random_prompt(240, seed), max_tokens=1))
+    gaps = measure(model.graph, measurements).phases["prefill"].gaps
+    assert gaps.explained == gaps.count > 10
+
+
+def test_a_client_that_owes_a_mask_holds_up_no_stream_that_drafts(hybrid, eager):
+    model = Model(hybrid[0], drafts=True)
+    anything = np.full(-(-model.vocabulary_size // 32), -1, np.int32)
+    with (
+        lahar.local_cluster(1) as address,
+        lahar.connect(address) as client,
+        client.load(model.graph, weights=model.weights, context=256, sequences=2) as program,
+    ):
+        other = program.generate(random_prompt(20), max_tokens=200)
+        quiet = program.generate(random_prompt(9), max_tokens=50, mask=anything)
+        next(quiet)
+        quiet.allow(anything)
+        next(quiet)
+        eventually(lambda: other.received == 200)
 
 
 @pytest.mark.parametrize("workers", [1, 3])
