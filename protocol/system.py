@@ -14,12 +14,14 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import psutil
 
 from lahar.protocol.cgroups import cpu_quotas
-from lahar.protocol.values import Array
+
+if TYPE_CHECKING:
+    from lahar.protocol.values import Array
 
 UNIX_FAMILY: int = getattr(socket, "AF_UNIX", 0)
 HAS_UNIX_SOCKETS = bool(UNIX_FAMILY) and sys.platform != "win32"
@@ -42,7 +44,7 @@ else:
     )
 
 
-def child_options(module: str, *arguments: str, env: Mapping[str, str]) -> dict[str, Any]:
+def child_options(module: str, *, env: Mapping[str, str]) -> dict[str, Any]:
     """For `Popen`: runs a module with pipes on stdin and stdout, out of reach of Ctrl-C."""
     python, apart = sys.executable, dict[str, Any](start_new_session=True)
     if sys.platform == "win32":
@@ -51,7 +53,7 @@ def child_options(module: str, *arguments: str, env: Mapping[str, str]) -> dict[
         python = getattr(sys, "_base_executable", python)
         apart = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     # -P keeps the user's files in the current folder from shadowing modules.
-    command = [python, "-P", "-m", module, *arguments]
+    command = [python, "-P", "-m", module]
     return {
         "args": command,
         "env": env,
@@ -85,7 +87,7 @@ if sys.platform == "win32":
     READ_ONLY = os.O_RDONLY | os.O_BINARY
     _seeking = threading.Lock()
 
-    def read_at(descriptor: int, target: Array, offset: int) -> int:
+    def read_at(descriptor: int, target: "Array", offset: int) -> int:
         with _seeking, io.FileIO(descriptor, closefd=False) as file:
             file.seek(offset)
             return file.readinto(target.data) or 0
@@ -121,7 +123,7 @@ else:
     # Opening a pipe would otherwise wait for a writer.
     READ_ONLY = os.O_RDONLY | os.O_NONBLOCK
 
-    def read_at(descriptor: int, target: Array, offset: int) -> int:
+    def read_at(descriptor: int, target: "Array", offset: int) -> int:
         return os.preadv(descriptor, [target.data], offset)
 
     def extend(file: BinaryIO, size: int) -> None:

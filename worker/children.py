@@ -2,20 +2,20 @@
 
 import os
 import subprocess
+from contextlib import suppress
 from typing import Self
 
 import trio
 
-from lahar.protocol.keys import KEY_FILE_VARIABLE, KEY_VARIABLE, Key
+from lahar.protocol.keys import Key
 from lahar.protocol.messages import Register
-from lahar.protocol.system import child_options
 from lahar.protocol.values import Count, Frozen
+from lahar.worker import standby
 from lahar.worker.config import WorkerConfig
-from lahar.worker.host.machine import blas_threads
 
 
 class WorkerLaunch(Frozen):
-    """All that a child is told on its command line. The key goes in its environment."""
+    """What a child is told, on the line of its stdin that follows the key."""
 
     config: WorkerConfig
     turn: Count = 0
@@ -63,11 +63,9 @@ class Child:
         return (said.decode(errors="replace").strip() or exited) if status else None
 
     def _start(self) -> subprocess.Popen[bytes]:
-        environment = {
-            "OPENBLAS_NUM_THREADS": str(blas_threads(self._launch.siblings)),
-            **os.environ,
-            KEY_VARIABLE: self._key.text if self._key else "",
-            KEY_FILE_VARIABLE: "",
-        }
-        launch = self._launch.model_dump_json()
-        return subprocess.Popen(**child_options("lahar.worker", launch, env=environment))
+        process = standby.take()
+        assert process.stdin
+        orders = f"{self._key.text if self._key else ''}\n{self._launch.model_dump_json()}\n"
+        with suppress(OSError):  # `run` tells why it has ended.
+            os.write(process.stdin.fileno(), orders.encode())
+        return process

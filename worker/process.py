@@ -17,9 +17,14 @@ from lahar.worker.service import Identity, serve
 _SWITCH_SECONDS = 0.0002
 
 
-def run_worker(identity: Identity, turn: int = 0, *, measures: bool = True) -> None:
+def run_worker(
+    identity: Identity, turn: int = 0, siblings: int = 1, *, measures: bool = True
+) -> None:
     """A parent numbers its workers by `turn`, so that they spread over the devices."""
     config, log = identity.config, identity.log
+    if "OPENBLAS_NUM_THREADS" not in os.environ:
+        threadpool_limits(threads := blas_threads(siblings))
+        os.environ["OPENBLAS_NUM_THREADS"] = str(threads)  # A CPU's speeds are kept under it.
     with open_device(config, turn) as gpu:
         gc.freeze()  # The modules are no garbage.
         if gpu and gpu.device.info.kind == "software" and config.device == "auto" and not turn:
@@ -27,7 +32,5 @@ def run_worker(identity: Identity, turn: int = 0, *, measures: bool = True) -> N
         if gpu:
             sys.setswitchinterval(_SWITCH_SECONDS)
             trio.run(self_test, gpu)
-        elif "OPENBLAS_NUM_THREADS" not in os.environ:
-            threadpool_limits(blas_threads())
         speeds = trio.run(calibrate, gpu, config.max_memory) if measures else None
         trio.run(serve, identity, gpu, speeds)

@@ -15,6 +15,7 @@ from lahar.protocol.restarts import keep_running
 from lahar.scheduler.cluster.membership import MAX_WORKERS
 from lahar.scheduler.config import SchedulerConfig
 from lahar.scheduler.service import Scheduler, open_scheduler
+from lahar.worker import standby
 from lahar.worker.children import Child, WorkerLaunch
 from lahar.worker.config import WorkerConfig
 
@@ -108,6 +109,7 @@ async def start_cluster(
                         nursery.start_soon(
                             keep_running if is_service else _run_once, run, worker.name, log
                         )
+                    standby.dismiss()
                     yield scheduler
                     nursery.cancel_scope.cancel()
 

@@ -99,6 +99,13 @@ def test_while_up_serves(services, temporary, ending):
     end_and_check(parent, ending, temporary)
 
 
+def test_a_worker_that_was_started_early_and_is_not_needed_ends(services):
+    parent = services.start("up", "--listen", services.address, "--workers=0")
+    eventually(lambda: "listening" in parent.log())
+    eventually(lambda: not psutil.Process(parent.pid).children())
+    assert parent.poll() is None
+
+
 def test_run_outlives_one_worker_and_gives_one_error_for_the_last(services, endless_run):
     parent = services.start(*endless_run, "--device=cpu")
     eventually(parent.log)
