@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from lahar.protocol.steps import PAGE_TOKENS
-from lahar.worker.kernels import attention_lone
+from lahar.worker.kernels import attention_constants, attention_lone
+from lahar.worker.kernels.attention_runs import tile_variants, tilings
 from support.attention import TOLERANCES, A, Attention, B, C, textbook
 from support.gpu import (
     F16,
@@ -115,6 +118,15 @@ def test_runs_in_fragments(fragment_gpu, heads, params):
     jobs = run_steps(fragment_gpu, graph, [poison, *steps])
     assert_same_outputs(jobs[1:], run_steps(None, graph, steps), 2 * F16 if graph.bits else F16)
     assert "attention_fragments" in {dispatch.kernel for dispatch in jobs[1].dispatches}
+
+
+@pytest.mark.parametrize(("dim", "in_fragments"), [(128, 1), (256, 1), (512, 0)])
+def test_fragments_add_a_variant_where_a_head_fits_the_registers(gpu, dim, in_fragments):
+    nvidia = {"kind": "discrete", "subgroup_size": 32, "max_shared_bytes": 48 * 1024}
+    device = replace(gpu.device.info, tile=16, tile_height=16, fragments=True, **nvidia)
+    graph = Attention(dim, 4, 2)
+    attention = attention_constants.Attention.of(graph.nodes[-1], graph.buffers)
+    assert tile_variants(device, attention)[in_fragments:] == tilings(device, attention) != []
 
 
 @pytest.mark.parametrize("bits", [0, slow(4)])

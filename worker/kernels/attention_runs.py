@@ -23,7 +23,7 @@ TILE_SPANS = (128, 256)
 FRAGMENT_WAYS = ((64, 128), (32, 128), (64, 64))
 # Up to here, a workgroup's start weighs as much as its pace, so another variant may win.
 _SHALLOW_KEYS = 2048
-_OTHER_REGISTERS, _AHEAD_REGISTERS = 52, 24
+_OTHER_REGISTERS, _AHEAD_REGISTERS, _NVIDIA_REGISTERS = 52, 24, 255
 # Without cooperative matrices: a team's threads, its queries, and a thread's most octets of values.
 TEAMS = ((16, 4, 1), (16, 4, 2), (8, 2, 2), (8, 4, 1))
 
@@ -75,7 +75,7 @@ class FragmentTiling:
         held = dim // 4 + (span + keys) // 2 + keys * (dim + span) // 2 // self.threads
         return (
             shared_bytes + attention.table_bytes <= device.max_shared_bytes
-            and held + _OTHER_REGISTERS <= device.registers
+            and held + _OTHER_REGISTERS <= _NVIDIA_REGISTERS
             and attention.CAUSAL
             and dim % 32 == attention.VALUE_DIM % span == 0
             and attention.QUERY_HEADS // attention.KV_HEADS % self.heads == 0
@@ -101,12 +101,10 @@ def tilings(device: DeviceInfo, attention: Attention) -> list[Tiling]:
     return [*fitting(*TILE_SPANS)] or [*fitting(64)] or [*fitting(32)]
 
 
-def _tile_variants(device: DeviceInfo, attention: Attention) -> list[Tiling | FragmentTiling]:
-    """A way in fragments, where one fits, competes with only the first of the others."""
+def tile_variants(device: DeviceInfo, attention: Attention) -> list[Tiling | FragmentTiling]:
     ways = (FragmentTiling(keys, span) for keys, span in FRAGMENT_WAYS if device.fragments)
-    if way := next((way for way in ways if way.fits(device, attention)), None):
-        return [way, *tilings(device, attention)[:1]]
-    return [*tilings(device, attention)]
+    fitting = (way for way in ways if way.fits(device, attention))
+    return [*islice(fitting, 1), *tilings(device, attention)]
 
 
 def teams(device: DeviceInfo, attention: Attention) -> list[tuple[int, int, int]]:
@@ -141,7 +139,7 @@ def _in_tiles(attention: Attention, bindings: dict[str, Operand], target: Target
     device = target.device
     is_deep = attention.reach(target.shape.depth) > _SHALLOW_KEYS
     problem = f"attention_tiles {tuple(attention)} deep={is_deep}"
-    way = target.choose(problem, _tile_variants(device, attention))
+    way = target.choose(problem, tile_variants(device, attention))
     constants = attention.constants | {name.upper(): value for name, value in vars(way).items()}
     if isinstance(way, FragmentTiling):
         shader = kernel("attention_fragments", way.threads, **constants)
