@@ -35,6 +35,12 @@ def each_turn(body):
     return "{% for m in messages %}" + body + "{% endfor %}"
 
 
+def gemma(folder, mention=""):
+    responses = "{% for r in m.tool_responses %}{{ r.name }}={{ r.response }} {% endfor %}"
+    turn = "({{ m.role }} " + each_call("{{ f.name }} ") + responses + "{{ m.content }})"
+    return model_with(folder, "gemma", each_turn(turn) + "{# " + mention + " #}")
+
+
 @given(order=st.permutations("abcd"), again=st.permutations("abc"))
 def test_results_take_the_order_of_their_own_calls(order, again):
     def loop(first, second):
@@ -102,10 +108,14 @@ def test_the_template_gets_results_in_that_order(tmp_path):
     ],
 )
 def test_gemma_gets_results_within_their_calls_message(tmp_path, mention, messages, expected):
-    responses = "{% for r in m.tool_responses %}{{ r.name }}={{ r.response }} {% endfor %}"
-    turn = "({{ m.role }} " + each_call("{{ f.name }} ") + responses + "{{ m.content }})"
-    model = model_with(tmp_path, "gemma", each_turn(turn) + "{# " + mention + " #}")
+    model = gemma(tmp_path, mention)
     assert Chat(model, messages=[*HELLO, *messages]).prompt == "(user hello)" + expected
+
+
+def test_gemma_continues_an_answer_within_the_turn_of_its_results(tmp_path):
+    messages = [*HELLO, calling("a"), result("a"), ANSWER]
+    chat = Chat(gemma(tmp_path), messages=messages, continue_final_message=True)
+    assert chat.prompt == "(user hello)(assistant a a=A noon"
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def render_prompt(
     # The template may end the turn, or trim it, so the text is cut at a mark.
     mark = secrets.token_hex(8)
     if begun:
-        messages.append(begun | {"content": begun["content"] + mark})
+        messages.append(begun | {"content": begun["content"] + mark, "is_continued": True})
     messages = format.history(in_call_order(messages))
     if isinstance(format, Prompted) and described:
         messages, described = format.introduced(messages, described), []

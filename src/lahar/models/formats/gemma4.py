@@ -117,7 +117,7 @@ class Gemma4(TaggedFormat):
         if not self._takes_responses:
             return messages
         messages = [*starmap(_with_responses, rounds(messages))]
-        return messages if self._joins_turns else [*_with_answers(messages[:-1]), *messages[-1:]]
+        return messages if self._joins_turns else _with_answers(messages)
 
     def reasoning_after(self, prompt: str) -> Reasoning:
         """Even after a prompt that closes the channel, a model may open it again."""
@@ -146,11 +146,14 @@ def _with_responses(message: Message, results: list[Message]) -> Message:
 def _with_answers(messages: list[Message]) -> list[Message]:
     """An answer goes into the message whose results it follows.
 
-    The template opens no turn after such a message, so a conversation's last must stay apart.
+    The template opens no turn after such a message, so a conversation's last stays apart, unless
+    the model is to continue it.
     """
     turns = messages[:1]
     for last, message in pairwise(messages):
-        if "tool_responses" in last and message["role"] == "assistant" and not calls_in(message):
+        is_answer = message["role"] == "assistant" and not calls_in(message)
+        stays_apart = message is messages[-1] and not message.get("is_continued")
+        if "tool_responses" in last and is_answer and not stays_apart:
             turns[-1] = last | {"content": message["content"]}
         else:
             turns.append(message)
