@@ -9,12 +9,8 @@ layout(constant_id = 6) const uint TEAM = 16;
 layout(constant_id = 7) const uint QUERIES_EACH = 4;
 layout(constant_id = 8) const uint VALUES_EACH = 1;
 
-// `count` is 0 in padding.
-struct Run { uint token; uint count; uint position; uint pages; };
+#include "attention_runs.glsl"
 
-layout(binding = 0) readonly buffer Work { Run work[]; };
-layout(binding = 1) readonly buffer Pages { uint pages[]; };
-layout(binding = 2) readonly buffer Queries { vec4 queries[]; };
 layout(binding = 5) writeonly buffer Result { vec4 result[]; };
 
 const uint KEYS = 4 * TEAM;  // Divides PAGE_TOKENS.

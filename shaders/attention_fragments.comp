@@ -13,12 +13,8 @@ layout(constant_id = 6) const uint KEYS = 32;  // Divides PAGE_TOKENS.
 layout(constant_id = 8) const uint SPAN = 64;  // The elements of a value that a workgroup takes.
 layout(constant_id = 26) const uint HEADS = 1;  // They have one KV head.
 
-// `count` is 0 in padding.
-struct Run { uint token; uint count; uint position; uint pages; };
+#include "attention_runs.glsl"
 
-layout(binding = 0) readonly buffer Work { Run work[]; };
-layout(binding = 1) readonly buffer Pages { uint pages[]; };
-layout(binding = 2) readonly buffer Queries { vec4 queries[]; };
 layout(binding = 5) writeonly buffer Result { vec4 result[]; };
 
 const float HEADROOM = 8.0;  // How far a score may exceed its row's reference, in powers of two.

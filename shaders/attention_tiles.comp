@@ -23,12 +23,8 @@ layout(constant_id = 26) const uint HEADS = 1;  // They have one KV head.
 // Whether the next keys and values wait in registers while these are multiplied.
 layout(constant_id = 27) const bool AHEAD = false;
 
-// `count` is 0 in padding.
-struct Run { uint token; uint count; uint position; uint pages; };
+#include "attention_runs.glsl"
 
-layout(binding = 0) readonly buffer Work { Run work[]; };
-layout(binding = 1) readonly buffer Pages { uint pages[]; };
-layout(binding = 2) readonly buffer Queries { vec4 queries[]; };
 layout(binding = 5) writeonly buffer Result { uvec4 result[]; };
 
 const float HEADROOM = 8.0;  // In powers of two.
