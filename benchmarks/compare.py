@@ -141,11 +141,12 @@ def against_llama_cpp(name: str, path: Path, card: Card) -> Iterator[Row]:
         work = f"{name}, decode at depth {DEPTH:,}"
         yield card.decode(work, path, next(ours), deep, 1, DEPTH + TOKENS // 2)
     for size in case.prefills:
-        tried = [next(ours)], [theirs[size, 0]]
+        best, peers_best = next(ours), theirs[size, 0]
         if size >= LONG_PROMPT:
-            tried[0].extend(lahar_rates(path, [workload(size)], LARGE_BATCH, disable=case.disable))
-            tried[1].append(peer("-p", size, "-n", 0, "-ub", LARGE_BATCH)[size, 0])
-        best, peers_best = (max(each, key=median) for each in tried)
+            (large,) = lahar_rates(path, [workload(size)], LARGE_BATCH, disable=case.disable)
+            peers_large = peer("-p", size, "-n", 0, "-ub", LARGE_BATCH)[size, 0]
+            best = max(best, large, key=median)
+            peers_best = max(peers_best, peers_large, key=median)
         yield card.prefill(name, path, size, best, peers_best)
     for streams, rates in engines.llama_streams(path, case.streams).items():
         depth = STREAM_PROMPT + STREAM_TOKENS // 2

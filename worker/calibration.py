@@ -14,7 +14,7 @@ from lahar.protocol.graph import Buffer, Graph, TensorType
 from lahar.protocol.measures import Speeds
 from lahar.protocol.paths import cache_dir, locked, read_cached, write_cached
 from lahar.protocol.steps import Limits, Run
-from lahar.protocol.system import is_overloaded, usable_cores
+from lahar.protocol.system import is_overloaded
 from lahar.protocol.values import Frozen
 from lahar.worker.executor import Executor
 from lahar.worker.host.machine import free_host_bytes, last_cache_bytes
@@ -126,7 +126,7 @@ def _host_layers(width: int, room: int) -> int:
 
 def _device_key(gpu: "Gpu | None") -> str:
     if not gpu:
-        return f"{platform.machine()}-{os.environ.get('OPENBLAS_NUM_THREADS', usable_cores())}"
+        return f"{platform.machine()}-{os.environ['OPENBLAS_NUM_THREADS']}"
     from lahar.worker.vulkan.pipelines import cache_key
 
     info = gpu.device.info
