@@ -1,6 +1,7 @@
 """Requests whose cost their sender chooses. The server runs under a cap on its memory."""
 
 import json
+import select
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -121,11 +122,20 @@ def test_huge_bodies_leave_the_scheduler_and_the_front_end_small(server):
 def test_bodies_in_flight_have_a_total_cap(server):
     head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
     large = costly.chat(padding=" " * 2**20)
+    holders = []
+
+    def refuses_at_the_cap():
+        # A request that overtakes a holder's last bytes gets that holder refused in its place.
+        for refused in select.select(holders, [], [], 0)[0]:
+            assert refused.recv(4096).startswith(b"HTTP/1.1 503")
+            holders.remove(refused)
+        while len(holders) < MAX_HELD_BYTES // MAX_BODY_BYTES:
+            holders.append(clients.enter_context(server.connect()))
+            holders[-1].sendall(head % MAX_BODY_BYTES + bytes(MAX_BODY_BYTES - 1))
+        return server.request(CHAT, large)[0] == 503
+
     with ExitStack() as clients:
-        for _ in range(MAX_HELD_BYTES // MAX_BODY_BYTES):
-            client = clients.enter_context(server.connect())
-            client.sendall(head % MAX_BODY_BYTES + bytes(MAX_BODY_BYTES - 1))
-        eventually(lambda: server.request(CHAT, large)[0] == 503)
+        eventually(refuses_at_the_cap)
         assert server.request(CHAT, costly.chat())[0] == 200
     eventually(lambda: server.request(CHAT, large)[0] == 200)
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from functools import partial
 from itertools import count
 from unittest import mock
 
@@ -85,6 +86,11 @@ def front_end_processes(pid):
     return list(filter(_is_of_a_front_end, psutil.Process(pid).children(recursive=True)))
 
 
+def worker_processes(pid):
+    """Not all of a command's children: an import may run a program, such as ldconfig."""
+    return list(filter(_is_worker, psutil.Process(pid).children()))
+
+
 def is_sandbox(process):
     with suppress(psutil.Error):
         return len(list(filter(_is_of_a_front_end, process.parents()))) == 2
@@ -97,10 +103,14 @@ def is_gone(process):
     return True
 
 
-def _is_of_a_front_end(process):
+def _runs(module, process):
     with suppress(psutil.Error):
-        return "lahar.server" in process.cmdline()
+        return module in process.cmdline()
     return False
+
+
+_is_of_a_front_end = partial(_runs, "lahar.server")
+_is_worker = partial(_runs, "lahar.worker")
 
 
 @contextmanager

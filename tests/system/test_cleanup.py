@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import lahar
-from support.commands import LAHAR, complaint, eventually, lahar_process
+from support.commands import LAHAR, complaint, eventually, lahar_process, worker_processes
 from support.graphs import check_serves
 from support.models import read_safetensors, tiny_checkpoint, write_safetensors
 
@@ -53,13 +53,13 @@ def is_running(process):
     return False
 
 
-def two_children(parent):
-    eventually(lambda: len(psutil.Process(parent.pid).children()) == 2)
-    return psutil.Process(parent.pid).children()
+def two_workers(parent):
+    eventually(lambda: len(worker_processes(parent.pid)) == 2)
+    return worker_processes(parent.pid)
 
 
 def end_and_check(parent, ending, temporary):
-    workers = two_children(parent)
+    workers = two_workers(parent)
     assert list(temporary.glob("lahar-*"))
     # A terminal sends Ctrl-C to the whole process group.
     os.killpg(parent.pid, ending)
@@ -109,7 +109,7 @@ def test_a_worker_that_was_started_early_and_is_not_needed_ends(services):
 def test_run_outlives_one_worker_and_gives_one_error_for_the_last(services, endless_run):
     parent = services.start(*endless_run, "--device=cpu")
     eventually(parent.log)
-    dying, other = two_children(parent)
+    dying, other = two_workers(parent)
     dying.kill()
     eventually(lambda: len(parent.log().partition("disconnected")[2]) > 1000)
     other.kill()
@@ -123,7 +123,7 @@ def test_a_reader_that_leaves_ends_the_run(endless_run):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([*LAHAR, *endless_run, "--device=cpu"], **pipes) as parent:
         parent.stdout.read(1)
-        workers = two_children(parent)
+        workers = two_workers(parent)
         parent.stdout.close()
         assert parent.stderr.read() == b""
     assert not any(map(is_running, workers))
