@@ -1,6 +1,5 @@
 """CURVE on ZeroMQ sockets. Each end proves that it has the cluster's key."""
 
-import os
 import secrets
 import threading
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ import zmq
 from zmq.utils import z85
 
 from lahar.protocol.keys import Key
+from lahar.protocol.system import usable_cores
 
 # They do the encrypting, each for its share of the connections.
 _MAX_IO_THREADS = 4
@@ -21,7 +21,7 @@ def guarded_context(admitted: Sequence[Key]) -> Iterator[zmq.Context[zmq.Socket[
 
     More may be added later. Close its sockets first.
     """
-    context = zmq.Context(min(_MAX_IO_THREADS, os.cpu_count() or 1))
+    context = zmq.Context(min(_MAX_IO_THREADS, usable_cores()))
     requests = context.socket(zmq.REP)
     requests.bind("inproc://zeromq.zap.01")
     threading.Thread(target=_guard, args=[requests, admitted], daemon=True).start()

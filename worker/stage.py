@@ -15,6 +15,7 @@ from lahar.protocol.errors import sole_error
 from lahar.protocol.graph import ExecDomain, OpType
 from lahar.protocol.narrowing import narrowed, widened
 from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, feed_source
+from lahar.protocol.system import usable_cores
 from lahar.protocol.timing import DispatchInfo, Recorded, StageSpan
 from lahar.protocol.values import Array
 from lahar.protocol.wakefulness import stay_awake
@@ -32,6 +33,8 @@ _FIRST_STEPS_TIMED = 3
 # Before a server is ready. What is left waits until it is idle.
 _TUNING_SECONDS = 15
 _POLLING_NS, _POLLING_SLICE_NS = 10_000_000, 300_000
+# Two workers, a scheduler and a front end.
+_FEWEST_CORES_TO_POLL = 4
 
 
 class StageLinks(Protocol):
@@ -87,7 +90,8 @@ class Stage:
         self._links = links
         self._is_real_gpu = gpu is not None and gpu.device.info.kind != "software"
         # The host and a software device need the cores themselves.
-        self._polling_ns = _POLLING_NS if self._is_real_gpu else 0
+        may_poll = self._is_real_gpu and usable_cores() >= _FEWEST_CORES_TO_POLL
+        self._polling_ns = _POLLING_NS if may_poll else 0
         self._was_quick = True
         self._ids: dict[str, Any] = {"epoch": spec.epoch, "stage": spec.stage}
         self._routed = frozenset(name for route in spec.routes for name in route.buffers)

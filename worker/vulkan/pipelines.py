@@ -1,7 +1,6 @@
 """Compiles kernels once, and keeps the driver's pipeline cache on disk."""
 
 import hashlib
-import os
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from lahar.protocol.paths import read_cached, write_cached
-from lahar.protocol.system import return_freed_memory
+from lahar.protocol.system import return_freed_memory, usable_cores
 from lahar.shaders import Shader, shaders
 from lahar.worker.vulkan.api import ffi, lib, translated, vk
 from lahar.worker.vulkan.info import DeviceInfo
@@ -121,7 +120,7 @@ class Pipelines:
             missing -= self._pipelines.keys()
             for name in {kernel.name for kernel in missing} - self._layouts.keys():
                 self._layouts[name] = self._create_layout(shaders()[name], shaders()[name].code())
-            with ThreadPoolExecutor(os.cpu_count()) as threads:
+            with ThreadPoolExecutor(usable_cores()) as threads:
                 list(threads.map(self._create_pipeline, missing))
             self._save()
         return_freed_memory()

@@ -13,6 +13,7 @@ import numpy as np
 from lahar.models.checkpoint import Converted, RawTensor, Stack, Tensor, Weight
 from lahar.models.files import LocalFile
 from lahar.protocol.paths import read_cached, write_cached
+from lahar.protocol.system import usable_cores
 
 _CHUNK_BYTES = 2**20
 _MAX_THREADS = 16
@@ -49,7 +50,7 @@ def compute(tensors: Collection[Weight]) -> dict[Weight, str]:
     ordered = sorted(tensors, key=lambda tensor: tensor.nbytes, reverse=True)
     with (
         _progress(sum(tensor.nbytes for tensor in ordered)) as advance,
-        ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool,
+        ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS)) as pool,
     ):
         digests = pool.map(lambda tensor: _sha256(tensor, advance), ordered)
         return dict(zip(ordered, digests, strict=True))

@@ -1,7 +1,6 @@
 """Text to token ids and back."""
 
 import codecs
-import os
 import re
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lahar.models.chat import ChatTemplate
 from lahar.models.spelling import sentencepiece
 from lahar.protocol.errors import ModelError
+from lahar.protocol.system import usable_cores
 
 if TYPE_CHECKING:
     import tokenizers
@@ -103,7 +103,7 @@ class Tokenizer:
         if cut_to:
             self._backend.enable_truncation(cut_to)
         try:
-            with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as threads:
+            with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as threads:
                 yield from threads.map(encode, inputs)
         finally:
             self._backend.no_truncation()
