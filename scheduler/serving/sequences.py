@@ -138,15 +138,18 @@ class TokenSequence:
         return Steering(**fields) if fields else None
 
     def would_end(self, position: int, token: int) -> bool:
-        return token in self.stop_tokens or token == NO_TOKEN or position + 1 >= self.max_length
+        return token == NO_TOKEN or self._finish_at(position, token) is not None
 
     def commit(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
         self.allowed = None
         self._steerer.add(token)
+        return self._finish_at(len(self.tokens) - 1, token)
+
+    def _finish_at(self, position: int, token: int) -> FinishReason | None:
         if token in self.stop_tokens:
             return "stop"
-        return "length" if len(self.tokens) == self.max_length else None
+        return "length" if position + 1 >= self.max_length else None
 
     def redraft(self) -> None:
         """Each row under a mask would need its own, and a ban on stopping holds for a whole run."""
