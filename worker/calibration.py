@@ -1,6 +1,5 @@
 """Times this device's kernels on transformer layers of two sizes, for the planner."""
 
-import os
 import platform
 import time
 from contextlib import suppress
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import trio
+from threadpoolctl import threadpool_info
 
 from lahar.protocol.graph import Buffer, Graph, TensorType
 from lahar.protocol.measures import Speeds
@@ -126,7 +126,8 @@ def _host_layers(width: int, room: int) -> int:
 
 def _device_key(gpu: "Gpu | None") -> str:
     if not gpu:
-        return f"{platform.machine()}-{os.environ['OPENBLAS_NUM_THREADS']}"
+        threads = (pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas")
+        return f"{platform.machine()}-{max(threads, default=0)}"
     from lahar.worker.vulkan.pipelines import cache_key
 
     info = gpu.device.info

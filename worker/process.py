@@ -23,8 +23,7 @@ def run_worker(
     """A parent numbers its workers by `turn`, so that they spread over the devices."""
     config, log = identity.config, identity.log
     if "OPENBLAS_NUM_THREADS" not in os.environ:
-        threadpool_limits(threads := blas_threads(siblings))
-        os.environ["OPENBLAS_NUM_THREADS"] = str(threads)  # A CPU's speeds are kept under it.
+        threadpool_limits(blas_threads(siblings))
     with open_device(config, turn) as gpu:
         gc.freeze()  # The modules are no garbage.
         if gpu and gpu.device.info.kind == "software" and config.device == "auto" and not turn:
