@@ -6,14 +6,14 @@ import re
 import signal
 import subprocess
 import tempfile
-from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 
 import psutil
 import pytest
 
 import lahar
-from support.commands import LAHAR, complaint, eventually, lahar_process, worker_processes
+from support.commands import LAHAR, complaint, eventually, is_gone, lahar_process, worker_processes
 from support.graphs import check_serves
 from support.models import read_safetensors, tiny_checkpoint, write_safetensors
 
@@ -47,12 +47,6 @@ def temporary():
         yield Path(folder)
 
 
-def is_running(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def two_workers(parent):
     eventually(lambda: len(worker_processes(parent.pid)) == 2)
     return worker_processes(parent.pid)
@@ -65,9 +59,9 @@ def end_and_check(parent, ending, temporary):
     os.killpg(parent.pid, ending)
     parent.wait()
     try:
-        eventually(lambda: not any(map(is_running, workers)))
+        eventually(lambda: all(map(is_gone, workers)))
     finally:
-        for worker in filter(is_running, workers):
+        for worker in filterfalse(is_gone, workers):
             worker.kill()
     assert list(temporary.iterdir()) == []
     assert "Traceback" not in parent.log()
@@ -126,7 +120,7 @@ def test_a_reader_that_leaves_ends_the_run(endless_run):
         workers = two_workers(parent)
         parent.stdout.close()
         assert parent.stderr.read() == b""
-    assert not any(map(is_running, workers))
+    assert all(map(is_gone, workers))
 
 
 def test_workers_that_cannot_start_give_one_error(endless_run, temporary):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import contextmanager
 from itertools import islice, pairwise
 
 import numpy as np
@@ -42,6 +43,16 @@ def eager(monkeypatch):
     monkeypatch.setattr(Pace, "depth", depth)
 
 
+@contextmanager
+def on_vulkan(model, **room):
+    with (
+        lahar.local_cluster(1) as address,
+        lahar.connect(address) as client,
+        client.load(model.graph, weights=model.weights, **room) as program,
+    ):
+        yield program
+
+
 def flawed(tokens):
     return [9 if at % 10 == 7 else token for at, token in enumerate(tokens)]
 
@@ -79,13 +90,7 @@ def test_vulkan_drafts_as_numpy_does(hybrid):
     """The first steps of each sequence always draft, to measure the cost and the acceptance."""
     model, prompt, events = Model(hybrid[0], drafts=True), random_prompt(7), []
     *_, (expected, _) = steps_at_depth(model, prompt, 4, depth=1)
-    with (
-        lahar.local_cluster(1) as address,
-        lahar.connect(address) as client,
-        client.load(
-            model.graph, weights=model.weights, context=64, on_timing=events.append
-        ) as program,
-    ):
+    with on_vulkan(model, context=64, on_timing=events.append) as program:
         assert list(program.generate(prompt, max_tokens=4)) == expected[len(prompt) :]
     assert [step.stages[0].draft_ns > 0 for step in steps_of(events)[:3]] == [True] * 3
 
@@ -103,11 +108,7 @@ def test_a_gpu_checks_guesses_that_the_scheduler_has_not_seen(hybrid, eager, str
         (random_prompt(PAGE_TOKENS - 12 - n, n), Sampling(temperature=3 + n, seed=n, **penalties))
         for n in range(streams)
     ]
-    with (
-        lahar.local_cluster(1) as address,
-        lahar.connect(address) as client,
-        client.load(model.graph, weights=model.weights, **room) as program,
-    ):
+    with on_vulkan(model, **room) as program:
 
         def answers(**how):
             begun = [program.generate(p, max_tokens=40, sampling=s, **how) for p, s in asked]
@@ -129,11 +130,7 @@ def test_a_gpu_checks_guesses_that_the_scheduler_has_not_seen(hybrid, eager, str
 def test_the_steps_of_a_prompt_add_up_while_a_gpu_drafts(hybrid):
     model, measurements = Model(hybrid[0], drafts=True), Measurements()
     room = {"context": 256, "step_tokens": 16, "on_timing": measurements.add}
-    with (
-        lahar.local_cluster(1) as address,
-        lahar.connect(address) as client,
-        client.load(model.graph, weights=model.weights, **room) as program,
-    ):
+    with on_vulkan(model, **room) as program:
         for seed in range(3):
             list(program.generate(random_prompt(240, seed), max_tokens=1))
     gaps = measure(model.graph, measurements).phases["prefill"].gaps
@@ -143,11 +140,7 @@ def test_the_steps_of_a_prompt_add_up_while_a_gpu_drafts(hybrid):
 def test_a_client_that_owes_a_mask_holds_up_no_stream_that_drafts(hybrid, eager):
     model = Model(hybrid[0], drafts=True)
     anything = np.full(-(-model.vocabulary_size // 32), -1, np.int32)
-    with (
-        lahar.local_cluster(1) as address,
-        lahar.connect(address) as client,
-        client.load(model.graph, weights=model.weights, context=256, sequences=2) as program,
-    ):
+    with on_vulkan(model, context=256, sequences=2) as program:
         other = program.generate(random_prompt(20), max_tokens=200)
         quiet = program.generate(random_prompt(9), max_tokens=50, mask=anything)
         next(quiet)
