@@ -2,7 +2,7 @@
 // Gathers the rows of the sampled tokens.
 #include "common.glsl"
 
-const uint ROW_WORDS = 8;  // A Row of sample.comp, which starts with its token's index.
+const uint ROW_WORDS = 8;  // A Row of draws.glsl, which starts with its token's index.
 
 layout(binding = 0) readonly buffer Rows { uint rows[]; };
 layout(binding = 1) readonly buffer X { float x[]; };

@@ -8,14 +8,17 @@ const uint UNROLL = 16;
 
 float logit(uint id) { return logits[gl_WorkGroupID.x * VOCABULARY + id]; }
 
+float not_nan(float value) { return isnan(value) ? INFINITY : value; }
+
 // Runs `body` with each `id` of this thread and its `value`. NaN counts as infinity, and ids past the end as LOWEST.
-#define EACH_LOGIT(body) \
-    for (uint base = THREAD; base < VOCABULARY; base += THREADS * UNROLL) { \
+#define EACH_LOGIT(body) EACH_LOGIT_OF(0, VOCABULARY, body)
+#define EACH_LOGIT_OF(first, count, body) \
+    for (uint base = (first) + THREAD; base < (first) + (count); base += THREADS * UNROLL) { \
         float batch[UNROLL]; \
         UNROLLED(u, UNROLL) batch[u] = logit(min(base + u * THREADS, VOCABULARY - 1)); \
         UNROLLED(u, UNROLL) { \
             const uint id = base + u * THREADS; \
-            const float value = id >= VOCABULARY ? LOWEST : isnan(batch[u]) ? INFINITY : batch[u]; \
+            const float value = id >= VOCABULARY ? LOWEST : not_nan(batch[u]); \
             body \
         } \
     }

@@ -89,23 +89,24 @@ def test_greedy_takes_the_lowest_id_of_a_tie(wide_gpu):
     assert draws(wide_gpu, step).tolist() == draws(None, step).tolist() == [1029, 0]
 
 
-def test_banned_logits_are_never_drawn(gpu):
+@pytest.mark.parametrize(("vocabulary", "every"), [(37, 6), (20011, 9000)])
+def test_banned_logits_are_never_drawn(gpu, vocabulary, every):
     samplings = [
         Sampling(temperature=t, **filters) for t, filters in product([0, 1, 3, 100], FILTERS)
     ]
-    logits = RandomGraph().normal(len(samplings), 37)
-    logits[:, np.arange(37) % 6 != 3] = -np.inf
+    logits = RandomGraph().normal(len(samplings), vocabulary)
+    logits[:, np.arange(vocabulary) % every != 3] = -np.inf
     step = one_each(samplings), logits
     drawn = draws(gpu, step)
-    assert (drawn % 6 == 3).all()
+    assert (drawn % every == 3).all()
     assert drawn.tolist() == draws(None, step).tolist()
 
 
 @pytest.mark.parametrize("value", [-np.inf, np.inf, np.nan])
 def test_logits_that_are_not_finite_give_no_token(gpu, value):
     samplings = [Sampling(temperature=1, **filters) for filters in FILTERS]
-    logits = np.zeros((len(samplings) + 1, 37), np.float32)
-    logits[:, slice(None) if value < 0 else 11] = value
+    logits = np.zeros((len(samplings) + 1, 5003), np.float32)
+    logits[:, slice(None) if value < 0 else 4111] = value
     for device in (gpu, None):
         assert set(draws(device, (one_each([*samplings, None]), logits))) == {NO_TOKEN}
 

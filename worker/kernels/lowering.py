@@ -23,6 +23,7 @@ from lahar.worker.kernels.matvec import Matvec, matvec_variants
 from lahar.worker.kernels.plain_matmul import PlainMatmul, plain_variants
 from lahar.worker.kernels.products import Product, products_of
 from lahar.worker.kernels.recurrent import RECURRENT_OPS
+from lahar.worker.kernels.sampling import SAMPLING_OPS
 from lahar.worker.kernels.self_attention import lower_self_attention
 from lahar.worker.kernels.simple import SIMPLE_OPS, elementwise, lower_norm
 from lahar.worker.kernels.strided import STRIDED_OPS
@@ -38,6 +39,7 @@ _SMALL_ROWS = 512
 
 _LOWERINGS = {
     **SIMPLE_OPS,
+    **SAMPLING_OPS,
     **ATTENTION_OPS,
     **RECURRENT_OPS,
     **STRIDED_OPS,

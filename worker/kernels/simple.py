@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from lahar.protocol.graph import Buffer, BufferKind, ExecDomain, Node, OpType
+from lahar.protocol.graph import BufferKind, ExecDomain, Node, OpType
 from lahar.protocol.graph.signatures import params_of
-from lahar.worker.kernels.dispatch import Dispatch, Operand, Target, Temp, ceil_div, kernel, long_x
+from lahar.worker.kernels.dispatch import Dispatch, Operand, Target, ceil_div, kernel, long_x
 from lahar.worker.kernels.groups import Norm, activation_of
 from lahar.worker.kernels.matrices import type_constants
 
 _UNGATED = (OpType.COPY, OpType.ADD, OpType.MUL, OpType.SIGMOID_MUL, OpType.SOFT_CAP)
 _GATED = (OpType.SWIGLU, OpType.GEGLU)
-_STEERED_SPAN = 1024
 
 
 def bind(node: Node, target: Target, *bindings: str) -> dict[str, Operand]:
@@ -119,51 +118,10 @@ def _embed(node: Node, target: Target) -> Iterator[Dispatch]:
         )
 
 
-def _per_row(
-    name: str, logits: Buffer, target: Target, bindings: Mapping[str, Operand], **constants: int
-) -> Dispatch:
-    threads, rows = target.threads(1024), target.rows(logits.name)
-    return Dispatch(
-        kernel(name, threads, VOCABULARY=logits.width, **constants), bindings, (rows, 1, 1)
-    )
-
-
-def _steer(logits: Buffer, source: Operand, target: Target) -> Dispatch:
-    rows, result = target.rows(logits.name), Temp(logits.nbytes(target.shape.extents))
-    bindings = {"logits": source, "table": target.table("steering"), "feed": target.feed}
-    if target.shape.has_masks:
-        target.masks = target.masks or Temp(rows * ceil_div(logits.width, 32) * 4)
-        bindings["masks"] = target.masks
-    return Dispatch(
-        kernel("steer", target.threads(256), VOCABULARY=logits.width, SPAN=_STEERED_SPAN),
-        bindings | {"result": result},
-        (ceil_div(logits.width, _STEERED_SPAN), rows, 1),
-    )
-
-
-def _sample(node: Node, target: Target) -> Iterator[Dispatch]:
-    logits = target.buffers[node.inputs[0]]
-    bindings = bind(node, target, "logits", "result")
-    if target.shape.steering:
-        yield (steering := _steer(logits, bindings["logits"], target))
-        bindings["logits"] = steering.bindings["result"]
-    yield _per_row(
-        "sample", logits, target, bindings | {"rows": target.table("rows"), "feed": target.feed}
-    )
-
-
-def _top_logprobs(node: Node, target: Target) -> Iterator[Dispatch]:
-    logits, count = target.buffers[node.inputs[0]], int(params_of(node)["count"])
-    bindings = bind(node, target, "logits", "chosen", "result")
-    yield _per_row("top_logprobs", logits, target, bindings, COUNT=count)
-
-
 SIMPLE_OPS: Mapping[OpType, Callable[[Node, Target], Iterator[Dispatch]]] = {
     **dict.fromkeys(_UNGATED + _GATED, _elementwise),
     OpType.SOFTMAX: _softmax,
     OpType.SLICE: _slice,
     OpType.SELECT_ROWS: _select_rows,
     OpType.EMBED: _embed,
-    OpType.SAMPLE: _sample,
-    OpType.TOP_LOGPROBS: _top_logprobs,
 }
