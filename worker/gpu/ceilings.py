@@ -57,17 +57,17 @@ class Ceilings(Frozen):
 
     def gflops_for(self, dispatch: str) -> float:
         """The rate of the fastest kind of arithmetic that a dispatch's shader has."""
-        code = _code(dispatch.partition(".")[0])
+        shader = dispatch.partition(".")[0]
         return max(
             self.float_gflops,
-            self.int8_gflops if b"_integer_dot_product" in code else 0,
-            self.tiles_gflops if b"_cooperative_matrix" in code else 0,
+            self.int8_gflops if _uses(shader, b"_integer_dot_product") else 0,
+            self.tiles_gflops if _uses(shader, b"_cooperative_matrix") else 0,
         )
 
 
 @cache
-def _code(shader: str) -> bytes:
-    return shaders()[shader].code() if shader in shaders() else b""
+def _uses(shader: str, extension: bytes) -> bool:
+    return shader in shaders() and extension in shaders()[shader].code()
 
 
 class _Probe:
