@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import trio
 
 from lahar.protocol import messages as m
-from lahar.protocol.errors import LaharError
+from lahar.protocol.errors import LaharError, sole_error
 from lahar.protocol.graph import Buffer, Node, OpType
 from lahar.protocol.paths import cache_dir
 from lahar.protocol.values import Array
@@ -80,9 +80,8 @@ class Download:
         is_checked = self._spec.is_from_client or not self._policy.reads_files
         digest = hashlib.sha256()
 
-        def store(weight: Buffer, offset: int, size: int, part: Part) -> None:
+        def store(weight: Buffer, offset: int, size: int, data: Array) -> None:
             nonlocal digest
-            data = self._bytes_of(part, size, files)
             if data.shape != (size,) or data.itemsize != 1:
                 raise LaharError(f"a piece of weight {weight.name!r} came with the wrong size")
             executor.write(weight, offset, data)
@@ -96,12 +95,21 @@ class Download:
                 cache.commit(weight.sha256)
                 digest = hashlib.sha256()
 
+        # One piece is read while the one before it is stored.
+        arrived, to_store = trio.open_memory_channel[Array](0)
+        with sole_error():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._read, pieces, arrived)
+                for piece in pieces:
+                    await trio.to_thread.run_sync(store, *piece, await to_store.receive())
+
+    async def _read(self, pieces: list[_Piece], arrived: trio.MemorySendChannel[Array]) -> None:
         self._ask_for(pieces[: m.PIECES_IN_FLIGHT])
         with FilePieces() as files:
-            for index, (weight, offset, size) in enumerate(pieces):
+            for index, (_, _, size) in enumerate(pieces):
                 part = await self._parts.receive()
                 self._ask_for(pieces[index + m.PIECES_IN_FLIGHT :][:1])
-                await trio.to_thread.run_sync(store, weight, offset, size, part)
+                await arrived.send(await self._bytes_of(part, size, files))
 
     def _ask_for(self, pieces: Sequence[_Piece]) -> None:
         for weight, offset, size in pieces:
@@ -109,12 +117,12 @@ class Download:
                 m.WantWeight(**self._ids, sha256=str(weight.sha256), offset=offset, size=size)
             )
 
-    def _bytes_of(self, part: Part, size: int, files: FilePieces) -> Array:
+    async def _bytes_of(self, part: Part, size: int, files: FilePieces) -> Array:
         if isinstance(part, m.WeightData):
             return part.data
         if not (isinstance(part, m.WeightInFile) and self._policy.reads_files):
             raise _unexpected(part)
-        return files.read(part, size)
+        return await trio.to_thread.run_sync(files.read, part, size)
 
 
 async def _recall(pieces: Sequence[_Piece], executor: Executor, cache: WeightCache) -> bool:

@@ -20,7 +20,7 @@ class FilePieces:
     def __init__(self) -> None:
         self._files: dict[Path, OpenFile] = {}
         self._threads = ThreadPoolExecutor(_THREADS)
-        self._space = np.empty(0, np.uint8)
+        self._spaces = [np.empty(0, np.uint8)] * 2
 
     def __enter__(self) -> Self:
         return self
@@ -29,11 +29,12 @@ class FilePieces:
         self._threads.shutdown()
 
     def read(self, place: WeightInFile, size: int) -> Array:
-        """The next call overwrites the result."""
+        """The next call but one overwrites the result."""
         file = self._opened(Path(os.fsdecode(place.path)))
-        if len(self._space) < size:
-            self._space = np.empty(size, np.uint8)
-        data = self._space[:size]
+        self._spaces.reverse()
+        if len(self._spaces[0]) < size:
+            self._spaces[0] = np.empty(size, np.uint8)
+        data = self._spaces[0][:size]
 
         def read_from(start: int) -> None:
             file.read_into(data[start:][:_BYTES_A_READ], place.offset + start)
