@@ -4,6 +4,7 @@
 //
 // A subgroup multiplies PAIR_TILES x 8 pairs of rows by TOKEN_TILES x 8 tokens. A workgroup has
 // PAIR_BANDS x TOKEN_BANDS of them, times SPLITS that take turns along the rows.
+#define MANY_TAILS
 #include "common.glsl"
 #include "fragments.glsl"
 #include "matrices.glsl"
@@ -117,19 +118,31 @@ void add_staged_strides(uint part, uint first_pair) {
     }
 }
 
-void finish_tile(uint part, uint pair, uint tile, vec4 values) {
-    const uint token = 8 * tile + 2 * MEMBER;
-    const Tail first = fetch_tail(part, pair, token), second = fetch_tail(part, pair, token + 1);
-    const vec2 scales = vec2(factors[min(token, token_count - 1)], factors[min(token + 1, token_count - 1)]);
-    finish(part, first, values.xy * scales.x);
-    finish(part, second, values.zw * scales.y);
+// For the member's two tokens of a tile.
+struct Tails { Tail each[2]; vec2 factors; };
+
+Tails fetch_tails(uint part, uint pair, uint tile) {
+    Tails tails;
+    UNROLLED(i, 2) {
+        const uint token = 8 * tile + 2 * MEMBER + i;
+        tails.each[i] = fetch_tail(part, pair, token);
+        tails.factors[i] = factors[min(token, token_count - 1)];
+    }
+    return tails;
+}
+
+void finish_tile(uint part, Tails tails, vec4 values) {
+    finish(part, tails.each[0], values.xy * tails.factors.x);
+    finish(part, tails.each[1], values.zw * tails.factors.y);
 }
 
 void finish_tiles(uint part, uint first_pair, uint first_tile) {
     UNROLLED(p, PAIR_TILES) {
         const uint pair = first_pair + 8 * p + CREW;
         if (SPLITS == 1) {
-            UNROLLED(t, TOKEN_TILES) finish_tile(part, pair, first_tile + t, values_of(sums[p][t]));
+            Tails tails[TOKEN_TILES];
+            UNROLLED(t, TOKEN_TILES) tails[t] = fetch_tails(part, pair, first_tile + t);
+            UNROLLED(t, TOKEN_TILES) finish_tile(part, tails[t], values_of(sums[p][t]));
             continue;
         }
         if (p > 0) barrier();
@@ -140,7 +153,7 @@ void finish_tiles(uint part, uint first_pair, uint first_tile) {
             UNROLLED(split, SPLITS) {
                 total += partials[((split * BANDS + gl_SubgroupID % BANDS) * TOKEN_TILES + t) * 32 + LANE];
             }
-            finish_tile(part, pair, first_tile + t, total);
+            finish_tile(part, fetch_tails(part, pair, first_tile + t), total);
         }
     }
 }

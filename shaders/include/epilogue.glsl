@@ -64,10 +64,16 @@ vec2 fetch_bias(uint of_expert, uint pair) {
 
 Tail fetch_tail(uint part, uint pair, uint token) {
     Tail tail = Tail(pair < pairs_of(part) && token < token_count, uvec2(0), vec2(0), vec2(0), 0.0, Token(0, 0, 0, 0));
+#ifdef MANY_TAILS
+    // With no branch between them, their loads are all in flight together.
+    pair = min(pair, pairs_of(part) - 1);
+    token = min(token, token_count - 1);
+#else
     if (!tail.wanted) return tail;
+#endif
     if (BIASED) tail.bias = fetch_bias(SORTED ? sorted[token].expert : expert, pair);
     if (SORTED) {
-        tail.wanted = sorted[token].live != 0;
+        tail.wanted = tail.wanted && sorted[token].live != 0;
         token = sorted[token].route;
     }
     tail.at = pair_rows(part, pair);

@@ -107,10 +107,16 @@ VARIANTS = {
         Fragments(2, 8, splits=8),
         Fragments(2, 8, pair_bands=2, splits=2),
     ),
-    2**31: (
+    512: (
         Fragments(2, 8, pair_bands=4, staged=2),
         Fragments(2, 8, pair_bands=8, staged=4),
         Fragments(2, 8, pair_bands=2, splits=2),
+    ),
+    2**31: (
+        Fragments(2, 8, pair_bands=4, staged=2),
+        Fragments(2, 8, pair_bands=8, staged=4),
+        Fragments(2, 12, pair_bands=8, staged=2),
+        Fragments(2, 16, pair_bands=8, staged=2),
     ),
 }
 
