@@ -63,8 +63,8 @@ DEFAULT_FILES = Path(tempfile.gettempdir(), "lahar-benchmark")
 MAIN, FEATURES = "8B Q4_K_M", "features"
 GROUPS = {"dense": [*list(CASES)[:4], FEATURES], "experts": ["30B-A3B Q4_K_M"]}
 TOKENS, DEPTH = 128, 8192
-# On such a prompt, both engines are also tried with batches larger than their usual 512.
-LONG_PROMPT, LARGE_BATCH = 16384, 2048
+# Lahar takes such steps by itself. llama.cpp is tried with them, and with its usual 512.
+LARGE_BATCH = 2048
 
 
 @dataclass(frozen=True)
@@ -141,13 +141,10 @@ def against_llama_cpp(name: str, path: Path, card: Card) -> Iterator[Row]:
         work = f"{name}, decode at depth {DEPTH:,}"
         yield card.decode(work, path, next(ours), deep, 1, DEPTH + TOKENS // 2)
     for size in case.prefills:
-        best, peers_best = next(ours), theirs[size, 0]
-        if size >= LONG_PROMPT:
-            (large,) = lahar_rates(path, [workload(size)], LARGE_BATCH, disable=case.disable)
-            peers_large = peer("-p", size, "-n", 0, "-ub", LARGE_BATCH)[size, 0]
-            best = max(best, large, key=median)
-            peers_best = max(peers_best, peers_large, key=median)
-        yield card.prefill(name, path, size, best, peers_best)
+        best = theirs[size, 0]
+        if size >= LARGE_BATCH:
+            best = max(best, peer("-p", size, "-n", 0, "-ub", LARGE_BATCH)[size, 0], key=median)
+        yield card.prefill(name, path, size, next(ours), best)
     for streams, rates in engines.llama_streams(path, case.streams).items():
         depth = STREAM_PROMPT + STREAM_TOKENS // 2
         yield card.decode(f"{name}, {streams} streams", path, next(ours), rates, streams, depth)

@@ -36,7 +36,6 @@ async def loaded(
     works: Sequence[Workload],
     worker: Mapping[str, Any],
     on_timing: Callable[[lahar.TimingEvent], object] = lambda _: None,
-    step_tokens: int | None = None,
 ) -> AsyncIterator[lahar.AsyncProgram]:
     """With room for each of the workloads. `worker` holds settings of a worker's config."""
     context = max(work.context for work in works)
@@ -46,11 +45,7 @@ async def loaded(
         lahar.connect_async(scheduler.address) as client,
     ):
         scheduler.library.weights |= weight_bytes(graph, model.weights)
-        room: dict[str, Any] = {
-            "context": context,
-            "sequences": sequences,
-            "step_tokens": step_tokens,
-        }
+        room: dict[str, Any] = {"context": context, "sequences": sequences}
         with await client.load(graph, weights=model.weights, on_timing=on_timing, **room) as it:
             yield it
 
@@ -61,11 +56,9 @@ async def rates_on(program: lahar.AsyncProgram, model: lahar.Model, work: Worklo
     return (found["prefill"] or found["decode"])[-engines.RUNS :]
 
 
-def lahar_rates(
-    path: Path, works: Sequence[Workload], step_tokens: int | None = None, **worker: Any
-) -> list[list[float]]:
+def lahar_rates(path: Path, works: Sequence[Workload], **worker: Any) -> list[list[float]]:
     async def measure() -> list[list[float]]:
-        async with loaded(graph, model, works, worker, step_tokens=step_tokens) as program:
+        async with loaded(graph, model, works, worker) as program:
             return [await rates_on(program, model, work) for work in works]
 
     graph = (model := lahar.Model(path)).graph

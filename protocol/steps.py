@@ -94,6 +94,13 @@ class Limits(Frozen):
     step_rows: Positive
     """Sampled rows in one step."""
     max_running: Positive | None = None
+    long_step_tokens: Positive | None = None
+    """A step of prompts may be this long, while no sequence is decoding."""
+
+    @property
+    def most_tokens(self) -> int:
+        """In any step."""
+        return self.long_step_tokens or self.step_tokens
 
     @property
     def sequences(self) -> int:
@@ -104,7 +111,7 @@ class Limits(Frozen):
         """The sizes at which the buffer is allocated."""
         pages = self.window_pages[buffer.window] if buffer.window else self.kv_pages
         return {
-            "tokens": self.step_tokens,
+            "tokens": self.most_tokens,
             "sampled": self.step_rows,
             "slots": pages * PAGE_TOKENS,
             "sequences": self.recurrent_slots,

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 import trio
 
 from lahar.protocol import messages as m
-from lahar.protocol.errors import sole_error
 from lahar.protocol.graph import ExecDomain, OpType
 from lahar.protocol.narrowing import narrowed, widened
 from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, feed_source
@@ -30,8 +29,6 @@ if TYPE_CHECKING:
     from lahar.worker.gpu.warm_up import WarmUp
 
 _FIRST_STEPS_TIMED = 3
-# Before a server is ready. What is left waits until it is idle.
-_TUNING_SECONDS = 15
 _POLLING_NS, _POLLING_SLICE_NS = 10_000_000, 300_000
 # Two workers, a scheduler and a front end.
 _FEWEST_CORES_TO_POLL = 4
@@ -153,18 +150,14 @@ class Stage:
                 await trio.to_thread.run_sync(executor.__exit__)
 
     async def _load(self, executor: Executor) -> list["WarmUp"]:
-        warm_ups = []
+        await self._download.weights(executor)
         # A software device compiles on the cores that its steps need.
-        if self._spec.warm_outputs and self._is_real_gpu and self._spec.limits.kv_pages:
-            warm_ups = executor.warm_ups(self._routed.union(self._spec.warm_outputs))
-        with sole_error():
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._download.weights, executor)
-                for warm_up in warm_ups:
-                    await trio.to_thread.run_sync(warm_up.prepare)
-        deadline_s = time.monotonic() + _TUNING_SECONDS
+        if not (self._spec.warm_outputs and self._is_real_gpu and self._spec.limits.kv_pages):
+            return []
+        # Beside the download, both would take longer than in turn: they contend for the GIL.
+        warm_ups = executor.warm_ups(self._routed.union(self._spec.warm_outputs))
         for warm_up in warm_ups:
-            await warm_up.tune(deadline_s)
+            await trio.to_thread.run_sync(warm_up.prepare)
         return warm_ups
 
     def _is_due(self, step: int) -> bool:

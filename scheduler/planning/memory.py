@@ -98,7 +98,7 @@ class Footprint:
         self._buffers = graph.buffers
         self._on_host = on_host
         self._limits = limits
-        self._extents: Extents = {"tokens": limits.step_tokens, "sampled": limits.step_rows}
+        self._extents: Extents = {"tokens": limits.most_tokens, "sampled": limits.step_rows}
         self.resident: dict[str, int] = {}
         """The bytes of each weight and state."""
         self.scratch_bytes = 0

@@ -12,7 +12,12 @@ from lahar.scheduler.planning.chains import Pins, place_chain, predict
 from lahar.scheduler.planning.fleet import Fleet, NoLink
 from lahar.scheduler.planning.memory import Demand, limits_for
 from lahar.scheduler.planning.placement import Placement, spread, too_big
-from lahar.scheduler.planning.sizing import RESERVED_TOKENS, place_to_fit, place_with_reserve
+from lahar.scheduler.planning.sizing import (
+    RESERVED_TOKENS,
+    place_to_fit,
+    place_with_reserve,
+    with_long_steps,
+)
 from lahar.scheduler.reports.units import figure
 
 Objective: TypeAlias = Literal["latency", "throughput", "spread"]
@@ -54,6 +59,8 @@ def plan(graph: Graph, demand: Demand, fleet: Fleet, wishes: Wishes) -> Placemen
     else:
         if wishes.objective != "spread" and is_model(graph):
             placement = _weighed_against_host(graph, demand, fleet, wishes, placement)
+    if is_model(graph):
+        placement = with_long_steps(graph, demand, fleet, placement)
     return replace(placement, unused={**unused, **placement.unused})
 
 

@@ -1,8 +1,9 @@
-"""Sizes a served model's KV pool from the memory that is free."""
+"""Sizes a served model's KV pool, and any model's long steps, from the memory that is free."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from math import inf
 
 from lahar.protocol.errors import LaharError
 from lahar.protocol.graph import Buffer, Graph
@@ -19,6 +20,7 @@ RESERVED_TOKENS = 8192
 # Of the pages that would fit. The prefix cache fills the pool in time, and the host's memory is
 # also for other programs.
 _GPU_SHARE, _HOST_SHARE = 0.9, 0.25
+_LONG_STEP_TOKENS = 2048
 
 
 def place_to_fit(graph: Graph, demand: Demand, fleet: Fleet) -> Placement:
@@ -42,6 +44,29 @@ def place_with_reserve(
         pages = max(fewest, pages // 2)
     is_sized = demand.kv_pages or placement.offloads
     return _finished(placement if is_sized else _grown(graph, demand, fleet, placement), demand)
+
+
+def with_long_steps(graph: Graph, demand: Demand, fleet: Fleet, placement: Placement) -> Placement:
+    """On one GPU, if they take at most half of what it has left.
+
+    Several stages are better off with short steps, which keep them all busy.
+    """
+    (stage, *others), limits = placement.stages, placement.limits
+    device, is_free = stage.worker.device, not (demand.step_tokens or demand.takes_turns)
+    if others or device.uses_host_memory or placement.offloads or not is_free:
+        return placement
+    wish = replace(demand, kv_pages=limits.kv_pages, context=limits.context)
+    usual = min(_LONG_STEP_TOKENS, limits.context)
+    long = limits_for(graph, replace(wish, usual_step_tokens=usual), device.max_buffer_bytes)
+    most_pages = state_groups(graph).most_kv_pages(long.step_tokens, device.max_buffer_bytes)
+    changes = {"long_step_tokens": long.step_tokens, "window_pages": long.window_pages}
+    limits = limits.model_copy(update=changes)
+    used = Footprint(graph, limits, on_host=False).add(stage.nodes)
+    room = fleet.rooms()[fleet.workers.index(stage.worker)]
+    fits_well = used - stage.memory_bytes <= room - used and limits.kv_pages <= (most_pages or inf)
+    if long.step_tokens <= limits.step_tokens or not fits_well:
+        return placement
+    return replace(placement, stages=[replace(stage, memory_bytes=used)], limits=limits)
 
 
 def _grown(graph: Graph, demand: Demand, fleet: Fleet, placement: Placement) -> Placement:

@@ -126,7 +126,7 @@ class Batcher:
         plan = StepPlan(number)
         for sequence in self._in_turn(plan):
             (self._add_decode if sequence.is_decoding else self._add_prefill)(plan, sequence)
-            if len(plan.tokens) == self._limits.step_tokens:
+            if not self._room(plan):
                 break
         if not plan.runs:
             return None
@@ -189,7 +189,7 @@ class Batcher:
 
     def _add_prefill(self, plan: StepPlan, sequence: TokenSequence) -> None:
         start, tokens = sequence.issued, sequence.tokens
-        end = start + min(sequence.backlog, self._limits.step_tokens - len(plan.tokens))
+        end = start + min(sequence.backlog, self._room(plan))
         scored = range(0)
         if sequence.unscored and start < len(tokens) - 1:
             first, spare = max(start, sequence.scored), self._spare_rows(plan)
@@ -231,7 +231,7 @@ class Batcher:
     def _window(self, plan: StepPlan, sequence: TokenSequence) -> list[int]:
         """Its next tokens, with as many guesses as there is room for. It preempts nobody."""
         first = len(sequence.awaited)
-        room = min(self._limits.step_tokens - len(plan.tokens), 1 + self._spare_rows(plan))
+        room = min(self._room(plan), 1 + self._spare_rows(plan))
         count = min(sequence.draft.window, room, MAX_SHORT_RUN)
         tokens = [sequence.tokens[-1], *sequence.draft.tokens][first : first + count]
         sure = 0 if first else 1
@@ -274,11 +274,17 @@ class Batcher:
         plan.extra_rows += max(0, len(rows) - 1)
         sequence.issued, sequence.last_step = end, plan.number
 
+    def _room(self, plan: StepPlan) -> int:
+        """For tokens. A long step is faster for each of them, but it would pause a stream."""
+        limits = self._limits
+        is_long = limits.long_step_tokens and not any(s.is_decoding for s in self._running)
+        return max(0, (limits.most_tokens if is_long else limits.step_tokens) - len(plan.tokens))
+
     def _spare_rows(self, plan: StepPlan) -> int:
         return self._limits.step_rows - len(self._running) - plan.extra_rows
 
     def _reserve(self, sequence: TokenSequence, count: int, *, is_drafted: bool = False) -> bool:
-        end = sequence.issued + min(count, self._limits.step_tokens)
+        end = sequence.issued + min(count, self._limits.most_tokens)
         return all(manager.reserve(sequence, end, is_drafted) for manager in self.managers)
 
     def _reserve_for_running(self) -> tuple[list[TokenSequence], bool]:

@@ -199,11 +199,11 @@ def compare(gpu, graph, steps, tolerance, stored=None, limits=LIMITS, names=None
     return jobs
 
 
-def compare_variants(gpu, graph, steps, tolerance):
+def compare_variants(gpu, graph, steps, tolerance, limits=LIMITS):
     """Like `compare`, for each variant in turn. Returns the jobs of the last."""
-    expected = run_steps(None, graph, steps)
+    expected = run_steps(None, graph, steps, limits=limits)
     for forced in each_variant(gpu):
-        jobs = run_steps(forced, graph, steps)
+        jobs = run_steps(forced, graph, steps, limits=limits)
         number, offered = forced.tuner.number, forced.tuner.offered
         chosen = {problem: found[number % len(found)] for problem, found in offered.items()}
         assert_same_outputs(jobs, expected, tolerance, subject=str(chosen))

@@ -52,7 +52,7 @@ def projection(epilogue, types, rows, columns, tokens, norm=False, style="halves
         graph.output(graph.apply("flash_attn", probe, keys, values, head_dim=HEAD_DIM))
         y = q
     graph.output(y)
-    return graph, [([run_of(tokens, pages=(5, 2, 9, 1, 7))], inputs)]
+    return graph, [([run_of(tokens, pages=(5, 2, 9, 1, 7, *range(10, 16)))], inputs)]
 
 
 def check_variants(gpu, epilogue, types, rows, columns, tokens, tolerance, **options):

@@ -9,6 +9,7 @@ from lahar.protocol.graph.tensor_types import GRID_TYPES, device_row_bytes
 from support.gpu import (
     F16,
     F32,
+    LIMITS,
     MATRIX_TYPES,
     RandomGraph,
     compare,
@@ -106,7 +107,7 @@ def test_each_type_in_fragments(fragment_gpu, type):
     check_against_gguf(fragment_gpu, type, 37, 5 * max(128, type.block_elements), 29, F16)
 
 
-@pytest.mark.parametrize("tokens", [7, 13, 29, 70, 300])
+@pytest.mark.parametrize("tokens", [7, 13, 29, 70, 300, 600])
 @pytest.mark.parametrize(
     ("epilogue", "types", "columns"),
     [
@@ -122,7 +123,8 @@ def test_each_type_in_fragments(fragment_gpu, type):
 )
 def test_fragment_variants(fragment_gpu, epilogue, types, columns, tokens):
     graph, steps = projection(epilogue, types, 77, columns, tokens, norm=epilogue != "residual")
-    (job,) = compare_variants(fragment_gpu, graph, steps, F16)
+    limits = LIMITS.model_copy(update={"long_step_tokens": 1024})
+    (job,) = compare_variants(fragment_gpu, graph, steps, F16, limits)
     assert f"matmul_fragments.{epilogue}" in {dispatch.kernel for dispatch in job.dispatches}
 
 

@@ -8,7 +8,8 @@ import pytest
 import trio
 
 from lahar.protocol.steps import Save
-from lahar.worker.gpu import warm_up
+from lahar.worker.checks import tolerance
+from lahar.worker.gpu import trials, warm_up
 from lahar.worker.kernels import tuning
 from lahar.worker.kernels.tuning import Tuner
 from support.gpu import (
@@ -22,7 +23,9 @@ from support.gpu import (
     run_steps,
 )
 
-SMALL = LIMITS.model_copy(update={"context": 512, "step_tokens": 32, "step_rows": 4})
+SMALL = LIMITS.model_copy(
+    update={"context": 512, "step_tokens": 16, "long_step_tokens": 32, "step_rows": 4}
+)
 WIDTH = 16
 PAGES = (range(8), range(8, 16), range(16, 24))
 
@@ -59,21 +62,26 @@ def steps_of(graph, *steps):
 
 
 @asynccontextmanager
+async def warmed_up(loaded):
+    (warming,) = loaded.executor.warm_ups(loaded.outputs)
+    warming.prepare()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(warming.run)
+        yield warming._recorder.prepared
+        nursery.cancel_scope.cancel()
+
+
+@asynccontextmanager
 async def serving(gpu, graph):
-    """Yields a way to run one step, and what has been prepared. Nothing is tuned beforehand."""
+    """Yields a way to run one step, and what has been prepared."""
 
     async def step(runs, inputs):
         await (await loaded.executor.launch(job := loaded.job(runs, inputs)))()
         return job
 
     with load(gpu, graph, limits=SMALL) as loaded:
-        (warming,) = loaded.executor.warm_ups(loaded.outputs)
-        warming.prepare()
-        await warming.tune(deadline_s=0)
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(warming.run)
-            yield step, warming._recorder.prepared
-            nursery.cancel_scope.cancel()
+        async with warmed_up(loaded) as prepared:
+            yield step, prepared
 
 
 async def expected(graph, steps):
@@ -119,3 +127,24 @@ async def test_tuning_between_steps_leaves_their_state_alone(plain_gpu, graph):
     assert gpu.tuner.timings_ns
     assert not any(job.setup_ns for job in jobs)
     assert_same_outputs(jobs, await expected(graph, steps), F16)
+
+
+async def test_an_idle_server_checks_its_kernels_on_state_that_is_not_stale(
+    plain_gpu, graph, monkeypatch
+):
+    def is_close(actual, expected):
+        compared.append(expected)
+        return tolerance.is_close(actual, expected)
+
+    monkeypatch.setattr(trials, "is_close", is_close)
+    gpu, compared = narrowed(plain_gpu), []
+    gpu.tuner = Tuner(replace(gpu.device.info, timestamp_bits=64))
+    with load(gpu, graph, limits=SMALL) as loaded:
+        for runs, inputs in steps_of(graph, *[(32,)] * 16):
+            job = loaded.job(runs, {"x": inputs["x"] * np.nan})
+            await (await loaded.executor.launch(job))()
+        compared.clear()
+        async with warmed_up(loaded) as prepared:
+            await until(lambda: all(each.is_tuned for each in prepared.values()))
+    assert compared
+    assert all(np.isfinite(each).all() and each.std() for each in compared)

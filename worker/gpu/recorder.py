@@ -9,9 +9,9 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from lahar.protocol.graph import Buffer, Node
+from lahar.protocol.graph import Buffer, BufferKind, Node
 from lahar.protocol.graph.general_signatures import GENERAL_SIGNATURES
-from lahar.protocol.steps import Limits, Run
+from lahar.protocol.steps import PAGE_TOKENS, Limits, Run
 from lahar.worker.gpu.store import GpuStore
 from lahar.worker.gpu.trials import StepTrials
 from lahar.worker.kernels.attention_runs import can_tile
@@ -24,7 +24,7 @@ from lahar.worker.steps import Section, StageStep
 from lahar.worker.vulkan.commands import Copy
 from lahar.worker.vulkan.device import Device
 from lahar.worker.vulkan.info import DeviceInfo
-from lahar.worker.vulkan.memory import Home, Pool, Region
+from lahar.worker.vulkan.memory import Home, Pool, Region, round_up
 from lahar.worker.vulkan.recording import Recording
 
 SLOTS = 3
@@ -200,6 +200,13 @@ class Recorder:
             data = np.ascontiguousarray(step.values[name]).reshape(-1).view(np.uint8).data
             view[place][: len(data)] = data
         fill_masks(plan, upload, step)
+
+    def fill_state(self, depth: int) -> None:
+        """Gives a `lone_run` up to that depth some state to read, in place of stale memory."""
+        read = {name for node in self._section.nodes for name in node.inputs}
+        extents = {"slots": round_up(depth, PAGE_TOKENS), "sequences": 1}
+        states = (each for name in read if (each := self._buffers[name]).kind is BufferKind.STATE)
+        self._store.fill_randomly({each.name: each.nbytes(extents) for each in states})
 
     def _whole(self, key: Key) -> tuple[list[Node], frozenset[str]]:
         nodes = self._section.nodes_for(key.exported)

@@ -34,6 +34,8 @@ from lahar.worker.vulkan.recording import Recording
 
 _UPLOADS_IN_FLIGHT = 3
 _REPACK_THREADS = 128
+# A prime, so that the rows which repeat them all differ.
+_RANDOM_HALVES = 65_537
 _COPYING_THREADS, _SHARED_COPY_BYTES = 4, 2**20
 
 
@@ -69,6 +71,14 @@ class GpuStore:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    def fill_randomly(self, most_bytes: Mapping[str, int]) -> None:
+        """The start of each of those buffers, with halves. Two of them are also a modest f32."""
+        whole = {name: self.resident[name][0].region for name in most_bytes}
+        regions = [each.part(0, min(each.size, most_bytes[name])) for name, each in whole.items()]
+        halves = np.random.default_rng(0).uniform(-2, 2, _RANDOM_HALVES).astype(np.float16)
+        size = max((region.size for region in regions), default=halves.nbytes)
+        _fill(self._device, regions, np.resize(halves.view(np.uint8), size))
 
     def _place(self, pool: Pool, buffers: Iterable[Buffer]) -> None:
         most = self._device.info.max_binding_bytes
@@ -116,15 +126,15 @@ class GpuStore:
         return caches
 
     def _filled(self, data: Array) -> Region:
-        _fill(self._device, region := self._pool.region(data.nbytes), data)
+        _fill(self._device, [region := self._pool.region(data.nbytes)], data)
         return region
 
 
-def _fill(device: Device, region: Region, data: Array) -> None:
+def _fill(device: Device, regions: Sequence[Region], data: Array) -> None:
     with Pool(device.memory, Home.HOST) as staging:
-        staged = staging.region(region.size)
+        staged = staging.region(data.nbytes)
         staged.view()[:] = data
-        with Recording(device, [Copy(staged, region)]) as upload:
+        with Recording(device, [Copy(staged.part(0, to.size), to) for to in regions]) as upload:
             upload.run()
 
 

@@ -1,6 +1,6 @@
 """Keeps a server's steps from waiting for a compile, a tuning or a recording.
 
-A few *covering* shapes, which can run nearly any step, are prepared while the model loads. A step
+A few *covering* shapes, which can run nearly any step, are prepared before the first. A step
 of a new shape runs on the smallest prepared one that covers it, while a thread prepares its own.
 Tuning waits until the device is idle.
 """
@@ -35,7 +35,7 @@ class _BusyError(Exception):
 
 
 class WarmUp:
-    """Call `prepare`, then `tune` once the weights are loaded, and then `run` beside the steps."""
+    """Call `prepare`, and then `run` beside the steps."""
 
     def __init__(self, segment: GpuSegment, wanted: Collection[str]) -> None:
         """`wanted` is all that a step might ask for."""
@@ -53,26 +53,20 @@ class WarmUp:
         self._news = trio.lowlevel.ParkingLot()
 
     def prepare(self) -> None:
-        """It reads no weight."""
-        made = {key: self._recorder.untuned(key) for key in self._covers}
-        self._recorder.gpu.device.pipelines.compile(
+        """It overwrites state, so no sequence may have any."""
+        recorder = self._recorder
+        made = {key: recorder.untuned(key) for key in self._covers}
+        recorder.gpu.device.pipelines.compile(
             kernel for each in made.values() for kernel in each.plan.kernels
         )
+        recorder.arena_of(max(each.plan.arena_bytes for each in made.values()))
         for key, prepared in made.items():
             prepared.is_pinned = True
-            self._recorder.keep(key, prepared)
-        self._record_covers()
-
-    async def tune(self, deadline_s: float) -> None:
-        """Starts no more after the deadline. It overwrites state, so no sequence may have any."""
-        recorder = self._recorder
-        if untuned := [key for key in self._covers if not recorder.prepared[key].is_tuned]:
-            await self._fill_caches()
-        for key in untuned:
-            if time.monotonic() < deadline_s:
-                step = self._example(key)
-                recorder.keep(key, await trio.to_thread.run_sync(recorder.tuned, key, step))
-        await trio.to_thread.run_sync(self._record_covers)
+            recorder.keep(key, prepared)
+            for slot in range(SLOTS):
+                recorder.record(prepared, slot, timed=False)
+        if not all(each.is_tuned for each in made.values()):
+            recorder.fill_state(self._depth)
         recorder.keeps_arenas, self._segment.stand_in = True, self._stand_in
 
     async def run(self) -> None:
@@ -95,37 +89,19 @@ class WarmUp:
                     await self._news.park()
 
     def _typical_steps(self) -> list[list[Run]]:
-        """In the order of their worth to a server."""
+        """In the order in which they are tuned."""
         limits, depth = self._recorder.limits, self._depth
 
         def decodes(count: int) -> list[Run]:
             return [lone_run(depth - 1, 1, limits, sampled=1)] * min(count, limits.step_rows)
 
         beside = decodes(min(_DECODES_BESIDE_A_PROMPT, limits.step_rows - 1))
-        length = min(limits.step_tokens - len(beside), depth)
+        length = min(limits.most_tokens - len(beside), depth)
         prompt = [*beside, lone_run(depth - length, length, limits, sampled=1)]
-        return [decodes(limits.step_rows), prompt, decodes(1), decodes(_FEW_TOKENS)]
+        return [decodes(1), prompt, decodes(_FEW_TOKENS), decodes(limits.step_rows)]
 
-    def _record_covers(self) -> None:
-        covers = [self._recorder.prepared[key] for key in self._covers]
-        self._recorder.arena_of(max(each.plan.arena_bytes for each in covers))
-        for prepared, slot in product(covers, range(SLOTS)):
-            if not self._recorder.replay(prepared, slot, timed=False):
-                self._recorder.record(prepared, slot, timed=False)
-
-    async def _fill_caches(self) -> None:
-        """Runs a long prompt, so that trials find keys and values and not stale memory."""
-        limits, prepared = self._recorder.limits, self._recorder.prepared
-        largest = max(self._covers, key=lambda key: (key.shape.tokens, key.shape.tiled))
-        self._segment.stand_in = lambda *_: largest
-        for position in range(0, self._depth, most := largest.shape.tokens):
-            run = lone_run(position, min(most, self._depth - position), limits)
-            step = StageStep(0, [run], {}, frozenset())
-            step.values = random_inputs(prepared[largest].plan, step.extents)
-            await (await self._segment.launch(step))()
-
-    def _example(self, key: Key, *, is_rehearsal: bool = False) -> StageStep:
-        step = StageStep(0, self._examples[key], {}, key.exported, is_rehearsal=is_rehearsal)
+    def _rehearsal(self, key: Key) -> StageStep:
+        step = StageStep(0, self._examples[key], {}, key.exported, is_rehearsal=True)
         step.values = random_inputs(self._recorder.prepared[key].plan, step.extents)
         return step
 
@@ -173,7 +149,7 @@ class WarmUp:
             trio.from_thread.check_cancelled()
             trio.from_thread.run_sync(submit, recording)
 
-        return self._recorder.tuned(key, self._example(key, is_rehearsal=True), between_steps)
+        return self._recorder.tuned(key, self._rehearsal(key), between_steps)
 
     def _is_idle(self) -> bool:
         since_s = time.monotonic() - self._recorder.gpu.last_step_s

@@ -77,6 +77,6 @@ def _excesses(node: Node, kernel: CheckedKernel, device: Device, limits: Limits)
     for bit, capability in enumerate(SUBGROUP_CAPABILITIES):
         if capability in kernel.capabilities and not most.subgroup_operations >> bit & 1:
             yield f"needs the capability {capability_name(capability)}, which {info.name} lacks"
-    largest = node.kernel.sized({"tokens": limits.step_tokens, "sampled": limits.step_rows})
+    largest = node.kernel.sized({"tokens": limits.most_tokens, "sampled": limits.step_rows})
     if max(largest) > MAX_WORKGROUPS:
         yield f"would take more than {MAX_WORKGROUPS:,} workgroups on an axis; lower step_tokens"

@@ -90,7 +90,7 @@ def coarse_bucket(count: int, least: int) -> int:
 
 
 def shape_of(runs: Sequence[Run], limits: Limits, can_tile: bool) -> StepShape:
-    tokens = min(bucket(total := sum(run.count for run in runs)), limits.step_tokens)
+    tokens = min(bucket(total := sum(run.count for run in runs)), limits.most_tokens)
     sampled = sum(run.sampled for run in runs)
     long = [run.count for run in runs if can_tile and run.count >= _MIN_TILED_TOKENS]
     lone, tiled = total - sum(long), sum(-(-count // TILE_RUN_TOKENS) for count in long)

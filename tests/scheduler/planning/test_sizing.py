@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
 from lahar import LaharError, Model
 from lahar.protocol.steps import PAGE_TOKENS
 from lahar.scheduler.planning import sizing
-from lahar.scheduler.planning.memory import Demand
+from lahar.scheduler.planning.memory import Demand, Footprint
+from lahar.scheduler.planning.planner import Wishes, plan
 from support.workers import fleet, offer
 
 # Three layers of keys and values, 32 wide, in f16.
@@ -63,3 +66,33 @@ def test_weights_or_a_chosen_pool_that_do_not_fit_are_refused(graph, free_bytes,
 def test_as_many_sequences_run_at_once_as_were_asked_for(graph, sequences):
     placement = place_to_fit(graph, Demand(512, sequences, None), [offer("a")], {})
     assert placement.limits.sequences == sequences
+
+
+def long_steps(graph, demand, *workers):
+    placement = plan(graph, demand, fleet(workers), Wishes("spread"))
+    stage, limits = placement.stages[0], placement.limits
+    assert stage.memory_bytes == Footprint(graph, limits, on_host=False).add(stage.nodes)
+    return limits.long_step_tokens
+
+
+def test_one_gpu_with_memory_to_spare_takes_long_steps(graph):
+    demand, gpu = Demand(4096, 1, None), offer("a")
+    assert long_steps(graph, demand, gpu) == 2048
+    assert long_steps(graph, replace(demand, context=1000), gpu) == 1000
+    assert long_steps(graph, replace(demand, context=500), gpu) is None
+    assert long_steps(graph, replace(demand, step_tokens=512), gpu) is None
+    assert long_steps(graph, replace(demand, takes_turns=True), gpu) is None
+    assert long_steps(graph, demand, on_host(gpu)) is None
+    assert long_steps(graph, demand, gpu, offer("b")) is None
+
+
+def test_long_steps_leave_as_much_memory_as_they_take(graph):
+    demand = Demand(4096, 1, None)
+    short, long = (
+        plan(graph, replace(demand, step_tokens=tokens), fleet([offer("a")]), Wishes())
+        .stages[0]
+        .memory_bytes
+        for tokens in (512, 2048)
+    )
+    assert long_steps(graph, demand, offer("a", 2 * long - short)) == 2048
+    assert long_steps(graph, demand, offer("a", 2 * long - short - 1)) is None

@@ -88,10 +88,12 @@ class Rig:
         return bool(waiting)
 
     def issue(self):
-        step = len(self.batches)
+        step, decoding = len(self.batches), [s for s in self.batcher.running if s.is_decoding]
         if len(self.flights) == self.depth or not (batch := self.batcher.plan_step(step)):
             return False
-        assert sum(run.count for run in batch.runs) == len(batch.tokens) <= self.limits.step_tokens
+        pauses = any(stream.is_decoding for stream in decoding if stream not in batch.prefilled)
+        most = self.limits.step_tokens if pauses else self.limits.most_tokens
+        assert sum(run.count for run in batch.runs) == len(batch.tokens) <= most
         assert max(len(batch.runs), len(batch.rows)) <= self.limits.step_rows
         for window, size in {None: self.limits.kv_pages, **self.limits.window_pages}.items():
             tables = [run.window_pages[window] if window else run.pages for run in batch.runs]
@@ -212,19 +214,21 @@ class AnyOrder(RuleBasedStateMachine):
         pages=st.integers(5, 9),
         rows=st.sampled_from([1, 2, 3, 4, 8]),
         tokens=st.sampled_from([4, 50, 512]),
+        longer=st.sampled_from([1, 4]),
         lanes=st.integers(1, 3),
         depth=st.sampled_from([1, 3, MAX_STEPS_IN_FLIGHT - 1]),
         windows=st.dictionaries(st.sampled_from([1, 20, 64, 70]), st.integers(0, 3), max_size=2),
         slots=st.sampled_from([0, 1, 2, 3, 5, 12]),
     )
-    def load(self, pages, rows, tokens, lanes, depth, windows, slots):
+    def load(self, pages, rows, tokens, longer, lanes, depth, windows, slots):
         limits = Limits(
             context=CONTEXT,
             kv_pages=pages,
             step_tokens=tokens,
+            long_step_tokens=tokens * longer,
             step_rows=rows,
             window_pages={
-                window: min(pages, pages_for(window) + 1 + pages_for(tokens) + spare)
+                window: min(pages, pages_for(window) + 1 + pages_for(tokens * longer) + spare)
                 for window, spare in windows.items()
             },
             recurrent_slots=slots,
@@ -299,6 +303,16 @@ def test_a_long_prompt_does_not_stall_a_decode():
     rig.add(range(90), 91)
     rig.drain()
     assert [[run.count for run in batch.runs] for batch in rig.batches[1:11]] == [[1, 9]] * 10
+
+
+def test_steps_are_long_only_while_no_stream_decodes():
+    rig = Rig(limits(6, step_tokens=10).model_copy(update={"long_step_tokens": 40}))
+    rig.add(range(95), 98)
+    rig.add(range(1, 60), 60)
+    rig.drain()
+    counts = [[run.count for run in batch.runs] for batch in rig.batches]
+    # Two more steps are issued before the first stream is seen to have ended.
+    assert counts == [[40], [40], [15], [1, 9], [1, 9], [10], [10], [21]]
 
 
 def test_decodes_are_spread_over_the_devices():
