@@ -23,16 +23,12 @@ const uint PITCH = OCTETS | 4, KEY_TILES = KEYS / 16, BANDS = THREADS / 32 / HEA
 const uint PARTS = SPAN / 64, KEY_ITEMS = KEYS * OCTETS, VALUE_ITEMS = KEY_TILES * PARTS * 32;
 #define LANE gl_SubgroupInvocationID
 #define HEAD (gl_WorkGroupID.x * HEADS + gl_SubgroupID / BANDS)
-#define KV_HEAD (gl_WorkGroupID.x * HEADS / (QUERY_HEADS / KV_HEADS))
 #define ROW(lower) (gl_SubgroupID % BANDS * 16 + 8 * (lower) + CREW)
 
 shared uvec4 key_tile[KEYS * PITCH], value_tile[4 * VALUE_ITEMS];
 
 uvec4 fetched_keys[CEIL_DIV(KEY_ITEMS, THREADS)], fetched_values[CEIL_DIV(VALUE_ITEMS, THREADS)][4];
-// Where the keys to fetch are, the first and last of them that the run sees, and the next keys' page.
-uint first_slot;
-uvec2 seen;
-uint page;
+uint page;  // Of the keys to fetch next.
 Sums sums[PARTS][8];
 // The rest are for the crew's upper row and its lower, and have only this member's share.
 uvec4 q[OCTETS / 4][2];
@@ -48,34 +44,25 @@ void load_queries(Run run) {
     }
 }
 
-// Slots that no token of the run sees are replaced by the nearest: a stale value could be NaN. Past
-// the run's end, its last keys come again.
-void aim_at(Run run, uint wanted) {
-    const uint last_key = run.position + run.count - 1, start = min(wanted, last_key / KEYS * KEYS);
-    first_slot = page * PAGE_TOKENS + start % PAGE_TOKENS;
-    seen = uvec2(max(first_seen(run.position + 1), start), min(last_key, start + KEYS - 1)) - start;
-    page = pages[run.pages + min(start + KEYS, last_key) / PAGE_TOKENS];
-}
-
-uint slot_of(uint key) { return first_slot + clamp(key, seen.x, seen.y); }
-
-void fetch_keys() {
-    SHARED_OUT(item, KEY_ITEMS) fetched_keys[turn] = fetch_key(slot_of(item / OCTETS), KV_HEAD, item % OCTETS);
-}
-
-void fetch_values() {
+// Slots that no token of the run sees are replaced by the nearest: a stale value could be NaN.
+void fetch_keys(Run run, uint start) {
+    const uint kv_head = gl_WorkGroupID.x * HEADS / (QUERY_HEADS / KV_HEADS);
+    const uint first_slot = page * PAGE_TOKENS + start % PAGE_TOKENS;
+    page = pages[run.pages + min(start + KEYS, run.position + run.count - 1) / PAGE_TOKENS];
+    const uint first = max(first_seen(run.position + 1), start) - start;
+    const uint last = min(run.position + run.count - 1 - start, KEYS - 1);
+    SHARED_OUT(item, KEY_ITEMS) {
+        fetched_keys[turn] = fetch_key(first_slot + clamp(item / OCTETS, first, last), kv_head, item % OCTETS);
+    }
     SHARED_OUT(item, VALUE_ITEMS) UNROLLED(i, 4) {
         const uint key = item / (32 * PARTS) * 16 + item % 4 * 4 + i;
         const uint octet = gl_WorkGroupID.z * SPAN / 8 + item / 4 % (8 * PARTS);
-        fetched_values[turn][i] = fetch_value(slot_of(key), KV_HEAD, octet);
+        fetched_values[turn][i] = fetch_value(first_slot + clamp(key, first, last), kv_head, octet);
     }
 }
 
 void stage_keys() {
     SHARED_OUT(item, KEY_ITEMS) key_tile[item / OCTETS * PITCH + item % OCTETS] = decoded(fetched_keys[turn]);
-}
-
-void stage_values() {
     SHARED_OUT(item, VALUE_ITEMS) {
         uvec4 octets[4];
         UNROLLED(i, 4) octets[i] = decoded(fetched_values[turn][i]);
@@ -162,25 +149,16 @@ void main() {
     if (run.count == 0) return;
     const uint begin = first_seen(run.position + 1) / KEYS * KEYS, end = run.position + run.count;
     page = pages[run.pages + begin / PAGE_TOKENS];
-    aim_at(run, begin);
-    fetch_keys();
-    fetch_values();
+    fetch_keys(run, begin);
     prepare_to_decode();
     load_queries(run);
     UNROLLED(part, PARTS) UNROLLED(e, 8) sums[part][e] = Sums(0.0);
-    stage_keys();
-    aim_at(run, begin + KEYS);
-    fetch_keys();
-    // Each of the two tiles is filled while the other is multiplied.
     [[dont_unroll]] for (uint start = begin; start < end; start += KEYS) {
         barrier();
-        stage_values();
-        fetch_values();
-        score();
-        barrier();
         stage_keys();
-        aim_at(run, start + 2 * KEYS);
-        fetch_keys();
+        if (start + KEYS < end) fetch_keys(run, start + KEYS);
+        barrier();
+        score();
         if (start + KEYS > run.position + 1 || start < first_seen(end)) mask(run, start);
         move_references();
         add_values();

@@ -107,7 +107,7 @@ def test_each_type_in_fragments(fragment_gpu, type):
     check_against_gguf(fragment_gpu, type, 37, 5 * max(128, type.block_elements), 29, F16)
 
 
-@pytest.mark.parametrize("tokens", [7, 13, 29, 70, 300, 600])
+@pytest.mark.parametrize("tokens", [7, 13, 29, 70, 300])
 @pytest.mark.parametrize(
     ("epilogue", "types", "columns"),
     [
@@ -123,6 +123,13 @@ def test_each_type_in_fragments(fragment_gpu, type):
 )
 def test_fragment_variants(fragment_gpu, epilogue, types, columns, tokens):
     graph, steps = projection(epilogue, types, 77, columns, tokens, norm=epilogue != "residual")
+    (job,) = compare_variants(fragment_gpu, graph, steps, F16)
+    assert f"matmul_fragments.{epilogue}" in {dispatch.kernel for dispatch in job.dispatches}
+
+
+@pytest.mark.parametrize("epilogue", ["gated", "residual", "qkv"])
+def test_fragment_variants_of_a_long_step(fragment_gpu, epilogue):
+    graph, steps = projection(epilogue, ["q4_k", "q6_k"], 777, 768, 600)
     limits = LIMITS.model_copy(update={"long_step_tokens": 1024})
     (job,) = compare_variants(fragment_gpu, graph, steps, F16, limits)
     assert f"matmul_fragments.{epilogue}" in {dispatch.kernel for dispatch in job.dispatches}

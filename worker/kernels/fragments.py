@@ -116,7 +116,6 @@ VARIANTS = {
         Fragments(2, 8, pair_bands=4, staged=2),
         Fragments(2, 8, pair_bands=8, staged=4),
         Fragments(2, 12, pair_bands=8, staged=2),
-        Fragments(2, 16, pair_bands=8, staged=2),
     ),
 }
 
