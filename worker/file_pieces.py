@@ -8,10 +8,11 @@ from typing import Self
 import numpy as np
 
 from lahar.protocol.messages import WeightInFile
+from lahar.protocol.system import usable_cores
 from lahar.protocol.values import Array
 from lahar.protocol.weight_files import OpenFile, changed
 
-_THREADS, _BYTES_A_READ = 4, 2**22
+_THREADS, _FEWEST_BYTES_A_READ = min(8, usable_cores()), 2**19
 
 
 class FilePieces:
@@ -34,12 +35,12 @@ class FilePieces:
         self._spaces.reverse()
         if len(self._spaces[0]) < size:
             self._spaces[0] = np.empty(size, np.uint8)
-        data = self._spaces[0][:size]
+        data, share = self._spaces[0][:size], max(_FEWEST_BYTES_A_READ, -(-size // _THREADS))
 
         def read_from(start: int) -> None:
-            file.read_into(data[start:][:_BYTES_A_READ], place.offset + start)
+            file.read_into(data[start:][:share], place.offset + start)
 
-        starts = range(0, size, _BYTES_A_READ)
+        starts = range(0, size, share)
         list((self._threads.map if len(starts) > 1 else map)(read_from, starts))
         if file.current_stamp() != place.stamp:
             raise changed(file.path)

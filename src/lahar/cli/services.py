@@ -1,6 +1,7 @@
 """`lahar up` and `lahar scheduler`, and what `lahar serve` shares with them."""
 
 import os
+import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -24,6 +25,9 @@ from lahar.server.served_models import Opened, open_models
 from lahar.worker.config import WorkerConfig
 from lahar.worker.devices import list_devices
 from lahar.worker.vulkan.info import choose_device
+
+# While a thread builds a tokenizer or a graph, each message waits this long for the interpreter.
+_SWITCH_SECONDS = 0.0005
 
 Listen = Annotated[
     str | None, Option(metavar="ADDR", help="Where to listen.", show_default=DEFAULT_ADDRESS)
@@ -128,6 +132,7 @@ def run_service(
                 await anext(terminations)
                 nursery.cancel_scope.cancel()
 
+    sys.setswitchinterval(_SWITCH_SECONDS)
     trio.run(run)
 
 
