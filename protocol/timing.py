@@ -56,6 +56,8 @@ class DispatchInfo(Frozen):
     threads_per_workgroup: Count = 1
     peak_gflops: Annotated[float, Field(ge=0)] = 0
     """The device's measured rate for this kernel's kind of arithmetic. Zero means unknown."""
+    sampled_only: bool = False
+    """Whether it left out the tokens that are not sampled, although its nodes take them all."""
 
 
 class Recorded(Frozen):

@@ -277,7 +277,8 @@ def _timed(
     seen: Counter[DispatchInfo] = Counter()
     for (info, total_ns), spread in zip(times, totals.spreads, strict=True):
         seen[info] += 1
-        costs = {node: graph.cost(node, extents) for node in info.nodes}
+        sizes = {**extents, "tokens": extents["sampled"]} if info.sampled_only else extents
+        costs = {node: graph.cost(node, sizes) for node in info.nodes}
         is_on_device = is_cpu or info.domain is not ExecDomain.CPU_HOST
         yield _Timed(
             stage=recording.stage,

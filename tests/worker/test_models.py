@@ -17,6 +17,7 @@ from support.gpu import (
     F16,
     F32,
     LIMITS,
+    RandomGraph,
     assert_close,
     assert_same_outputs,
     compare,
@@ -67,6 +68,36 @@ def test_a_step_that_samples_nothing_only_caches_the_last_layers_keys_and_values
     assert f"blk.{last}.v_write" in ran
     assert f"blk.{last - 1}.down" in ran
     assert not {f"blk.{last}.attn", f"blk.{last}.down"} & {*ran}
+
+
+@pytest.mark.parametrize(("sampled", "is_hoisted"), [(1, True), (3, True), (5, False)])
+def test_a_prompts_last_feed_forward_block_takes_only_the_sampled_tokens(
+    gpu, model, sampled, is_hoisted
+):
+    steps = [([run_of(21, 0, A, sampled=sampled), run_of(9, 0, B, sampled=1)], ids(TOKENS[:30]))]
+    (job,) = compare_logits(narrowed(gpu, int8_dot=False), model, steps, F16)
+    nodes = [model.graph.nodes[id] for d in job.dispatches if d.sampled_only for id in d.nodes]
+    assert {node.layer_index for node in nodes} == ({model.layers - 1} if is_hoisted else set())
+    assert any(node.name.endswith(".down") for node in nodes) == is_hoisted
+
+
+@pytest.mark.parametrize("obstacle", [None, "output", "reader", "dependency", "name"])
+def test_rows_are_selected_early_only_if_nothing_needs_the_others(float_gpu, obstacle):
+    graph = RandomGraph()
+    x = graph.apply("copy", graph.input("x", ("tokens", 32)), name="source")
+    inner = graph.apply("matmul", x, graph.matrix("w", "f32", 32, 32), name="inner")
+    y = graph.apply("add", graph.apply("mul", inner, graph.gain("gain", 32)), x)
+    graph.output(graph.apply("select_rows", y))
+    if obstacle == "output":
+        graph.output(inner)
+    elif obstacle:
+        name = "inner (sampled)" if obstacle == "name" else None
+        graph.output(graph.apply("copy", inner if obstacle == "reader" else x, name=name))
+    if obstacle == "dependency":
+        graph.add_dependency(graph.nodes[-1].id, graph.nodes[1].id)
+    step = [run_of(20, sampled=2)], {"x": graph.normal(20, 32)}
+    (job,) = compare(float_gpu, graph, [step], F32)
+    assert any(dispatch.sampled_only for dispatch in job.dispatches) == (obstacle is None)
 
 
 def test_the_gpu_gives_the_logits_of_transformers(gpu, folder, model):

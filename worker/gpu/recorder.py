@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple, Protocol, Self
 
@@ -16,6 +16,7 @@ from lahar.worker.gpu.store import GpuStore
 from lahar.worker.gpu.trials import StepTrials
 from lahar.worker.kernels.attention_runs import can_tile
 from lahar.worker.kernels.dispatch import Chooser, Target
+from lahar.worker.kernels.hoisting import hoisted
 from lahar.worker.kernels.plan import Plan
 from lahar.worker.kernels.steering import write_masks
 from lahar.worker.kernels.tables import StepShape, exact_shape_of, fill_tables, shape_of
@@ -30,6 +31,8 @@ from lahar.worker.vulkan.recording import Recording
 SLOTS = 3
 """Each step in flight has a slot, with its own upload and download. They share the arena."""
 _MAX_SHAPES = 128
+# Selecting rows early pays once a step has this many tokens for each that is sampled.
+_TOKENS_TO_HOIST = 8
 
 
 class Tuned(Protocol):
@@ -91,7 +94,9 @@ class Recorder:
         """The one used longest ago comes first."""
         self.keeps_arenas = False
         """Whether an arena that is outgrown stays, for the replays that use it."""
-        self._section, self._buffers, self._store = section, buffers, store
+        self._section, self._store = section, store
+        self._hoisted = hoisted(section.nodes, buffers)
+        self._buffers = {**buffers, **self._hoisted.buffers} if self._hoisted else buffers
         self._made = frozenset(node.outputs[0] for node in section.nodes)
         self._has_general_ops = any(node.op in GENERAL_SIGNATURES for node in section.nodes)
         self._can_tile = can_tile(gpu.device.info, section.nodes, buffers)
@@ -145,6 +150,22 @@ class Recorder:
         trials = StepTrials(self.gpu.device, self, lower, whole, step, submit)
         plan = self.gpu.tuner.plan(partial(lower, self.gpu.device.info, *whole), trials)
         return Prepared(plan, is_tuned=True)
+
+    def arena_bytes_once_tuned(self, prepared: Prepared) -> int:
+        """An estimate, from each problem alone, since whole plans are slow to make."""
+        plan, info = prepared.plan, self.gpu.device.info
+        if prepared.is_tuned:
+            return plan.arena_bytes
+
+        def growth(problem: str) -> int:
+            lower = partial(self._lower, plan.shape, info, *plan.part(problem))
+            sizes = [each.arena_bytes for each in self.gpu.tuner.candidates(lower)]
+            return max(sizes) - sizes[0]
+
+        problems = {each.problem for each in plan.dispatches if each.problem and each.nodes}
+        most = max([*map(growth, problems), plan.arena_bytes // 64])
+        # The winners of neighbouring problems need memory at once, and leave gaps.
+        return plan.arena_bytes + most * 3 // 2
 
     def replay(self, prepared: Prepared, slot: int, timed: bool) -> Replay | None:
         found = prepared.replays.get((slot, timed))
@@ -209,7 +230,11 @@ class Recorder:
         self._store.fill_randomly({each.name: each.nbytes(extents) for each in states})
 
     def _whole(self, key: Key) -> tuple[list[Node], frozenset[str]]:
-        nodes = self._section.nodes_for(key.exported)
+        section, early = self._section, self._hoisted
+        samples_few = key.shape.sampled * _TOKENS_TO_HOIST <= key.shape.tokens
+        if early and samples_few and early.lost.isdisjoint(key.exported):
+            section = replace(section, nodes=early.nodes)
+        nodes = section.nodes_for(key.exported)
         return [node.at(key.shape.extents) for node in nodes], key.exported
 
     def _lower(

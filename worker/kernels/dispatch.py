@@ -32,6 +32,10 @@ class Temp:
 Operand: TypeAlias = Region | Temp
 
 
+class SampledOnly(Node):
+    """A node of the graph, run on the rows of the sampled tokens alone. See hoisting.py."""
+
+
 class Chooser(Protocol):
     def __call__(self, problem: str, variants: Sequence[Variant]) -> Variant:
         """Picks one way to solve `problem`. The first is the default."""
@@ -67,6 +71,7 @@ class Dispatch:
             nodes=tuple(node.id for node in self.nodes),
             workgroups=self.groups,
             threads_per_workgroup=self.kernel.threads if self.kernel else 1,
+            sampled_only=any(isinstance(node, SampledOnly) for node in self.nodes),
         )
 
 

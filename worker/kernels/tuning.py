@@ -83,6 +83,11 @@ class Tuner:
         plan = lower(first := Trial(self._winners, 0))
         return plan, not (self.measures and first.open)
 
+    def candidates(self, lower: Callable[[Chooser], Plan]) -> list[Plan]:
+        """The known plan, and then enough others to hold each variant that may yet win."""
+        plan = lower(first := Trial(self._winners, 0))
+        return [plan, *(lower(Trial(self._winners, n)) for n in range(1, first.trials_needed))]
+
     def plan(self, lower: Callable[[Chooser], Plan], trials: Trials) -> Plan:
         """The best plan that `lower` makes, or the reference if a problem has no right variant."""
         first = Trial(self._winners, 0)

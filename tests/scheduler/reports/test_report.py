@@ -197,3 +197,13 @@ def test_a_kernel_that_only_prepares_a_node_gets_none_of_its_operations(run):
     run.sample(0, 20, 16, 16)
     rows = build_report(run.graph, run.measurements())["measured"]["phases"]["decode"]["dispatches"]
     assert [row["achieved_gflops"] for row in rows] == [None, 2 * 8 * 8 / 32, 2 * 8 * 8 / 32]
+
+
+def test_a_kernel_that_took_only_the_sampled_tokens_is_rated_by_those(run):
+    whole = run.dispatch("matmul", 0)
+    run.record(0, whole.model_copy(update={"sampled_only": True}))
+    run.record(1, whole)
+    for recording in (0, 1):
+        run.sample(recording, 16, phase="prefill", tokens=50)
+    rates = [row["achieved_gflops"] for row in phase(run, "prefill")["dispatches"]]
+    assert rates == [2 * 8 * 8 / 16, 50 * 2 * 8 * 8 / 16]

@@ -129,7 +129,7 @@ def test_a_log_with_any_values_gets_reports_or_a_refusal(random):
     simulation = Simulation([Worker("a", layers=1), Worker("b", layers=2, host_ns=US)], steps=7)
     lines = [event.model_dump(mode="json") | {"version": 1} for event in simulation.events]
     for holder, key in random.sample(list(places_in(lines)), random.choice([3, 30, 200])):
-        if isinstance(holder[key], int) and key not in ("version", "program"):
+        if type(holder[key]) is int and key not in ("version", "program"):
             holder[key] = random.choice([0, 1, 2, 2**63 - 1, holder[key] // 2])
         elif key in ("stages", "gpu_runs", "returned_ns", "dispatch_ns", "batches", "nodes"):
             holder[key] = holder[key][1:]
