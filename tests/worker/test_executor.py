@@ -224,9 +224,9 @@ def test_a_sliced_matrix_gives_the_same_products(request, device):
     (whole,), (sliced,) = (
         run_steps(each, graph, [step]) for each in (gpu, narrowed(gpu, max_binding_bytes=2**18))
     )
-    # The slices share one rounding of x.
+    # The slices share one rounding or arrangement of x.
     in_slices, at_once = (
-        [each for each in job.dispatches if not each.kernel.startswith("round")]
+        [each for each in job.dispatches if not each.kernel.startswith(("round", "arrange"))]
         for job in (sliced, whole)
     )
     assert len(in_slices) == 3 * len(at_once) > 0

@@ -1,11 +1,14 @@
 """The matrix kernels: each weight type, epilogue and variant."""
 
+from types import SimpleNamespace
+
 import gguf
 import numpy as np
 import pytest
 
 from lahar.protocol.graph import TensorType
 from lahar.protocol.graph.tensor_types import GRID_TYPES, device_row_bytes
+from lahar.worker.kernels import fragments
 from support.gpu import (
     F16,
     F32,
@@ -127,8 +130,18 @@ def test_fragment_variants(fragment_gpu, epilogue, types, columns, tokens):
     assert f"matmul_fragments.{epilogue}" in {dispatch.kernel for dispatch in job.dispatches}
 
 
+@pytest.mark.parametrize(
+    ("tokens", "pairs", "expected"),
+    [(512, (2048, 512, 512), [104]), (512, (2048,), []), (2048, (2048,), [88]), (128, (9000,), [])],
+)
+def test_wider_tiles_are_offered_where_they_save_a_wave(tokens, pairs, expected):
+    product, h100 = SimpleNamespace(tokens=tokens, pairs=pairs), SimpleNamespace(compute_units=132)
+    assert [each.tile_tokens for each in fragments._in_whole_waves(product, h100)] == expected
+
+
 @pytest.mark.parametrize("epilogue", ["gated", "residual", "qkv"])
-def test_fragment_variants_of_a_long_step(fragment_gpu, epilogue):
+def test_fragment_variants_of_a_long_step(fragment_gpu, monkeypatch, epilogue):
+    monkeypatch.setattr(fragments, "_in_whole_waves", lambda *_: fragments._WIDE[1:])
     graph, steps = projection(epilogue, ["q4_k", "q6_k"], 777, 768, 600)
     limits = LIMITS.model_copy(update={"long_step_tokens": 1024})
     (job,) = compare_variants(fragment_gpu, graph, steps, F16, limits)

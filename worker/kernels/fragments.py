@@ -1,5 +1,6 @@
 """Quantised matrices times several tokens or more, decoded straight into cooperative matrices."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -107,22 +108,33 @@ VARIANTS = {
         Fragments(2, 8, splits=8),
         Fragments(2, 8, pair_bands=2, splits=2),
     ),
-    512: (
+    2**31: (
         Fragments(2, 8, pair_bands=4, staged=2),
         Fragments(2, 8, pair_bands=8, staged=4),
         Fragments(2, 8, pair_bands=2, splits=2),
     ),
-    2**31: (
-        Fragments(2, 8, pair_bands=4, staged=2),
-        Fragments(2, 8, pair_bands=8, staged=4),
-        Fragments(2, 12, pair_bands=8, staged=2),
-    ),
 }
+# One workgroup of these fills a compute unit. With more tiles, they would spill.
+_WIDE = [Fragments(2, tiles, pair_bands=8, staged=2) for tiles in range(8, 14)]
+# Decoding the weights takes about as long as multiplying them by this many tiles of tokens.
+_DECODING_TILES = 2.5
 
 
 def fragment_variants(product: Product, target: Target) -> list[Fragments]:
     suited = next(variants for most, variants in VARIANTS.items() if product.tokens <= most)
-    return fitting_fragments(product, target, suited)
+    return fitting_fragments(product, target, [*suited, *_in_whole_waves(product, target)])
+
+
+def _in_whole_waves(product: Product, target: Target) -> list[Fragments]:
+    """Up to two with more tokens than the usual 64, if they would leave fewer units idle."""
+
+    def cost(variant: Fragments) -> float:
+        waves = ceil_div(math.prod(variant.groups(product)), target.compute_units)
+        return waves * (variant.token_tiles + _DECODING_TILES)
+
+    usual, *wider = _WIDE
+    better = [each for each in wider if cost(each) < cost(usual) and product.tokens > 128]
+    return sorted(better, key=cost)[:2]
 
 
 def fitting_fragments(
