@@ -4,7 +4,7 @@
 #include "common.glsl"
 #include "draws.glsl"
 
-layout(constant_id = 4) const uint LISTED = 2;  // Ids in each row's shortlist.
+layout(constant_id = 4) const uint LISTED = 2;  // Ids in each row's shortlist. With all, there is none.
 
 layout(binding = 2) writeonly buffer Result { uint result[]; };
 // Where a later step's embed finds the token, before the host has seen it.
@@ -15,7 +15,7 @@ const uint NO_FEED = 0xFFFFFFFFu, NO_TOKEN = 0xFFFFFFFFu;
 
 #define EACH_LISTED(body) \
     for (uint at = THREAD; at < LISTED; at += THREADS) { \
-        const uint id = shortlist[gl_WorkGroupID.x * LISTED + at]; \
+        const uint id = LISTED == VOCABULARY ? at : shortlist[gl_WorkGroupID.x * LISTED + at]; \
         const float value = not_nan(logit(id)); \
         body \
     }

@@ -40,13 +40,14 @@ def _sample(node: Node, target: Target) -> Iterator[Dispatch]:
         yield (steering := _steer(logits, source, target))
         source = steering.bindings["result"]
     threads, rows = target.threads(256), target.rows(logits.name)
-    spans = ceil_div(logits.width, span := threads * _LOGITS_A_THREAD)
-    shared = {"logits": source, "rows": target.table("rows"), "shortlist": Temp(8 * rows * spans)}
-    yield Dispatch(
-        kernel("shortlist", threads, VOCABULARY=logits.width, SPAN=span), shared, (rows, spans, 1)
-    )
-    bindings = shared | {"result": target.operand(node.outputs[0]), "feed": target.feed}
-    yield _per_row("sample", logits, target, bindings, LISTED=2 * spans)
+    bindings, listed = {"logits": source, "rows": target.table("rows")}, logits.width
+    if (spans := ceil_div(listed, span := threads * _LOGITS_A_THREAD)) > 1:
+        listed = 2 * spans
+        bindings["shortlist"] = Temp(4 * rows * listed)
+        shortlist = kernel("shortlist", threads, VOCABULARY=logits.width, SPAN=span)
+        yield Dispatch(shortlist, bindings, (rows, spans, 1))
+    results = {"result": target.operand(node.outputs[0]), "feed": target.feed}
+    yield _per_row("sample", logits, target, bindings | results, LISTED=listed)
 
 
 def _top_logprobs(node: Node, target: Target) -> Iterator[Dispatch]:
