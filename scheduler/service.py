@@ -134,6 +134,9 @@ class Scheduler:
     async def wait_for_expected(self) -> None:
         await self.roster.until(lambda: not self.roster.expected)
 
+    async def wait_for_a_program(self) -> None:
+        await self._programs.has_had_one.wait()
+
     async def _listen(self) -> None:
         while True:
             identity, *frames = await self._socket.receive_frames()

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
+import trio
+
 from lahar.protocol import messages as m
 from lahar.protocol.errors import LaharError
 from lahar.protocol.measures import LinkSpeed
@@ -15,6 +17,7 @@ from lahar.scheduler.serving.program import LoadedProgram
 
 class Programs:
     def __init__(self, on_unload: Callable[[], None]) -> None:
+        self.has_had_one = trio.Event()
         self._on_unload = on_unload
         self._by_id: dict[int, LoadedProgram] = {}
 
@@ -38,6 +41,7 @@ class Programs:
 
     def add(self, program: LoadedProgram) -> None:
         self._by_id[program.id] = program
+        self.has_had_one.set()
 
     def in_epoch(self, number: int) -> LoadedProgram | None:
         return next((p for p in self._by_id.values() if p.epoch and p.epoch.number == number), None)

@@ -2,6 +2,7 @@
 
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -105,8 +106,8 @@ async def test_no_step_of_a_new_shape_waits(plain_gpu, graph):
 async def test_a_shape_is_timed_once_it_has_a_recording_of_its_own(float_gpu, graph):
     steps = steps_of(graph, (2,), (2,))
     async with serving(float_gpu, graph) as (step, prepared):
-        covers, first = len(prepared), await step(*steps[0])
-        await until(lambda: len(prepared) > covers)
+        first = await step(*steps[0])
+        await until(lambda: not all(each.is_pinned for each in prepared.values()))
         second = await step(*steps[1])
     assert (first.dispatch_ns, first.setup_ns, second.setup_ns) == ([], 0, 0)
     assert second.dispatch_ns
@@ -148,3 +149,25 @@ async def test_an_idle_server_checks_its_kernels_on_state_that_is_not_stale(
             await until(lambda: all(each.is_tuned for each in prepared.values()))
     assert compared
     assert all(np.isfinite(each).all() and each.std() for each in compared)
+
+
+async def test_a_lone_token_soon_has_a_cover_of_its_own_size(float_gpu, graph):
+    async with serving(float_gpu, graph) as (_, prepared):
+        assert {key.shape.tokens for key in prepared} == {4, 32}
+        await until(lambda: any(k.shape.tokens == 1 and v.is_pinned for k, v in prepared.items()))
+
+
+async def test_the_first_arena_has_room_for_the_hungriest_winners(plain_gpu):
+    graph = RandomGraph()
+    x = graph.input("x", ("tokens", 1024))
+    graph.output(graph.apply("dmmv", x, graph.matrix("w", "q4_0", 1024, 1024)))
+    gpu = narrowed(plain_gpu, compute_units=16)
+    gpu.tuner = Tuner(replace(gpu.device.info, timestamp_bits=64))
+    with load(gpu, graph, limits=SMALL) as loaded:
+        (warming,) = loaded.executor.warm_ups(loaded.outputs)
+        warming.prepare()
+        recorder = warming._recorder
+        arena, key = recorder.arena_of(0), max(recorder.prepared, key=lambda key: key.shape)
+        lower = partial(recorder._lower, key.shape, gpu.device.info, *recorder._whole(key))
+        first, *others = (plan.arena_bytes for plan in gpu.tuner.candidates(lower))
+    assert 2 * first < max(others) <= arena.size

@@ -1,8 +1,8 @@
 """Keeps a server's steps from waiting for a compile, a tuning or a recording.
 
-A few *covering* shapes, which can run nearly any step, are prepared before the first. A step
-of a new shape runs on the smallest prepared one that covers it, while a thread prepares its own.
-Tuning waits until the device is idle.
+A few *covering* shapes, which can run nearly any step, are prepared first. A step of a new shape
+runs on the smallest prepared one that covers it, while a thread prepares its own. Tuning waits
+until the device is idle.
 """
 
 import gc
@@ -53,20 +53,26 @@ class WarmUp:
         self._news = trio.lowlevel.ParkingLot()
 
     def prepare(self) -> None:
-        """It overwrites state, so no sequence may have any."""
+        """The two largest covers, which is enough. `run` begins with the others.
+
+        It overwrites state, so no sequence may have any.
+        """
         recorder = self._recorder
-        made = {key: recorder.untuned(key) for key in self._covers}
+        largest = sorted(self._covers, key=lambda key: key.shape)[-2:]
+        self._misses.update(key for key in self._covers if key not in largest)
+        made = {key: recorder.untuned(key) for key in largest}
         recorder.gpu.device.pipelines.compile(
             kernel for each in made.values() for kernel in each.plan.kernels
         )
+        with suppress(LaharError):  # Or a winner that needs more would take a second arena.
+            recorder.arena_of(max(map(recorder.arena_bytes_once_tuned, made.values())))
         recorder.arena_of(max(each.plan.arena_bytes for each in made.values()))
         for key, prepared in made.items():
             prepared.is_pinned = True
             recorder.keep(key, prepared)
             for slot in range(SLOTS):
                 recorder.record(prepared, slot, timed=False)
-        if not all(each.is_tuned for each in made.values()):
-            recorder.fill_state(self._depth)
+        recorder.fill_state(self._depth)
         recorder.keeps_arenas, self._segment.stand_in = True, self._stand_in
 
     async def run(self) -> None:
@@ -117,6 +123,7 @@ class WarmUp:
     async def _install(self, key: Key, make: Callable[[Key], Prepared]) -> None:
         def recorded() -> Prepared:
             prepared = make(key)
+            prepared.is_pinned = key in self._covers
             try:
                 for slot, timed in product(range(SLOTS), (False, True)):
                     self._recorder.record(prepared, slot, timed)

@@ -3,9 +3,9 @@
 import os
 import pickle
 import socket
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 
 import trio
 
@@ -20,7 +20,7 @@ from lahar.server.served_models import Opened, serve_models
 
 BEAT_S = 0.5
 _STARTING_BEATS = 240
-_ENDING_S = 2
+_HEAD_START_S, _ENDING_S = 0.75, 2
 _LONGEST_RESTART_PAUSE_S = 2
 _ENVIRONMENT = {
     # A front end forks, so it must start no threads.
@@ -43,13 +43,19 @@ async def host(
         async with trio.open_nursery() as nursery:
             serve_models(nursery, scheduler, [*opened.models.values()], config, log, must_load)
 
+            @cache
             def launch() -> bytes:
                 cards = [ModelCard.of(m, config, source) for source, m in opened.models.items()]
                 link = scheduler.address, scheduler.key.text if scheduler.key else None
                 return pickle.dumps(FrontEndLaunch(cards, opened.problems, config, *link))
 
-            pickled = await trio.to_thread.run_sync(launch, abandon_on_cancel=True)
-            run = partial(_run_front_end, pickled, listener, config.worker_timeout_s)
+            async def launch_after_placing() -> bytes:
+                """Building a tokenizer would slow the planning, which the weights wait for."""
+                with trio.move_on_after(_HEAD_START_S if len(config.models) == 1 else 0):
+                    await scheduler.wait_for_a_program()
+                return await trio.to_thread.run_sync(launch, abandon_on_cancel=True)
+
+            run = partial(_run_front_end, launch_after_placing, listener, config.worker_timeout_s)
             await keep_running(run, None, log, "the front end", _LONGEST_RESTART_PAUSE_S)
 
 
@@ -72,7 +78,9 @@ def _url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-async def _run_front_end(launch: bytes, listener: socket.socket, timeout_s: float) -> str:
+async def _run_front_end(
+    launch: Callable[[], Awaitable[bytes]], listener: socket.socket, timeout_s: float
+) -> str:
     """Returns why it ended. It ends by itself when its stdin closes, however this process does."""
     options = system.child_options("lahar.server", env=os.environ | _ENVIRONMENT)
     process = await trio.lowlevel.open_process(
@@ -81,8 +89,9 @@ async def _run_front_end(launch: bytes, listener: socket.socket, timeout_s: floa
     assert process.stdin
     assert process.stdout
     try:
+        pickled = await launch()  # Meanwhile it imports.
         with trio.move_on_after(_STARTING_BEATS * BEAT_S), suppress(trio.BrokenResourceError):
-            await process.stdin.send_all(launch)
+            await process.stdin.send_all(pickled)
             await process.stdin.send_all(pickle.dumps(system.shared_with(listener, process.pid)))
         if await _falls_silent(process.stdout, timeout_s):
             return f"it was silent for {timeout_s:g} s"
