@@ -45,6 +45,8 @@ class Demand:
     takes_turns: bool = False
     """Whether other models are served too. Then its default pool leaves them room."""
     usual_step_tokens: int = DEFAULT_STEP_TOKENS
+    is_step_inherited: bool = False
+    """Whether `step_tokens` is an earlier placement's choice, and not the client's."""
 
     @property
     def most_pages(self) -> int:

@@ -52,10 +52,10 @@ def with_long_steps(graph: Graph, demand: Demand, fleet: Fleet, placement: Place
     Several stages are better off with short steps, which keep them all busy.
     """
     (stage, *others), limits = placement.stages, placement.limits
-    device, is_free = stage.worker.device, not (demand.step_tokens or demand.takes_turns)
-    if others or device.uses_host_memory or placement.offloads or not is_free:
+    device, is_fixed = stage.worker.device, demand.step_tokens and not demand.is_step_inherited
+    if others or device.uses_host_memory or placement.offloads or is_fixed or demand.takes_turns:
         return placement
-    wish = replace(demand, kv_pages=limits.kv_pages, context=limits.context)
+    wish = replace(demand, step_tokens=None, kv_pages=limits.kv_pages, context=limits.context)
     usual = min(_LONG_STEP_TOKENS, limits.context)
     long = limits_for(graph, replace(wish, usual_step_tokens=usual), device.max_buffer_bytes)
     most_pages = state_groups(graph).most_kv_pages(long.step_tokens, device.max_buffer_bytes)

@@ -133,7 +133,8 @@ class LoadedProgram:
         """What a new placement must offer, given what its clients were told and have begun."""
         demand = self._demand
         if not demand.is_served:
-            return replace(demand, step_tokens=self._limits.step_tokens)
+            told = self._limits.step_tokens
+            return replace(demand, step_tokens=told, is_step_inherited=not demand.step_tokens)
         longest = self._generator.longest() if self._generator else 0
         return replace(demand, wished_context=max(demand.wished_context, longest))
 

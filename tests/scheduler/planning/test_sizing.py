@@ -81,6 +81,7 @@ def test_one_gpu_with_memory_to_spare_takes_long_steps(graph):
     assert long_steps(graph, replace(demand, context=1000), gpu) == 1000
     assert long_steps(graph, replace(demand, context=500), gpu) is None
     assert long_steps(graph, replace(demand, step_tokens=512), gpu) is None
+    assert long_steps(graph, replace(demand, step_tokens=512, is_step_inherited=True), gpu) == 2048
     assert long_steps(graph, replace(demand, takes_turns=True), gpu) is None
     assert long_steps(graph, demand, on_host(gpu)) is None
     assert long_steps(graph, demand, gpu, offer("b")) is None
