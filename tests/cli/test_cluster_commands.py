@@ -15,6 +15,7 @@ from support.commands import (
     Services,
     complaint,
     eventually,
+    first_of_two_free_addresses,
     free_address,
     importing_from,
     lahar,
@@ -89,7 +90,7 @@ def test_each_gpu_gets_a_worker_and_a_port_and_a_dead_one_is_restarted(tmp_path)
     )
     with Services(tmp_path) as services:
         services.scheduler()
-        inbox = free_address()
+        inbox = first_of_two_free_addresses()
         flags = ["--connect", services.address, "--name=box", "--listen", inbox]
         services.start("worker", *flags, env=importing_from(tmp_path))
         dying, _ = services.wait_for("box", "box-1")

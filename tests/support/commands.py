@@ -66,6 +66,16 @@ def free_address():
         return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
 
 
+def first_of_two_free_addresses():
+    """Below the ports that outgoing connections take, and keep for a minute after they close."""
+    for port in range(20_000 + os.getpid() % 10_000, 32_000):
+        with suppress(OSError), socket.socket() as first, socket.socket() as second:
+            first.bind(("127.0.0.1", port))
+            second.bind(("127.0.0.1", port + 1))
+            return f"tcp://127.0.0.1:{port}"
+    pytest.fail("no two ports in a row are free")
+
+
 def importing_from(folder):
     """An environment in which Python runs the folder's sitecustomize.py."""
     return {
