@@ -68,7 +68,7 @@ shaders: $(VENV)/has-lahar .tools/shaderc/done
 	$(BIN)/python -m lahar.shaders.build .tools/shaderc/bin/glslc
 
 # The programs from conda-forge that a few tests need.
-tools: .tools/lavapipe/done .tools/llama/done
+tools: .tools/lavapipe/done .tools/llama/done .tools/shaderc/done
 
 windows: .tools/windows/done
 	$(INSTALL) --no-deps --no-compile --upgrade --target .tools/windows/Lib/site-packages .

@@ -22,6 +22,11 @@ def llama_quantize():
     return need(shutil.which("llama-quantize", path=path), "no llama-quantize; see `make tools`")
 
 
+def glslc():
+    found = shutil.which("glslc", path=TOOLS / "shaderc" / "bin")
+    return need(found, "no glslc; see `make tools`")
+
+
 def system_lavapipe():
     found = Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json")
     return need(next(found, None), "Mesa's lavapipe is not installed")
