@@ -12,6 +12,7 @@ from lahar.models import Model
 from lahar.protocol.steps import MAX_STEPS_IN_FLIGHT, Sampling, feed_index
 from lahar.worker.gpu.backend import open_gpu
 from lahar.worker.kernels import plan
+from lahar.worker.kernels.tuning import Tuner
 from lahar.worker.vulkan.device import Device
 from support.gpu import (
     F16,
@@ -79,6 +80,15 @@ def test_a_prompts_last_feed_forward_block_takes_only_the_sampled_tokens(
     nodes = [model.graph.nodes[id] for d in job.dispatches if d.sampled_only for id in d.nodes]
     assert {node.layer_index for node in nodes} == ({model.layers - 1} if is_hoisted else set())
     assert any(node.name.endswith(".down") for node in nodes) == is_hoisted
+
+
+def test_a_step_that_selects_its_rows_early_can_be_tuned(float_gpu, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("LAHAR_CACHE", str(tmp_path))
+    float_gpu.tuner = Tuner(float_gpu.device.info)
+    float_gpu.tuner.measures = True
+    (job,) = compare_logits(float_gpu, model, PREFILL_THEN_DECODE[:1], F16)
+    assert any(dispatch.sampled_only for dispatch in job.dispatches)
+    assert float_gpu.tuner.timings_ns
 
 
 @pytest.mark.parametrize("obstacle", [None, "output", "reader", "dependency", "name"])
