@@ -56,6 +56,10 @@ class Trial:
     def trials_needed(self) -> int:
         return max(map(len, self.open.values()), default=1)
 
+    def others(self) -> list["Trial"]:
+        """After the first trial has been used, those that take the other variants."""
+        return [Trial(self._winners, number) for number in range(1, self.trials_needed)]
+
     def __call__(self, problem: str, variants: Sequence[Variant]) -> Variant:
         if problem not in self._chosen:
             known = [variant for variant in variants if repr(variant) == self._winners.get(problem)]
@@ -86,7 +90,7 @@ class Tuner:
     def candidates(self, lower: Callable[[Chooser], Plan]) -> list[Plan]:
         """The known plan, and then enough others to hold each variant that may yet win."""
         plan = lower(first := Trial(self._winners, 0))
-        return [plan, *(lower(Trial(self._winners, n)) for n in range(1, first.trials_needed))]
+        return [plan, *map(lower, first.others())]
 
     def plan(self, lower: Callable[[Chooser], Plan], trials: Trials) -> Plan:
         """The best plan that `lower` makes, or the reference if a problem has no right variant."""
@@ -96,7 +100,7 @@ class Tuner:
             return plan
         if first.tried:
             # One trial times a variant of every open problem.
-            each = [first, *(Trial(self._winners, n) for n in range(1, first.trials_needed))]
+            each = [first, *first.others()]
             plans = [plan, *map(lower, each[1:])]
             with trials.timers(plans) as ready:
                 self.timings_ns |= _medians(each, plans, _steady_passes(ready))
