@@ -68,21 +68,21 @@ async def warmed_up(loaded):
     warming.prepare()
     async with trio.open_nursery() as nursery:
         nursery.start_soon(warming.run)
-        yield warming._recorder.prepared
+        yield warming._recorder
         nursery.cancel_scope.cancel()
 
 
 @asynccontextmanager
 async def serving(gpu, graph):
-    """Yields a way to run one step, and what has been prepared."""
+    """Yields a way to run one step, and the recorder."""
 
     async def step(runs, inputs):
         await (await loaded.executor.launch(job := loaded.job(runs, inputs)))()
         return job
 
     with load(gpu, graph, limits=SMALL) as loaded:
-        async with warmed_up(loaded) as prepared:
-            yield step, prepared
+        async with warmed_up(loaded) as recorder:
+            yield step, recorder
 
 
 async def expected(graph, steps):
@@ -105,9 +105,9 @@ async def test_no_step_of_a_new_shape_waits(plain_gpu, graph):
 
 async def test_a_shape_is_timed_once_it_has_a_recording_of_its_own(float_gpu, graph):
     steps = steps_of(graph, (2,), (2,))
-    async with serving(float_gpu, graph) as (step, prepared):
+    async with serving(float_gpu, graph) as (step, recorder):
         first = await step(*steps[0])
-        await until(lambda: not all(each.is_pinned for each in prepared.values()))
+        await until(lambda: any(key not in recorder.pinned for key in recorder.prepared))
         second = await step(*steps[1])
     assert (first.dispatch_ns, first.setup_ns, second.setup_ns) == ([], 0, 0)
     assert second.dispatch_ns
@@ -118,12 +118,12 @@ async def test_tuning_between_steps_leaves_their_state_alone(plain_gpu, graph):
     gpu, rng = narrowed(plain_gpu), np.random.default_rng(0)
     gpu.tuner = Tuner(replace(gpu.device.info, timestamp_bits=64))
     steps = steps_of(graph, (20, 3), *[(1, 1)] * 20)
-    async with serving(gpu, graph) as (step, prepared):
+    async with serving(gpu, graph) as (step, recorder):
         jobs = []
         for each in steps[:-1]:
             jobs.append(await step(*each))
             await trio.sleep(rng.uniform(0, 0.1))
-        await until(lambda: all(each.is_tuned for each in prepared.values()))
+        await until(lambda: all(each.is_tuned for each in recorder.prepared.values()))
         jobs.append(await step(*steps[-1]))
     assert gpu.tuner.timings_ns
     assert not any(job.setup_ns for job in jobs)
@@ -145,16 +145,17 @@ async def test_an_idle_server_checks_its_kernels_on_state_that_is_not_stale(
             job = loaded.job(runs, {"x": inputs["x"] * np.nan})
             await (await loaded.executor.launch(job))()
         compared.clear()
-        async with warmed_up(loaded) as prepared:
-            await until(lambda: all(each.is_tuned for each in prepared.values()))
+        async with warmed_up(loaded) as recorder:
+            await until(lambda: all(each.is_tuned for each in recorder.prepared.values()))
     assert compared
     assert all(np.isfinite(each).all() and each.std() for each in compared)
 
 
 async def test_a_lone_token_soon_has_a_cover_of_its_own_size(float_gpu, graph):
-    async with serving(float_gpu, graph) as (_, prepared):
+    async with serving(float_gpu, graph) as (_, recorder):
+        prepared = recorder.prepared
         assert {key.shape.tokens for key in prepared} == {4, 32}
-        await until(lambda: any(k.shape.tokens == 1 and v.is_pinned for k, v in prepared.items()))
+        await until(lambda: any(k.shape.tokens == 1 and k in recorder.pinned for k in prepared))
 
 
 async def test_the_first_arena_has_room_for_the_hungriest_winners(plain_gpu):

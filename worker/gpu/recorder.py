@@ -65,8 +65,6 @@ class Replay:
 class Prepared:
     plan: Plan
     is_tuned: bool
-    is_pinned: bool = False
-    """Then it is never forgotten to make room."""
     replays: dict[tuple[int, bool], Replay] = field(default_factory=dict)
     """By slot, and by whether they time each dispatch."""
     turns_passed: int = 0
@@ -92,6 +90,8 @@ class Recorder:
         self.gpu, self.limits = gpu, limits
         self.prepared: dict[Key, Prepared] = {}
         """The one used longest ago comes first."""
+        self.pinned: Collection[Key] = ()
+        """These are never forgotten to make room."""
         self.keeps_arenas = False
         """Whether an arena that is outgrown stays, for the replays that use it."""
         self._section, self._store = section, store
@@ -131,11 +131,10 @@ class Recorder:
     def keep(self, key: Key, prepared: Prepared) -> None:
         """As the one used last. Any other that it replaces must have no step in flight."""
         if (replaced := self.prepared.pop(key, prepared)) is not prepared:
-            prepared.is_pinned = replaced.is_pinned
             replaced.close()
         self.prepared[key] = prepared
         if len(self.prepared) > _MAX_SHAPES:
-            oldest = next(old for old, each in self.prepared.items() if not each.is_pinned)
+            oldest = next(old for old in self.prepared if old not in self.pinned)
             self.prepared.pop(oldest).close()
 
     def untuned(self, key: Key) -> Prepared:

@@ -58,6 +58,7 @@ class WarmUp:
         It overwrites state, so no sequence may have any.
         """
         recorder = self._recorder
+        recorder.pinned = self._covers.keys()
         largest = sorted(self._covers, key=lambda key: key.shape)[-2:]
         self._misses.update(key for key in self._covers if key not in largest)
         made = {key: recorder.untuned(key) for key in largest}
@@ -68,7 +69,6 @@ class WarmUp:
             recorder.arena_of(max(map(recorder.arena_bytes_once_tuned, made.values())))
         recorder.arena_of(max(each.plan.arena_bytes for each in made.values()))
         for key, prepared in made.items():
-            prepared.is_pinned = True
             recorder.keep(key, prepared)
             for slot in range(SLOTS):
                 recorder.record(prepared, slot, timed=False)
@@ -123,7 +123,6 @@ class WarmUp:
     async def _install(self, key: Key, make: Callable[[Key], Prepared]) -> None:
         def recorded() -> Prepared:
             prepared = make(key)
-            prepared.is_pinned = key in self._covers
             try:
                 for slot, timed in product(range(SLOTS), (False, True)):
                     self._recorder.record(prepared, slot, timed)
