@@ -103,10 +103,11 @@ def test_banned_logits_are_never_drawn(gpu, vocabulary, every):
 
 
 @pytest.mark.parametrize("value", [-np.inf, np.inf, np.nan])
-def test_logits_that_are_not_finite_give_no_token(gpu, value):
+@pytest.mark.parametrize(("vocabulary", "id"), [(37, 11), (5003, 4111)])
+def test_logits_that_are_not_finite_give_no_token(gpu, value, vocabulary, id):
     samplings = [Sampling(temperature=1, **filters) for filters in FILTERS]
-    logits = np.zeros((len(samplings) + 1, 5003), np.float32)
-    logits[:, slice(None) if value < 0 else 4111] = value
+    logits = np.zeros((len(samplings) + 1, vocabulary), np.float32)
+    logits[:, slice(None) if value < 0 else id] = value
     for device in (gpu, None):
         assert set(draws(device, (one_each([*samplings, None]), logits))) == {NO_TOKEN}
 
