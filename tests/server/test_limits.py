@@ -181,7 +181,8 @@ def test_memory_is_flat_over_2000_requests(server):
     processes, files = [parent, *parent.children()], front_end.num_fds()
     # A KV page becomes resident at its first use, with 2 MiB around it. How many the requests use
     # at once depends on their timing, so first use more than they can.
-    server.complete(["hello"] * 32, max_tokens=40, extra_body=ENDLESS)
+    crowd = {"prompt": ["hello"] * 32, "max_tokens": 40, **ENDLESS}
+    assert server.request(TEXT, json.dumps(crowd))[0] == 200
     warm, later = resident_after(range(500)), resident_after(range(500, 2500))
     print([(after - before) / 2**20 for before, after in zip(warm, later, strict=True)])
     assert max(after - before for before, after in zip(warm, later, strict=True)) < 4 * 2**20
