@@ -9,7 +9,6 @@ Nothing runs, so a driver that only pretends to have the GPU will do; docs/kerne
 
 import sys
 from collections.abc import Iterator
-from itertools import count
 
 from lahar.protocol.graph import BufferKind
 from lahar.protocol.steps import Limits, Run
@@ -19,7 +18,7 @@ from lahar.worker.kernels.dispatch import Target, Temp
 from lahar.worker.kernels.lowering import lower
 from lahar.worker.kernels.matrices import HostWeights, Slice, experts_in
 from lahar.worker.kernels.tables import shape_of
-from lahar.worker.kernels.tuning import Trial
+from lahar.worker.kernels.tuning import every_trial
 from lahar.worker.vulkan.device import Device
 from lahar.worker.vulkan.info import DeviceInfo
 from lahar.worker.vulkan.instance import Instance
@@ -38,12 +37,9 @@ def kernels_of(case: Case, info: DeviceInfo) -> Iterator[Kernel]:
     }
     for runs in STEPS:
         shape = shape_of(runs, LIMITS, can_tile(info, case.nodes, case.buffers))
-        for number in count():
-            trial = Trial({}, number)
+        for trial in every_trial():
             target = Target(info, shape, case.buffers, resident, Temp(0), {}, trial, HostWeights())
             yield from (each.kernel for each in lower(case.nodes, [case.result], target))
-            if number + 1 >= trial.trials_needed:
-                break
 
 
 def main(names: list[str]) -> int:

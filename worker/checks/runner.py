@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +17,7 @@ from lahar.worker.checks.tolerance import TOLERANCE, error_of
 from lahar.worker.executor import Executor
 from lahar.worker.kernels.dispatch import Chooser
 from lahar.worker.kernels.plan import Plan
-from lahar.worker.kernels.tuning import Trial, Trials, Tuner
+from lahar.worker.kernels.tuning import Trial, Trials, Tuner, every_trial
 from lahar.worker.steps import StageStep
 
 if TYPE_CHECKING:
@@ -68,8 +67,8 @@ def check(gpu: "Gpu", name: str) -> Iterator[Outcome]:
         sizes = {"tokens": len(x), "sampled": 1, "slots": len(x)}
         costs = [case.cost(node.id, sizes) for node in case.nodes]
         work = sum(cost.weight_bytes for cost in costs), sum(cost.flops for cost in costs)
-        for number in count():
-            gpu.tuner = _Numbered(trial := Trial({}, number))
+        for trial in every_trial():
+            gpu.tuner = _Numbered(trial)
             with loaded(gpu, case, weights, _LIMITS) as executor:
                 steps = [trio.run(_step, executor, case, x) for _ in range(_RUNS_EACH)]
             error = max(error_of(step.values[case.result], expected) for step in steps)
@@ -77,8 +76,6 @@ def check(gpu: "Gpu", name: str) -> Iterator[Outcome]:
             times = [*zip((each.kernel for each in steps[0].dispatches), least_ns, strict=False)]
             known = error if np.isfinite(error) else None
             yield Outcome(name, len(x), trial.tried, error <= TOLERANCE, known, times, *work)
-            if number + 1 >= trial.trials_needed:
-                break
 
 
 @contextmanager

@@ -4,7 +4,8 @@ import contextlib
 import json
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 from statistics import median_low
 from typing import Any, Protocol, TypeAlias
 
@@ -70,6 +71,14 @@ class Trial:
                 self.tried[problem] = repr(self._chosen[problem])
         chosen: Variant = self._chosen[problem]
         return chosen
+
+
+def every_trial() -> Iterator[Trial]:
+    """Enough to take each variant. Use each before the next, or it has seen no variants."""
+    for number in count():
+        yield (trial := Trial({}, number))
+        if number + 1 >= trial.trials_needed:
+            return
 
 
 class Tuner:
