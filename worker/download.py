@@ -97,19 +97,20 @@ class Download:
 
         # One piece is read while the one before it is stored.
         arrived, to_store = trio.open_memory_channel[Array](0)
-        with sole_error():
+        with sole_error(), FilePieces(executor.staging) as files:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._read, pieces, arrived)
+                nursery.start_soon(self._read, pieces, files, arrived)
                 for piece in pieces:
                     await trio.to_thread.run_sync(store, *piece, await to_store.receive())
 
-    async def _read(self, pieces: list[_Piece], arrived: trio.MemorySendChannel[Array]) -> None:
+    async def _read(
+        self, pieces: list[_Piece], files: FilePieces, arrived: trio.MemorySendChannel[Array]
+    ) -> None:
         self._ask_for(pieces[: m.PIECES_IN_FLIGHT])
-        with FilePieces() as files:
-            for index, (_, _, size) in enumerate(pieces):
-                part = await self._parts.receive()
-                self._ask_for(pieces[index + m.PIECES_IN_FLIGHT :][:1])
-                await arrived.send(await self._bytes_of(part, size, files))
+        for index, (_, _, size) in enumerate(pieces):
+            part = await self._parts.receive()
+            self._ask_for(pieces[index + m.PIECES_IN_FLIGHT :][:1])
+            await arrived.send(await self._bytes_of(part, size, files))
 
     def _ask_for(self, pieces: Sequence[_Piece]) -> None:
         for weight, offset, size in pieces:

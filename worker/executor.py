@@ -1,6 +1,6 @@
 """Runs a stage's nodes on this worker's device. It knows nothing of sockets."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Self
 
@@ -78,6 +78,8 @@ class Executor:
         """Whether its drafter's guesses do too."""
         self._host = HostStore((buffers[name] for name in on_host), limits)
         self._writers = [self._host.write]
+        self.staging: Callable[[int], Array] | None = None
+        """On a GPU, it lends memory for a piece of that size, which spares `write` a copy."""
         with ExitStack() as stack:
             self._on_gpu: list[GpuSegment] = []
             self._loading = ExitStack()
@@ -90,6 +92,7 @@ class Executor:
                     on_gpu, buffers, limits, offload or Offload(), stack
                 )
                 self._writers.append(self._loading.enter_context(uploader).write)
+                self.staging = uploader.space
             stack.enter_context(self._loading)
             gpu_segments = iter(self._on_gpu)
             self._segments: list[Segment] = [

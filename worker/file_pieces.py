@@ -1,6 +1,7 @@
 """Reads pieces of weights from the files that a worker's own scheduler names."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -18,7 +19,9 @@ _THREADS, _FEWEST_BYTES_A_READ = min(8, usable_cores()), 2**19
 class FilePieces:
     """One thread cannot keep up with the bus, and nor can fresh memory for every piece."""
 
-    def __init__(self) -> None:
+    def __init__(self, space: Callable[[int], Array] | None) -> None:
+        """Pieces go to the memory that `space` gives for their size, or else to its own."""
+        self._space = space or self._own_space
         self._files: dict[Path, OpenFile] = {}
         self._threads = ThreadPoolExecutor(_THREADS)
         self._spaces = [np.empty(0, np.uint8)] * 2
@@ -30,12 +33,9 @@ class FilePieces:
         self._threads.shutdown()
 
     def read(self, place: WeightInFile, size: int) -> Array:
-        """The next call but one overwrites the result."""
+        """The next call but one may overwrite the result."""
         file = self._opened(Path(os.fsdecode(place.path)))
-        self._spaces.reverse()
-        if len(self._spaces[0]) < size:
-            self._spaces[0] = np.empty(size, np.uint8)
-        data, share = self._spaces[0][:size], max(_FEWEST_BYTES_A_READ, -(-size // _THREADS))
+        data, share = self._space(size), max(_FEWEST_BYTES_A_READ, -(-size // _THREADS))
 
         def read_from(start: int) -> None:
             file.read_into(data[start:][:share], place.offset + start)
@@ -45,6 +45,12 @@ class FilePieces:
         if file.current_stamp() != place.stamp:
             raise changed(file.path)
         return data
+
+    def _own_space(self, size: int) -> Array:
+        self._spaces.reverse()
+        if len(self._spaces[0]) < size:
+            self._spaces[0] = np.empty(size, np.uint8)
+        return self._spaces[0][:size]
 
     def _opened(self, path: Path) -> OpenFile:
         if path not in self._files:

@@ -32,7 +32,8 @@ from lahar.worker.vulkan.device import Device
 from lahar.worker.vulkan.memory import Home, Pool, Region, round_up
 from lahar.worker.vulkan.recording import Recording
 
-_UPLOADS_IN_FLIGHT = 3
+# One being filled, one being recorded, and two on the bus.
+_UPLOAD_LANES = 4
 _REPACK_THREADS = 128
 # A prime, so that the rows which repeat them all differ.
 _RANDOM_HALVES = 65_537
@@ -145,6 +146,12 @@ class _Lane:
         self.staging = stack.enter_context(Pool(device.memory, Home.HOST))
         self.upload = stack.enter_context(Recording(device, []))
         stack.callback(self.upload.wait)
+        self.lent: Array | None = None
+
+    def lend(self, size: int, usual_size: int) -> Array:
+        self.upload.wait()
+        self.lent = self.staging.at_least(max(size, usual_size)).part(0, size).view()
+        return self.lent
 
 
 class Uploader:
@@ -157,7 +164,8 @@ class Uploader:
         sizes = (sum(part.region.size for part in parts) for parts in store.resident.values())
         self._piece_bytes = min(PIECE_BYTES, max(sizes, default=0))
         self._threads = self._stack.enter_context(ThreadPoolExecutor(_COPYING_THREADS))
-        self._lanes = cycle([_Lane(device, self._stack) for _ in range(_UPLOADS_IN_FLIGHT)])
+        self._lanes = [_Lane(device, self._stack) for _ in range(_UPLOAD_LANES)]
+        self._turns = cycle(self._lanes)
 
     def __enter__(self) -> Self:
         return self
@@ -165,24 +173,30 @@ class Uploader:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
+    def space(self, size: int) -> Array:
+        """Staging memory, which `write` takes with no copy. It may be filled during a `write`."""
+        return next(self._turns).lend(size, self._piece_bytes)
+
     def write(self, weight: Buffer, offset: int, data: Array) -> None:
         """Starts the upload of `data`, which holds whole rows if the weight is quantised."""
         if weight.name not in self._store.resident:
             return
-        lane = next(self._lanes)
-        lane.upload.wait()
-        staged = lane.staging.at_least(max(len(data), self._piece_bytes)).part(0, len(data))
-        self._copy(staged.view(), data)
+        if all(lane.lent is not data for lane in self._lanes):
+            data = self._staged(data)
+        lane = next(lane for lane in self._lanes if lane.lent is data)
+        staged = lane.staging.at_least(len(data)).part(0, len(data))
         lane.upload.record(list(self._commands(weight, offset, staged)))
         lane.upload.submit()
 
-    def _copy(self, target: Array, data: Array) -> None:
-        """One thread cannot keep up with the bus while it faults in the pages of a file."""
+    def _staged(self, data: Array) -> Array:
+        """One thread cannot keep up with the bus."""
+        space = self.space(len(data))
         if len(data) < _SHARED_COPY_BYTES:
-            target[:] = data
+            space[:] = data
         else:
-            parts = (np.array_split(array, _COPYING_THREADS) for array in (target, data))
+            parts = (np.array_split(array, _COPYING_THREADS) for array in (space, data))
             list(self._threads.map(np.copyto, *parts))
+        return space
 
     def _commands(self, weight: Buffer, offset: int, staged: Region) -> Iterator[Command]:
         parts = self._store.resident[weight.name]
