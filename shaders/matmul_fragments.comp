@@ -41,6 +41,7 @@ shared uvec4 staged[STAGED == 0 ? 1 : 2 * PHASE_ITEMS];  // One side is read whi
 
 uvec4 next_x[CEIL_DIV(PHASE_ITEMS, THREADS)];
 Block blocks[UNROLL][PAIR_TILES][2], next[UNROLL][PAIR_TILES][2];
+Weights weights[PAIR_TILES][2];
 Sums sums[PAIR_TILES][TOKEN_TILES];
 uint expert_row;
 
@@ -70,24 +71,28 @@ void fetch_x(uint stride, uint phase) {
     }
 }
 
+// Multiplies by `weights`, which hold the phase's o-th octet.
+void add_octet(uint stride, uint phase, uint o) {
+    UNROLLED(t, TOKEN_TILES) {
+        const uint tile = TOKEN_BAND * TOKEN_TILES + t, at = o * 32 + LANE;
+        const uvec4 x = STAGED == 0
+            ? rounded[rounded_at(tile, stride, phase) + at]
+            : staged[staged_at(stride, phase) + tile * PHASE_OCTETS * 32 + at];
+        UNROLLED(i, 2) UNROLLED(p, PAIR_TILES) {
+            sums[p][t] = coopMatMulAdd(weights[p][i], inputs_of(i == 0 ? x.xy : x.zw), sums[p][t]);
+        }
+    }
+}
+
 void add_phase(uint part, uint u, uint stride, uint phase) {
     UNROLLED(o, PHASE_OCTETS) {
         const uint octet = phase * PHASE_OCTETS + o;
-        Weights weights[PAIR_TILES][2];
         UNROLLED(p, PAIR_TILES) UNROLLED(i, 2) {
             weights[p][i] = weights_of(
                 quad_halves(type_of(part), blocks[u][p][0], 2 * octet + i),
                 quad_halves(type_of(partner_of(part)), blocks[u][p][1], 2 * octet + i));
         }
-        UNROLLED(t, TOKEN_TILES) {
-            const uint tile = TOKEN_BAND * TOKEN_TILES + t, at = o * 32 + LANE;
-            const uvec4 x = STAGED == 0
-                ? rounded[rounded_at(tile, stride, phase) + at]
-                : staged[staged_at(stride, phase) + tile * PHASE_OCTETS * 32 + at];
-            UNROLLED(i, 2) UNROLLED(p, PAIR_TILES) {
-                sums[p][t] = coopMatMulAdd(weights[p][i], inputs_of(i == 0 ? x.xy : x.zw), sums[p][t]);
-            }
-        }
+        add_octet(stride, phase, o);
     }
 }
 
@@ -117,6 +122,8 @@ void add_staged_strides(uint part, uint first_pair) {
         add_phase(part, 0, stride, phase);
     }
 }
+
+#include "q4k_strides.glsl"
 
 // For the member's two tokens of a tile.
 struct Tails { Tail each[2]; vec2 factors; };
@@ -163,6 +170,7 @@ void multiply(const uint part, uint group) {
     const uint first_tile = gl_WorkGroupID.x * GROUP_TILES + TOKEN_BAND * TOKEN_TILES;
     UNROLLED(p, PAIR_TILES) UNROLLED(t, TOKEN_TILES) sums[p][t] = Sums(0.0);
     if (STAGED == 0) add_spans(part, first_pair);
+    else if (type_of(part) == Q4_K && type_of(partner_of(part)) == Q4_K) add_q4k_strides(part, first_pair);
     else add_staged_strides(part, first_pair);
     finish_tiles(part, first_pair, first_tile);
 }

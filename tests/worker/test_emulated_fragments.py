@@ -43,9 +43,18 @@ def test_each_type(emulating_gpu, type):
     assert f"{KERNEL}.plain" in {dispatch.kernel for dispatch in job.dispatches}
 
 
-@pytest.mark.parametrize("epilogue", ["gated", "residual", "qkv"])
-def test_every_width_of_tile(emulating_gpu, monkeypatch, epilogue):
+@pytest.mark.parametrize(
+    ("epilogue", "types"),
+    [
+        ("gated", ["q4_k"]),
+        ("gated", ["q4_k", "q6_k"]),
+        ("residual", ["q4_k"]),
+        ("qkv", ["q4_k", "q6_k"]),
+    ],
+    ids=str,
+)
+def test_every_width_of_tile(emulating_gpu, monkeypatch, epilogue, types):
     monkeypatch.setattr(fragments, "_in_whole_waves", lambda *_: fragments._WIDE)
-    graph, steps = projection(epilogue, ["q4_k", "q6_k"], 333, 512, 200)
+    graph, steps = projection(epilogue, types, 333, 512, 200)
     (job,) = compare_variants(emulating_gpu, graph, steps, F16)
     assert f"{KERNEL}.{epilogue}" in {dispatch.kernel for dispatch in job.dispatches}

@@ -161,7 +161,7 @@ def test_plain_tiles(float_gpu, int8):
 
 
 @pytest.mark.parametrize("tokens", [7, 29, 300])
-@pytest.mark.parametrize("types", [["q4_k", "q6_k"], ["iq4_nl"]], ids=str)
+@pytest.mark.parametrize("types", [["q4_k"], ["q4_k", "q6_k"], ["iq4_nl"]], ids=str)
 def test_fragment_variants(fragment_gpu, types, tokens):
     graph, steps = both(tokens, types, 77, 768)
     (job,) = compare_variants(fragment_gpu, graph, steps, F16)

@@ -119,6 +119,7 @@ def test_each_type_in_fragments(fragment_gpu, type):
         ("gated", ["iq3_s", "q4_k"], 768),
         ("residual", ["q4_0"], 4480),
         ("gated", ["q4_k", "q6_k"], 4864),
+        ("gated", ["q4_k"], 1280),
         ("qkv", ["q4_k", "q8_0", "q6_k"], 1280),
         ("stacked", ["q3_k", "mxfp4", "q5_k"], 1280),
     ],

@@ -115,7 +115,7 @@ VARIANTS = {
     ),
 }
 # One workgroup of these fills a compute unit. With more tiles, they would spill.
-_WIDE = [Fragments(2, tiles, pair_bands=8, staged=2) for tiles in range(8, 14)]
+_WIDE = [Fragments(2, n, pair_bands=8, staged=4 if n < 12 else 2) for n in range(8, 14)]
 # Decoding the weights takes about as long as multiplying them by this many tiles of tokens.
 _DECODING_TILES = 2.5
 
