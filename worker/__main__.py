@@ -40,7 +40,13 @@ def main() -> None:
     private = (f"ipc://{folder}/{launch.turn}", scheduler_in(folder)) if folder else ()
     try:
         identity = Identity(launch.config, Key.parse(key, "stdin") if key else None, log, *private)
-        run_worker(identity, launch.turn, launch.siblings, measures=launch.measures)
+        run_worker(
+            identity,
+            launch.turn,
+            launch.siblings,
+            measures=launch.measures,
+            ample_bytes=launch.ample_bytes,
+        )
     except LaharError as error:
         sys.stdout.buffer.write(str(error).encode(errors="replace"))
         sys.exit(2)

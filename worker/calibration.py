@@ -57,10 +57,15 @@ class _Kept(Frozen):
         return self.until is None or time.time() < self.until
 
 
-async def calibrate(gpu: "Gpu | None", max_memory: int | None) -> Speeds | None:
-    """Measured once for each device, driver and size. None if there is no room to measure."""
+async def calibrate(
+    gpu: "Gpu | None", max_memory: int | None, ample_bytes: int | None = None
+) -> Speeds | None:
+    """Measured once for each device, driver and size.
+
+    None if there is no room to measure, or if `ample_bytes` are free.
+    """
     room = min(gpu.report().free_bytes if gpu else free_host_bytes(), max_memory or 2**63)
-    if not (widths := _widths(gpu, room)):
+    if (ample_bytes and room >= ample_bytes) or not (widths := _widths(gpu, room)):
         return None
     cache_name = f"speeds/{_device_key(gpu)}-{widths[0]}.json"
     # Workers that start together would slow one another, so one measures for all.

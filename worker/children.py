@@ -23,6 +23,8 @@ class WorkerLaunch(Frozen):
     folder: str | None = None
     """The private folder of the scheduler, if that is the parent."""
     measures: bool = True
+    ample_bytes: Count | None = None
+    """With this much memory free, no choice depends on its speed, so it skips measuring."""
 
 
 class Child:

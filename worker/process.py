@@ -18,7 +18,12 @@ _SWITCH_SECONDS = 0.0002
 
 
 def run_worker(
-    identity: Identity, turn: int = 0, siblings: int = 1, *, measures: bool = True
+    identity: Identity,
+    turn: int = 0,
+    siblings: int = 1,
+    *,
+    measures: bool = True,
+    ample_bytes: int | None = None,
 ) -> None:
     """A parent numbers its workers by `turn`, so that they spread over the devices."""
     config, log = identity.config, identity.log
@@ -31,5 +36,5 @@ def run_worker(
         if gpu:
             sys.setswitchinterval(_SWITCH_SECONDS)
             trio.run(self_test, gpu)
-        speeds = trio.run(calibrate, gpu, config.max_memory) if measures else None
+        speeds = trio.run(calibrate, gpu, config.max_memory, ample_bytes) if measures else None
         trio.run(serve, identity, gpu, speeds)

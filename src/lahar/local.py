@@ -75,11 +75,12 @@ async def start_cluster(
     log: Logger | None = None,
     *,
     is_private: bool = False,
+    ample_bytes: int | None = None,
 ) -> AsyncIterator[Scheduler]:
     """Yields while the workers are still starting. One that fails to start raises `LaharError`.
 
     With a `config` it is a service, whose workers are measured and restarted. Without one, or with
-    `is_private`, the address is private.
+    `is_private`, the address is private. A worker that has `ample_bytes` free is not measured.
     """
     is_service = config is not None
     log = log or stderr_logger(quiet=True)
@@ -101,6 +102,7 @@ async def start_cluster(
                             siblings=len(workers),
                             folder=folder,
                             measures=is_service,
+                            ample_bytes=ample_bytes,
                         )
                         child = children.enter_context(Child(launch, scheduler.key))
                         if is_service:

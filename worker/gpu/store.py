@@ -181,22 +181,20 @@ class Uploader:
         """Starts the upload of `data`, which holds whole rows if the weight is quantised."""
         if weight.name not in self._store.resident:
             return
-        if all(lane.lent is not data for lane in self._lanes):
-            data = self._staged(data)
-        lane = next(lane for lane in self._lanes if lane.lent is data)
+        lane = next((lane for lane in self._lanes if lane.lent is data), None) or self._filled(data)
         staged = lane.staging.at_least(len(data)).part(0, len(data))
         lane.upload.record(list(self._commands(weight, offset, staged)))
         lane.upload.submit()
 
-    def _staged(self, data: Array) -> Array:
+    def _filled(self, data: Array) -> _Lane:
         """One thread cannot keep up with the bus."""
-        space = self.space(len(data))
+        space = (lane := next(self._turns)).lend(len(data), self._piece_bytes)
         if len(data) < _SHARED_COPY_BYTES:
             space[:] = data
         else:
             parts = (np.array_split(array, _COPYING_THREADS) for array in (space, data))
             list(self._threads.map(np.copyto, *parts))
-        return space
+        return lane
 
     def _commands(self, weight: Buffer, offset: int, staged: Region) -> Iterator[Command]:
         parts = self._store.resident[weight.name]

@@ -6,9 +6,13 @@ from typer import Argument, Option
 
 from lahar.cli import options, services
 from lahar.local import start_cluster
+from lahar.models.model import Model, stored_bytes
 from lahar.protocol.errors import LaharError
 from lahar.protocol.logs import stderr_logger
 from lahar.scheduler.config import DEFAULT_HOST, DEFAULT_PORT
+from lahar.server.served_models import Opened
+
+_AMPLE_STATE_BYTES = 2**31
 
 
 def serve(
@@ -84,5 +88,18 @@ def serve(
     is_private = "listen" not in settings.model_fields_set
     if is_private and not members:
         raise LaharError("with --workers 0, give --listen, so that workers can join")
-    cluster = start_cluster(members, settings, stderr_logger(), is_private=is_private)
-    services.run_service(cluster, settings, has_workers=bool(members))
+    opened = services.open_served(settings)
+    ample_bytes = _ample_bytes(opened) if is_private and len(members) == 1 else None
+    cluster = start_cluster(
+        members, settings, stderr_logger(), is_private=is_private, ample_bytes=ample_bytes
+    )
+    services.run_service(cluster, settings, has_workers=bool(members), opened=opened)
+
+
+def _ample_bytes(opened: Opened) -> int:
+    """An only worker's speed decides nothing but what to keep in the host's memory.
+
+    With this much, that is nothing. Measuring would take nearly half of a first start.
+    """
+    sizes = (stored_bytes(each) for each in opened.models.values() if isinstance(each, Model))
+    return max(sizes, default=0) * 5 // 4 + _AMPLE_STATE_BYTES

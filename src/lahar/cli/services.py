@@ -111,14 +111,21 @@ def read_cluster(
     return members, settings
 
 
+def open_served(settings: SchedulerConfig) -> Opened:
+    settings.check_exposure()
+    return open_models(settings, stderr_logger())
+
+
 def run_service(
-    service: AbstractAsyncContextManager[Scheduler], settings: SchedulerConfig, *, has_workers: bool
+    service: AbstractAsyncContextManager[Scheduler],
+    settings: SchedulerConfig,
+    *,
+    has_workers: bool,
+    opened: Opened | None = None,
 ) -> None:
     """Runs a scheduler until SIGTERM, and serves the models that its settings name."""
-    opened = None
-    if settings.models:
-        settings.check_exposure()
-        opened = open_models(settings, stderr_logger())
+    if settings.models and not opened:
+        opened = open_served(settings)
 
     async def serve(scheduler: Scheduler, opened: Opened) -> None:
         must_load = has_workers and is_local(settings.listen) and not scheduler.key

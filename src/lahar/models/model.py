@@ -89,6 +89,10 @@ def outline_of(model: Model) -> Graph:
     return outline(model.name, model._checkpoint, model.kv_cache)
 
 
+def stored_bytes(model: Model) -> int:
+    return sum(weight.nbytes for weight in model._checkpoint.tensors.values())
+
+
 def fingerprint_of(model: Model) -> str:
     """Equal for two copies of a model, whatever their names, KV caches and drafters."""
     graph = build("model", model._plain, "f16", model._digests.__getitem__).graph
