@@ -121,6 +121,7 @@ class Executor:
             write(weight, offset, data)
 
     def finish_loading(self) -> None:
+        self.staging = None
         self._loading.close()
 
     def load(self, weights: Mapping[str, bytes]) -> None:

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
+from lahar.protocol.errors import ModelError
 from lahar.protocol.messages import WeightInFile
 from lahar.protocol.system import usable_cores
 from lahar.protocol.values import Array
@@ -19,9 +20,9 @@ _THREADS, _FEWEST_BYTES_A_READ = min(8, usable_cores()), 2**19
 class FilePieces:
     """One thread cannot keep up with the bus, and nor can fresh memory for every piece."""
 
-    def __init__(self, space: Callable[[int], Array] | None) -> None:
-        """Pieces go to the memory that `space` gives for their size, or else to its own."""
-        self._space = space or self._own_space
+    def __init__(self, staging: Callable[[int], Array] | None) -> None:
+        """Pieces go to the memory that `staging` gives for their size, or else to its own."""
+        self._staging = staging
         self._files: dict[Path, OpenFile] = {}
         self._threads = ThreadPoolExecutor(_THREADS)
         self._spaces = [np.empty(0, np.uint8)] * 2
@@ -35,15 +36,30 @@ class FilePieces:
     def read(self, place: WeightInFile, size: int) -> Array:
         """The next call but one may overwrite the result."""
         file = self._opened(Path(os.fsdecode(place.path)))
-        data, share = self._space(size), max(_FEWEST_BYTES_A_READ, -(-size // _THREADS))
-
-        def read_from(start: int) -> None:
-            file.read_into(data[start:][:share], place.offset + start)
-
-        starts = range(0, size, share)
-        list((self._threads.map if len(starts) > 1 else map)(read_from, starts))
+        try:
+            data = self._filled((self._staging or self._own_space)(size), file, place.offset)
+        except ModelError:
+            if not self._staging:
+                raise
+            # A file system that pins the pages it reads into cannot take a driver's memory.
+            self._staging = None
+            return self.read(place, size)
         if file.current_stamp() != place.stamp:
             raise changed(file.path)
+        return data
+
+    def _filled(self, data: Array, file: OpenFile, offset: int) -> Array:
+        share = max(_FEWEST_BYTES_A_READ, -(-len(data) // _THREADS))
+        others = [
+            self._threads.submit(file.read_into, data[start:][:share], offset + start)
+            for start in range(share, len(data), share)
+        ]
+        try:
+            file.read_into(data[:share], offset)
+        finally:
+            wait(others)
+        for read in others:
+            read.result()
         return data
 
     def _own_space(self, size: int) -> Array:

@@ -1,5 +1,6 @@
 """Which workers read weights from a file."""
 
+import errno
 import random
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from lahar import Graph, LaharError
 from lahar.protocol import messages as m
+from lahar.protocol import system
 from lahar.protocol.weight_files import Stamp
 from lahar.worker.download import Download, Policy
 from lahar.worker.executor import Executor
@@ -63,3 +65,18 @@ async def test_pieces_from_a_file_and_from_messages_share_the_staging_memory(
         return rng.choice([m.WeightInFile(**IDS, **place), m.WeightData(**IDS, data=data)])
 
     np.testing.assert_array_equal(await copy_of_a_weight(gpu, answer, True), VALUES)
+
+
+async def test_a_file_system_that_cannot_read_into_staging_memory(gpu, tmp_path, monkeypatch):
+    def read_at(descriptor, target, offset):
+        if not target.base.flags.owndata:
+            refused.append(offset)
+            raise OSError(errno.EFAULT, "Bad address")
+        return real(descriptor, target, offset)
+
+    real, refused = system.read_at, []
+    monkeypatch.setattr(system, "read_at", read_at)
+    (path := tmp_path / "weights").write_bytes(VALUES.tobytes())
+    reply = m.WeightInFile(**IDS, path=bytes(path), stamp=Stamp.of(path.stat()), offset=0)
+    np.testing.assert_array_equal(await copy_of_a_weight(gpu, lambda _: reply, True), VALUES)
+    assert refused

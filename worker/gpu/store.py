@@ -174,20 +174,23 @@ class Uploader:
         self._stack.close()
 
     def space(self, size: int) -> Array:
-        """Staging memory, which `write` takes with no copy. It may be filled during a `write`."""
+        """Staging memory. Given this very array, `write` makes no copy.
+
+        It may be filled while the piece before it is written.
+        """
         return next(self._turns).lend(size, self._piece_bytes)
 
     def write(self, weight: Buffer, offset: int, data: Array) -> None:
         """Starts the upload of `data`, which holds whole rows if the weight is quantised."""
         if weight.name not in self._store.resident:
             return
-        lane = next((lane for lane in self._lanes if lane.lent is data), None) or self._filled(data)
+        lane = next((lane for lane in self._lanes if lane.lent is data), None) or self._copied(data)
         staged = lane.staging.at_least(len(data)).part(0, len(data))
         lane.upload.record(list(self._commands(weight, offset, staged)))
         lane.upload.submit()
 
-    def _filled(self, data: Array) -> _Lane:
-        """One thread cannot keep up with the bus."""
+    def _copied(self, data: Array) -> _Lane:
+        """The next lane, holding `data`. One thread's copy cannot keep up with the bus."""
         space = (lane := next(self._turns)).lend(len(data), self._piece_bytes)
         if len(data) < _SHARED_COPY_BYTES:
             space[:] = data
