@@ -1,6 +1,6 @@
-// matmul_fragments' staged loop for Q4_K, the commonest type, with a sixth fewer instructions.
-// On NVIDIA they hardly overlap with the matrix units' work. Its speed also hangs on where the
-// compiler puts the loads, so time any change: the same means made other types slower.
+// matmul_fragments' staged loop for Q4_K, the commonest type. It spends fewer instructions on addresses
+// and scales, for which the matrix units would wait. Time any change: the speed also depends on where
+// the compiler puts the loads, and Q6_K was slower when it was written this way.
 
 const uint SUBGROUPS = THREADS / 32;
 // Whether each subgroup stages whole tiles, whose parts then share an address register.

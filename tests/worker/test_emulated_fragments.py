@@ -54,7 +54,9 @@ def test_each_type(emulating_gpu, type):
     ids=str,
 )
 def test_every_width_of_tile(emulating_gpu, monkeypatch, epilogue, types):
-    monkeypatch.setattr(fragments, "_in_whole_waves", lambda *_: fragments._WIDE)
+    # Only narrow tiles have room for a whole stride in lavapipe's shared memory.
+    whole = [fragments.Fragments(2, tiles, pair_bands=4, staged=4) for tiles in (4, 5)]
+    monkeypatch.setattr(fragments, "_in_whole_waves", lambda *_: [*fragments._WIDE, *whole])
     graph, steps = projection(epilogue, types, 333, 512, 200)
     (job,) = compare_variants(emulating_gpu, graph, steps, F16)
     assert f"{KERNEL}.{epilogue}" in {dispatch.kernel for dispatch in job.dispatches}

@@ -115,14 +115,19 @@ VARIANTS = {
     ),
 }
 # One workgroup of these fills a compute unit. With more tiles, they would spill.
-_WIDE = [Fragments(2, n, pair_bands=8, staged=4 if n < 12 else 2) for n in range(8, 14)]
+_WIDE = [Fragments(2, n, pair_bands=8, staged=4) for n in range(8, 14)]
 # Decoding the weights takes about as long as multiplying them by this many tiles of tokens.
 _DECODING_TILES = 2.5
 
 
 def fragment_variants(product: Product, target: Target) -> list[Fragments]:
     suited = next(variants for most, variants in VARIANTS.items() if product.tokens <= most)
-    return fitting_fragments(product, target, [*suited, *_in_whole_waves(product, target)])
+    # Where shared memory is short, they stage half as much at a time.
+    wide = (
+        each if each.fits(product, target) else replace(each, staged=2)
+        for each in _in_whole_waves(product, target)
+    )
+    return fitting_fragments(product, target, [*suited, *wide])
 
 
 def _in_whole_waves(product: Product, target: Target) -> list[Fragments]:
