@@ -62,10 +62,10 @@ async def calibrate(
 ) -> Speeds | None:
     """Measured once for each device, driver and size.
 
-    None if there is no room to measure, or if `ample_bytes` are free.
+    None if it would have to measure, and either has no room to or has `ample_bytes` free.
     """
     room = min(gpu.report().free_bytes if gpu else free_host_bytes(), max_memory or 2**63)
-    if (ample_bytes and room >= ample_bytes) or not (widths := _widths(gpu, room)):
+    if not (widths := _widths(gpu, room)):
         return None
     cache_name = f"speeds/{_device_key(gpu)}-{widths[0]}.json"
     # Workers that start together would slow one another, so one measures for all.
@@ -73,6 +73,8 @@ async def calibrate(
         with suppress(ValueError):
             if (kept := _Kept.model_validate_json(read_cached(cache_name))).is_fresh():
                 return kept.speeds
+        if ample_bytes and room >= ample_bytes:
+            return None
         is_busy = is_overloaded()
         speeds = await _measure(gpu, widths, room)
         kept = _Kept(speeds=speeds, until=time.time() + _KEPT_IF_BUSY_S if is_busy else None)

@@ -24,7 +24,7 @@ class WorkerLaunch(Frozen):
     """The private folder of the scheduler, if that is the parent."""
     measures: bool = True
     ample_bytes: Count | None = None
-    """With this much memory free, no choice depends on its speed, so it skips measuring."""
+    """With this much memory free, it skips measuring its speed."""
 
 
 class Child:

@@ -134,14 +134,20 @@ def test_it_has_room_for_more_connections_than_the_shell_allows_files(tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("memories", "is_measured"), [([2**32], False), ([2**28], True), ([2**32, 2**32], True)]
+    ("memories", "more", "is_measured"),
+    [
+        ([2**32], [], False),
+        ([2**32], ["--context=64"], True),
+        ([2**28], [], True),
+        ([2**32, 2**32], [], True),
+    ],
 )
 def test_a_first_start_measures_workers_only_if_a_choice_may_need_it(
-    tmp_path, folder, memories, is_measured
+    tmp_path, folder, memories, more, is_measured
 ):
     workers = (f'[[workers]]\ndevice = "cpu"\nmax_memory = {each}\n' for each in memories)
     (tmp_path / "config.toml").write_text("".join(workers))
-    flags, cache = ["--config=config.toml", "--port=0", "--context=64"], tmp_path / "cache"
+    flags, cache = ["--config=config.toml", "--port=0", *more], tmp_path / "cache"
     with Services(tmp_path) as services:
         server = Server(services.start("serve", folder, *flags, env={"LAHAR_CACHE": str(cache)}))
         with server.client:

@@ -9,7 +9,7 @@ from lahar.local import start_cluster
 from lahar.models.model import Model, stored_bytes
 from lahar.protocol.errors import LaharError
 from lahar.protocol.logs import stderr_logger
-from lahar.scheduler.config import DEFAULT_HOST, DEFAULT_PORT
+from lahar.scheduler.config import DEFAULT_HOST, DEFAULT_PORT, SchedulerConfig
 from lahar.server.served_models import Opened
 
 _AMPLE_STATE_BYTES = 2**31
@@ -89,17 +89,19 @@ def serve(
     if is_private and not members:
         raise LaharError("with --workers 0, give --listen, so that workers can join")
     opened = services.open_served(settings)
-    ample_bytes = _ample_bytes(opened) if is_private and len(members) == 1 else None
+    ample_bytes = _ample_bytes(opened, settings) if is_private and len(members) == 1 else None
     cluster = start_cluster(
         members, settings, stderr_logger(), is_private=is_private, ample_bytes=ample_bytes
     )
     services.run_service(cluster, settings, has_workers=bool(members), opened=opened)
 
 
-def _ample_bytes(opened: Opened) -> int:
-    """An only worker's speed decides nothing but what to keep in the host's memory.
+def _ample_bytes(opened: Opened, settings: SchedulerConfig) -> int | None:
+    """The free memory from which an only worker need not be measured, if that is known.
 
-    With this much, that is nothing. Measuring would take nearly half of a first start.
+    Measuring takes nearly half of a first start, and decides only what it keeps on the host.
     """
+    if settings.context or settings.kv_tokens:
+        return None
     sizes = (stored_bytes(each) for each in opened.models.values() if isinstance(each, Model))
     return max(sizes, default=0) * 5 // 4 + _AMPLE_STATE_BYTES
