@@ -19,8 +19,8 @@ FULL_FILES = {
     "system": "cleanup custom_kernels failover families hybrid machines manual membership "
     "offload "
     "quantised reports services serving smollm2 speculation splits windows",
-    "worker": "attention experts models plain_path projections sampling selftest subgroups tuning "
-    "turboquant",
+    "worker": "attention drafting experts models plain_path projections sampling selftest "
+    "subgroups tuning turboquant",
 }
 _LEFT_OUT = ("onnxruntime", "playwright", "ray", "torch", "transformers")
 
